@@ -1,0 +1,43 @@
+"""A distributed experiment runner for PyTorch and Lightning on Ray."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runner.core.config import Config as Config
+    from runner.core.config import load as load
+    from runner.core.errors import ConfigError as ConfigError
+    from runner.core.errors import RunFailed as RunFailed
+    from runner.core.errors import RunnerError as RunnerError
+    from runner.core.media import Histogram as Histogram
+    from runner.core.media import Image as Image
+    from runner.core.media import Video as Video
+    from runner.core.params import Params as Params
+    from runner.core.rundir import RunDir as RunDir
+    from runner.core.user_code import instantiate as instantiate
+    from runner.driver.launch import train as train
+    from runner.worker.run import Run as Run
+
+# Imported on first use, so that `runner --help` and a config error wait for neither torch nor Ray.
+_HOMES = {
+    "load": "core.config",
+    "train": "driver.launch",
+    "instantiate": "core.user_code",
+    "Config": "core.config",
+    "Params": "core.params",
+    "Run": "worker.run",
+    "RunDir": "core.rundir",
+    "Image": "core.media",
+    "Video": "core.media",
+    "Histogram": "core.media",
+    "RunnerError": "core.errors",
+    "ConfigError": "core.errors",
+    "RunFailed": "core.errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'runner' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"runner.{_HOMES[name]}"), name)

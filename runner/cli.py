@@ -1,0 +1,215 @@
+"""The command line. Each command imports what it needs, so the others start at once."""
+
+import contextlib
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from runner.core.errors import ConfigError, RunnerError
+from runner.core.messages import warn
+
+_config = click.argument("config")
+_overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except RunnerError as error:
+            click.echo(error, err=True)
+            sys.exit(error.exit_status)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(package_name="runner")
+def commands() -> None:
+    """Train PyTorch and Lightning experiments. The same command continues the same run.
+
+    RUN is a run's directory or URI. Exit status: 0 finished, 1 failed, 2 bad usage or config, 130 or 143 stopped.
+    """
+
+
+def main() -> None:
+    commands(prog_name="runner")
+
+
+@commands.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.option("--lightning", is_flag=True, help="Start from a LightningModule instead of a loop.")
+def new(folder: Path, lightning: bool) -> None:
+    """Write a starter experiment that needs no download."""
+    starter = Path(__file__).parent / "starters" / ("lightning" if lightning else "raw")
+    files = sorted(file for file in starter.iterdir() if file.is_file())
+    if taken := [file.name for file in files if (folder / file.name).exists()]:
+        raise ConfigError(f"{folder} already has {' and '.join(taken)}. Choose another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            shutil.copyfile(file, folder / file.name)
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {folder}: {error.strerror}.") from None
+    click.echo(
+        f"Wrote {' and '.join(file.name for file in files)}. Next: runner train {folder / 'config.yaml'}"
+    )
+
+
+@commands.command()
+@_config
+@_overrides
+@click.option("--fresh", is_flag=True, help="Start over. The earlier run is renamed, not deleted.")
+@click.option(
+    "--debug", is_flag=True, help="One process, short epochs, anomaly detection, norms; nothing is saved."
+)
+@click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
+def train(config: str, overrides: tuple[str, ...], fresh: bool, debug: bool, quiet: bool) -> None:
+    """Start a run, or continue it."""
+    from runner.driver.launch import train
+    from runner.watchdog import lifeboat
+
+    lifeboat.launch()
+    run = train(config, overrides, fresh=fresh, debug=debug, quiet=quiet)
+    if not debug and run.state == "stopped":
+        sys.exit(128 + signal.SIGTERM)
+
+
+@commands.command()
+@_config
+@_overrides
+@click.option("--build", is_flag=True, help="Also run main up to its first batch, and count parameters.")
+@click.option(
+    "--resume", is_flag=True, help="Also kill a short run, resume it, and compare it with an undisturbed one."
+)
+def check(config: str, overrides: tuple[str, ...], build: bool, resume: bool) -> None:
+    """Check a config and print it, resolved."""
+    from runner.core import yaml_file
+    from runner.core.config import load
+    from runner.driver import check, preflight
+    from runner.tracking.tables import table
+
+    loaded = load(config, overrides)
+    preflight.check_typed_params(loaded)
+    if not resume:
+        click.echo(yaml_file.dump(loaded.to_dict()), nl=False)
+    if build:
+        facts = check.build(loaded)
+        rows = [
+            (name, f"{each['parameters']:,}", f"{each['parameters'] - each['frozen']:,}")
+            for name, each in facts["modules"].items()
+        ]
+        click.echo("\n" + table(("module", "parameters", "trainable"), rows))
+        if facts["epoch_steps"]:
+            click.echo(f"An epoch has {facts['epoch_steps']} steps.")
+    if resume:
+        check.resume(loaded)
+
+
+@commands.command("eval")
+@click.argument("run", metavar="RUN[@best|@last|@STEP]")
+@_json
+def evaluate(run: str, as_json: bool) -> None:
+    """Score a checkpoint on the run's validations and tests. The default is its best."""
+    from runner.driver import stored
+    from runner.tracking.tables import table, to_json
+
+    with contextlib.redirect_stdout(sys.stderr):
+        values = stored.evaluate(run)
+    click.echo(
+        to_json(values) if as_json else table((), [(key, f"{value:.10g}") for key, value in values.items()])
+    )
+
+
+@commands.command()
+@click.argument("run", metavar="RUN[@best|@last|@STEP]")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="A .safetensors, .pt or (Lightning) .ckpt file.",
+)
+@click.option("--only", metavar="NAME", help="One kept module, with no prefix on its keys.")
+def export(run: str, output: Path, only: str | None) -> None:
+    """Write a checkpoint's weights to a file. The default is the run's best."""
+    from runner.driver import stored
+
+    click.echo(f"Wrote the weights of step {stored.export(run, output, only)} to {output}.")
+
+
+@commands.command()
+@click.argument("storage", default="runs")
+@_json
+def ls(storage: str, as_json: bool) -> None:
+    """List the runs in a folder or URI. The default is runs."""
+    from runner.core.rundir import RunDir
+    from runner.core.storage import open_store
+    from runner.tracking import tables
+
+    store, summaries = open_store(storage), []
+    for run in [RunDir(store), *(RunDir(store.child(name)) for name in store.names())]:
+        try:
+            summaries += [run.summary()] if run.exists else []
+        except RunnerError as error:
+            warn(str(error))
+    summaries.sort(key=lambda each: each["created"])
+    click.echo(
+        tables.to_json(summaries, 2)
+        if as_json
+        else tables.runs(summaries)
+        if summaries
+        else f"There are no runs in {store.label}."
+    )
+
+
+@commands.command()
+@click.argument("run")
+@_json
+@click.option("--stacks", is_flag=True, help="Add each rank's stacks: live ones, or those of the last hang.")
+def show(run: str, as_json: bool, stacks: bool) -> None:
+    """Show a run's state, best score, and what each rank is doing."""
+    from runner.core.rundir import RunDir
+    from runner.driver import stored
+    from runner.tracking import tables
+
+    opened = RunDir.open(run)
+    texts = stored.stacks(opened) if stacks else {}
+    if as_json:
+        click.echo(tables.to_json(opened.summary() | ({"stacks": texts} if stacks else {}), 2))
+        return
+    click.echo(tables.run(opened))
+    for rank, text in texts.items():
+        click.echo(f"\nRank {rank}\n{text}")
+    if stacks and not texts:
+        click.echo("\nThere are no stacks: no worker is running, and none has hung.")
+
+
+@commands.command()
+@click.argument("run")
+@_json
+def metrics(run: str, as_json: bool) -> None:
+    """Print a run's history, each step once."""
+    from runner.core.rundir import RunDir
+    from runner.tracking import tables
+
+    rows = RunDir.open(run).metrics()
+    if rows:
+        click.echo("\n".join(map(tables.to_json, rows)) if as_json else tables.history(rows))
+
+
+@commands.command()
+@click.argument("run")
+def stop(run: str) -> None:
+    """Make a live run save and stop."""
+    from runner.core.rundir import RunDir
+    from runner.driver import stored
+
+    stored.stop(RunDir.open(run))

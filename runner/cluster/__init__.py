@@ -1,0 +1,1 @@
+"""Running on Ray. It imports Ray, and never torch."""

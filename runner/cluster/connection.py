@@ -1,0 +1,154 @@
+"""Reaching Ray: the one that is already connected, the one that RAY_ADDRESS names, or an embedded one."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from runner.core.errors import ConfigError
+from runner.core.settings import Settings
+
+_TOKEN = secrets.token_hex(32)  # one for the process, because Ray reads it only once
+_EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_TOKEN": _TOKEN,  # or Ray would write one to the user's home
+}
+_PREFIX = "runner-ray-"
+
+
+def names_cluster() -> bool:
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+@contextlib.contextmanager
+def connected(settings: Settings) -> Iterator[bool]:
+    """Yields whether Ray is embedded, and so ours alone."""
+    limits = [each.seconds for each in (settings.guards.hang, settings.guards.startup) if each]
+    variables = {
+        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+        # Our watchdog comes first, and the driver watches for drained nodes itself.
+        "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": str(max(limits) + 60 if len(limits) == 2 else 10**7),
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+        "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+        "RAY_CHDIR_TO_TRIAL_DIR": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            _environment({key: value for key, value in variables.items() if key not in os.environ})
+        )
+        embedded = not names_cluster() and not is_connected()
+        if embedded:
+            stack.enter_context(_environment(_EMBEDDED))
+        import ray
+
+        if not ray.is_initialized():
+            folder = stack.enter_context(_scratch()) if embedded else None
+            stack.callback(_shut_down, set(psutil.Process().children(recursive=True)) if embedded else None)
+            with _keeping_signal_handlers():
+                _start_embedded(settings, folder) if folder else _join()
+        yield embedded
+
+
+def is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _join() -> None:
+    import ray
+
+    address = os.environ["RAY_ADDRESS"]
+    if address.startswith(("ray://", "http://", "https://")):
+        raise ConfigError(
+            f"RAY_ADDRESS is {address}. Run on a node of the cluster, with the head's host:port or 'auto'."
+        )
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise ConfigError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+
+
+def _start_embedded(settings: Settings, folder: Path) -> None:
+    import ray
+
+    from runner.cluster import private
+
+    workers = settings.workers
+    # Exactly what the run needs: Ray starts a process for each CPU that it is told of.
+    count = max(workers.fewest, min(workers.most, int((os.cpu_count() or 1) // workers.cpus)))
+    with private.starting_on_loopback():
+        ray.init(
+            "local",
+            num_cpus=int(-(-count * workers.cpus // 1)),
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            _temp_dir=str(folder),
+        )
+
+
+def _shut_down(others: set[psutil.Process] | None) -> None:
+    """`others` are the children that this process had before it started an embedded Ray."""
+    import ray
+
+    ours = (
+        []
+        if others is None
+        else [each for each in psutil.Process().children(recursive=True) if each not in others]
+    )
+    ray.shutdown()
+    for process in ours:  # workers outlive their raylet for a moment, or for ever if they are frozen
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {key: os.environ.get(key) for key in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for key, value in before.items():
+            os.environ.pop(key, None) if value is None else os.environ.update({key: value})
+
+
+@contextlib.contextmanager
+def _keeping_signal_handlers() -> Iterator[None]:
+    """`ray.init` installs a SIGTERM handler that exits without saving."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    """A folder for Ray's sockets and logs. It is locked while in use, so a killed command's can be cleared."""
+    root = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
+    root = root if len(str(root)) <= 20 else Path("/tmp")  # a socket's path has a limit of 107 bytes
+    for stale in root.glob(f"{_PREFIX}*/in-use"):
+        with contextlib.suppress(OSError), stale.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(stale.parent)
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root))
+    with (folder / "new").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (folder / "new").rename(folder / "in-use")
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,80 @@
+"""Everything that reaches into Ray's private API. Written for 2.61."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import ray_constants, services
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+
+@contextlib.contextmanager
+def starting_on_loopback() -> Iterator[None]:
+    """For `ray.init` of an embedded instance.
+
+    The dashboard process asks the cloud metadata service where it is, even with the dashboard and usage
+    statistics off, and has no switch for that. Nothing here needs the process, so it is not started.
+    """
+    with (
+        mock.patch.object(services, "start_api_server", lambda *args, **kwargs: (None, None)),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
+def scratch() -> str:
+    """This node's session folder, which goes when the cluster does."""
+    return ray._private.worker._global_node.get_session_dir_path()
+
+
+def draining_nodes() -> set[str]:
+    return set(ray._private.state.state.get_draining_nodes())
+
+
+class Trainer(DataParallelTrainer):
+    """Not TorchTrainer, which would import torch in the driver and the controller."""
+
+    embedded = False
+
+    def _create_default_callbacks(self) -> list[Any]:
+        # Each of these starts a process. The cleaner needs the dashboard, and an embedded Ray ends with its
+        # driver anyway. The other serves Ray Data, which a run does not use.
+        unwanted = (DatasetsCallback, PlacementGroupCleanerCallback) if self.embedded else DatasetsCallback
+        return [
+            _NoDatasets(),
+            *(each for each in super()._create_default_callbacks() if not isinstance(each, unwanted)),
+        ]
+
+
+class _NoDatasets(WorkerGroupCallback):
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
+        return {"dataset_shard_provider": [None] * len(workers)}
+
+
+class ControllerHooks(ControllerCallback):
+    """Runs in Ray Train's controller."""
+
+    def __init__(self, is_abandoned: Callable[[], bool], before_resize: Callable[[], None]) -> None:
+        self._is_abandoned, self._before_resize = is_abandoned, before_resize
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        threading.Thread(target=self._leave_when_abandoned, daemon=True).start()
+
+    def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+        # A resize restarts the workers with no warning.
+        if type(current_state).__name__ == "ResizingState":
+            self._before_resize()
+
+    def _leave_when_abandoned(self) -> None:
+        """A fit has no way to be cancelled from outside. The controller's workers and resources go with it."""
+        while not self._is_abandoned():
+            time.sleep(1)
+        os._exit(0)

@@ -1,0 +1,199 @@
+"""A run on Ray Train: Ray places, watches and restarts the workers, and the run directory has the checkpoints."""
+
+import contextlib
+import math
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+
+from runner.cluster import private
+from runner.cluster.worker import work
+from runner.core import checkpoints, claim
+from runner.core.attempts import Attempt, AttemptFailed, Failure
+from runner.core.errors import ConfigError, Stopped, StorageError
+from runner.core.job import Job
+from runner.core.messages import say
+from runner.core.restarts import PREEMPTION, Restarts
+from runner.core.settings import Workers
+from runner.core.storage import open_store
+
+_REMINDER_SECONDS = 20.0
+_SAVE_SECONDS = 120.0  # how long a resize waits for a checkpoint
+
+
+def train(job: Job, restarts: Restarts, embedded: bool, stopping: Callable[[], bool]) -> dict[str, Any]:
+    resources = _resources(job.config.workers, embedded)
+    watch = _Watch(job, resources)
+    with tempfile.TemporaryDirectory(prefix="runner-train-", dir=private.scratch()) as scratch:
+        trainer = _trainer(job, resources, restarts, scratch)
+        trainer.embedded = embedded
+        fit: Future[Any] = Future()
+        # Off the main thread, where fit would take over Ctrl-C and abort without saving.
+        threading.Thread(target=_fit, args=(trainer, fit), name="runner-fit", daemon=True).start()
+        while not wait([fit], 0.25).done:
+            with contextlib.suppress(StorageError):
+                watch.look(stopping())
+    try:
+        return fit.result().return_value
+    except ray.train.TrainingFailedError as error:
+        cause = getattr(error, "controller_failure", error)
+        raise (
+            cause
+            if isinstance(cause, AttemptFailed)
+            else AttemptFailed(Failure("lost", f"Ray Train failed: {cause}"))
+        ) from None
+    except ray.exceptions.RayError as error:
+        raise AttemptFailed(Failure("lost", f"Ray Train's controller was lost: {error}")) from None
+
+
+def _fit(trainer: private.Trainer, result: Future[Any]) -> None:
+    try:
+        result.set_result(trainer.fit())
+    except BaseException as error:
+        result.set_exception(error)
+
+
+def _resources(workers: Workers, embedded: bool) -> dict[str, float]:
+    supply = ray.cluster_resources().get("GPU", 0)
+    gpus = workers.gpus
+    if gpus == "auto":
+        # On one machine, more workers than GPUs share them. A cluster may yet grow.
+        gpus = (
+            0 if not supply else math.floor(1e4 / math.ceil(workers.fewest / supply)) / 1e4 if embedded else 1
+        )
+    if embedded and gpus and workers.fewest > supply * math.floor(1 / gpus + 1e-9):
+        raise ConfigError(
+            f"{workers.fewest} workers with {gpus:g} GPU each do not fit on this machine's {supply:g}. "
+            "Lower workers.count or workers.gpus, or set workers.gpus=auto."
+        )
+    return {"CPU": workers.cpus, "GPU": gpus} if gpus else {"CPU": workers.cpus}
+
+
+def _trainer(job: Job, resources: dict[str, float], restarts: Restarts, scratch: str) -> private.Trainer:
+    hooks = private.ControllerHooks(
+        partial(_is_abandoned, job.location, job.claim), partial(_save_now, job.location)
+    )
+    return private.Trainer(
+        work,
+        train_loop_config={"job": job, "scratch": scratch, "shares_gpu": 0 < resources.get("GPU", 0) <= 0.5},
+        backend_config=_BackendConfig(),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=job.config.workers.count,
+            use_gpu="GPU" in resources,
+            resources_per_worker=resources,
+            elastic_resize_monitor_interval_s=10,
+        ),
+        run_config=ray.train.RunConfig(
+            name=f"runner-{job.claim}",
+            storage_path=scratch,  # Ray insists on one. Nothing is ever reported to it.
+            failure_config=ray.train.FailureConfig(max_failures=-1),  # _Judge keeps the budget
+            callbacks=[_Judge(restarts), hooks],
+        ),
+    )
+
+
+class _Backend(Backend):
+    """Workers make their own process group, under the watchdog."""
+
+    share_cuda_visible_devices = True
+
+
+class _BackendConfig(BackendConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _Backend
+
+
+class _Judge(ray.train.UserCallback):
+    """Runs in the controller. Raising is the one way to stop Ray from trying again."""
+
+    def __init__(self, restarts: Restarts) -> None:
+        self.restarts = restarts
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        failures = [_failure(rank, error) for rank, error in worker_exceptions.items()]
+        if final := self.restarts.judge(failures):
+            raise AttemptFailed(final)
+
+
+def _failure(rank: int, error: Exception) -> Failure:
+    if isinstance(error, AttemptFailed):
+        return error.failure
+    cause = str(getattr(error, "health_check_failure", None) or error)
+    memory = " Ray ended it because its machine was running out of memory." * (
+        "running low on memory" in cause
+    )
+    if hasattr(error, "health_check_failure"):
+        return Failure("lost", f"The process of rank {rank} died.{memory}", rank)
+    return Failure("transient", f"Rank {rank} could not start: {type(error).__name__}: {cause}", rank)
+
+
+def _is_abandoned(location: str, claim_id: str) -> bool:
+    with contextlib.suppress(StorageError):
+        return claim.is_lost(open_store(location), claim_id)
+    return False
+
+
+def _save_now(location: str) -> None:
+    store, deadline = open_store(location), time.monotonic() + _SAVE_SECONDS
+    if (attempt := Attempt.latest(store)) and attempt.progress.get("step"):
+        before = checkpoints.catalogue(store)[-1:]
+        attempt.ask("save", f"resize {time.time()}")
+        while checkpoints.catalogue(store)[-1:] == before and time.monotonic() < deadline:
+            time.sleep(store.poll_seconds)
+
+
+class _Watch:
+    """The driver's part while Ray Train runs: explain any wait, pass on drain notices, and give up when told to."""
+
+    def __init__(self, job: Job, resources: dict[str, float]) -> None:
+        self.job, self.resources, self.store = job, resources, open_store(job.location)
+        earlier = Attempt.latest(self.store)
+        self.earlier = earlier.number if earlier else 0
+        self.since = self.reminded = time.monotonic()
+        self.looked = 0.0
+
+    def look(self, stopping: bool) -> None:
+        now = time.monotonic()
+        if now - self.looked < max(self.store.poll_seconds, 0.25 if stopping else 0.5):
+            return
+        self.looked = now
+        attempt = Attempt.latest(self.store)
+        live = attempt is not None and attempt.number > self.earlier and not attempt.failure
+        pulses = attempt.pulses() if attempt and live else {}
+        if stopping and not (live and attempt and attempt.progress.get("training")):
+            raise Stopped  # no step has begun, so there is nothing to save
+        if attempt and pulses:
+            self.since = self.reminded = now
+            if drained := sorted(private.draining_nodes() & {pulse["node"] for pulse in pulses.values()}):
+                self._preempt(attempt, f"{PREEMPTION} of {' '.join(drained)}")
+        else:
+            self._wait(now)
+
+    def _preempt(self, attempt: Attempt, token: str) -> None:
+        if attempt.asked("save") != token:
+            say("A node of this run is being drained. Saving now, and training on while it lasts.")
+            attempt.ask("save", token)
+
+    def _wait(self, now: float) -> None:
+        limit, waited = self.job.config.guards.startup, now - self.since
+        if now - self.reminded < _REMINDER_SECONDS:
+            return
+        self.reminded = now
+        free, total = ray.available_resources(), ray.cluster_resources()
+        need = " and ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
+        supply = " and ".join(
+            f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in self.resources
+        )
+        text = f"{waited:.0f} s for Ray to start {self.job.config.workers.fewest} workers with {need} each. The cluster has {supply} free."
+        if limit and waited > max(limit.seconds, 3 * _REMINDER_SECONDS):
+            raise AttemptFailed(Failure("lost", f"Gave up (guards.startup) after waiting {text}"))
+        say(f"Waiting {text}")

@@ -1,0 +1,59 @@
+"""The function that Ray Train runs on each worker."""
+
+import os
+import socket
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.collective import broadcast_from_rank_zero
+
+from runner.core.attempts import Attempt, AttemptFailed, Failure
+from runner.core.errors import StorageError
+from runner.core.job import Job
+from runner.core.storage import open_store
+from runner.worker.entry import Worker, begin_attempt
+from runner.worker.place import Place
+
+
+def work(task: dict[str, Any]) -> dict[str, Any]:
+    job: Job = task["job"]
+    context = ray.train.get_context()
+    rank, listener = context.get_world_rank(), None
+    greeting: Any = None
+    if rank == 0:
+        try:
+            number = begin_attempt(job).number
+        except StorageError as error:
+            raise AttemptFailed(Failure("storage", str(error), rank)) from None
+        host = ray.util.get_node_ip_address()
+        if host in ("127.0.0.1", "::1"):
+            greeting = number, f"{task['scratch']}/rendezvous-{number}"
+        else:
+            # Bound here, because torch's store would listen on every interface.
+            server = socket.create_server(
+                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            )
+            greeting = number, (host, server.getsockname()[1])
+            listener = server.detach()
+    number, rendezvous = broadcast_from_rank_zero(greeting)
+    place = Place(
+        rank,
+        context.get_world_size(),
+        context.get_local_rank(),
+        context.get_node_rank(),
+        ray.get_runtime_context().get_node_id(),
+        _gpu(),
+        task["shares_gpu"],
+        rendezvous,
+        listener,
+    )
+    # For libraries that look there.
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(place.world_size), LOCAL_RANK=str(place.local_rank))
+    return Worker(job, place, Attempt(open_store(job.location), number)).run_attempt()
+
+
+def _gpu() -> int | None:
+    """Each worker sees all of its group's GPUs on the node, which NCCL needs."""
+    mine = [str(each) for each in ray.get_gpu_ids()]
+    return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(mine[0]) if mine else None

@@ -1,0 +1,1 @@
+"""Settings, sample order and the run directory: everything that needs neither torch nor Ray."""

@@ -1,0 +1,120 @@
+"""Deciding what a command means for a run directory: start, continue, leave alone or refuse."""
+
+import os
+from datetime import datetime
+from fractions import Fraction
+from pathlib import Path
+
+from runner.core import history, identity, targets, user_code, yaml_file
+from runner.core.attempts import Attempt
+from runner.core.config import SCHEMA, Config
+from runner.core.errors import ConfigError
+from runner.core.messages import say, warn
+from runner.core.periods import Position
+from runner.core.rundir import RunDir
+from runner.core.storage import is_uri
+from runner.core.yaml_file import Document, Origin
+
+
+def check(config: Config, run: RunDir) -> Config:
+    """Refuse other settings under the same name. Returns the config with its time fixed at the run's start."""
+    if not run.exists:
+        if set(run.store.names()) - {"claims"}:
+            raise ConfigError(
+                f"{run.store.label} holds files that are not a run. Choose another name or storage."
+            )
+        return config
+    if changes := identity.difference(run.record["identity"], config.identity, config.per_machine):
+        if _never_trained(run):
+            return config
+        lines = "".join(f"  {line}\n" for line in changes)
+        raise ConfigError(
+            f"Run '{run.name}' was started with other settings:\n{lines}"
+            f"Give it a new name, or branch from it with init.from={run.store.label}@last."
+        )
+    return config.at_time(datetime.fromisoformat(run.record["created"]))
+
+
+def _never_trained(run: RunDir) -> bool:
+    """Correcting the value that made set-up fail should not cost the name."""
+    return run.state == "failed" and run.step == 0 and not run.checkpoints and not history.read(run.store)
+
+
+def is_complete(config: Config, run: RunDir) -> bool:
+    if not run.exists or run.state != "finished":
+        return False
+    progress, length = run.progress, config.train.length
+    reached = length.reached(Position(run.step, Fraction(progress.get("epochs", 0))))
+    return reached or run.record["lengths"][-1]["length"] == str(length)
+
+
+def report_changes(config: Config, run: RunDir) -> None:
+    """Warn of what differs from the last start without making it another run."""
+    if not run.exists or _never_trained(run):
+        return
+    before, now = (identity.of(values | {"main": ""}, {}) for values in (run.config, config.to_dict()))
+    if changes := identity.difference(before, now, config.per_machine):
+        warn(f"Values from the environment have changed since this run last started: {'; '.join(changes)}.")
+    report_code_changes(config, run)
+
+
+def report_code_changes(config: Config, run: RunDir) -> None:
+    records = (attempt.store.get_record("code.json") for attempt in reversed(Attempt.all(run.store)))
+    files = next(filter(None, records), {}).get("files", {})
+    if edited := [
+        name for name, old in files.items() if user_code.checksum(config.file.parent / name) != old
+    ]:
+        warn(f"The code has changed since this run last started: {', '.join(edited)}.")
+
+
+def register(config: Config, run: RunDir) -> None:
+    """Write the run's record and its resolved config."""
+    lengths = run.record["lengths"] if run.exists else []
+    if not lengths or lengths[-1]["length"] != str(config.train.length):
+        if lengths:
+            say(
+                f"train.length changes from {lengths[-1]['length']} to {config.train.length} at step {run.step}."
+            )
+        lengths = [*lengths, {"step": run.step, "length": str(config.train.length)}]
+    values = config.to_dict()
+    del values["storage"]  # the run may be moved
+    values["main"] = targets.relative_main(config.main, config.home, config.file.parent)
+    run.record = {
+        "created": config.now.isoformat(),
+        "identity": config.identity,
+        "config": values,
+        "lengths": lengths,
+        # As YAML, because JSON would turn integer keys into text.
+        "staged": yaml_file.dump(config.staged),
+        "source": {
+            "config": os.path.relpath(config.file, config.launch),
+            "launch": str(config.launch),
+            "launch_from_run": None
+            if is_uri(config.location)
+            else os.path.relpath(config.launch, config.location),
+        },
+    }
+    run.store.put_record("run.json", run.record)
+    run.store.put("config.yaml", yaml_file.dump(values).encode())
+
+
+def recall(run: RunDir) -> Config:
+    """The config that a run last started with, its code found from here, from the run or where it was."""
+    source, values = run.record["source"], run.config
+    launches = [Path(source["launch"]), Path.cwd()]
+    if source["launch_from_run"] and not is_uri(run.store.location):
+        launches.insert(1, Path(os.path.abspath(Path(run.store.location) / source["launch_from_run"])))
+    staged = yaml_file.parse(run.record["staged"], "run.json").value
+    settings = SCHEMA.validate_python(values | {"params": staged[0]})
+    document, created = Document(values, {(): Origin(f"{run.store.label}/config.yaml")}), datetime.now()
+    for launch in launches:
+        file = Path(os.path.abspath(launch / source["config"]))
+        config = Config(
+            settings, staged, run.record["identity"], document, file, file.parent, launch, created
+        )
+        if launch.is_dir() and not targets.check_main(config.main, config.home, config.folders):
+            return config
+    raise ConfigError(
+        f"Cannot find '{values['main']}', the code of run '{run.name}', beside {source['config']}. "
+        "Run this command from the folder where the run was started."
+    )

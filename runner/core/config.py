@@ -1,0 +1,165 @@
+"""Loading a config: its layers merged, resolved and validated."""
+
+import copy
+import dataclasses
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from runner.core import config_checks, identity, layers, scalars, targets, validation
+from runner.core.errors import ConfigError, nearest
+from runner.core.interpolation import resolve
+from runner.core.messages import warn
+from runner.core.settings import Settings
+from runner.core.storage import is_uri, open_store
+from runner.core.tree import Key, dotted, fetch, leaves
+from runner.core.yaml_file import Document
+
+SCHEMA = TypeAdapter(Settings)
+_TEXT_SETTINGS: list[Key] = [("name",), ("storage",), ("init", "from"), ("validate", "metric")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A checked, resolved config. Settings read as attributes: `config.train.length`, `config.params`."""
+
+    settings: Settings
+    staged: list[dict[Any, Any]]  # `params` before any stage, then after each
+    identity: dict[str, Any]
+    document: Document
+    file: Path
+    home: Path  # the folder that `main` is relative to
+    launch: Path  # the folder where the command was typed
+    now: datetime
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Settings.__dataclass_fields__:
+            raise AttributeError(name)
+        return getattr(self.settings, name)
+
+    def to_dict(self) -> dict[str, Any]:
+        return SCHEMA.dump_python(self.settings, by_alias=True)
+
+    @property
+    def storage_location(self) -> str:
+        storage = self.settings.storage
+        return storage if is_uri(storage) else str(self.launch / Path(storage).expanduser())
+
+    @property
+    def location(self) -> str:
+        """The run's directory or URI."""
+        return open_store(self.storage_location).child(str(self.settings.name)).location
+
+    @property
+    def folders(self) -> list[Path]:
+        """Where the user's modules are looked for, in order."""
+        script = targets.script(self.settings.main, self.home)
+        return list(
+            dict.fromkeys([*([script.parent] if script else []), self.home, self.file.parent, self.launch])
+        )
+
+    def at_time(self, now: datetime) -> "Config":
+        """The same config with ${now:...} fixed at an earlier start."""
+        earlier = _build(self.document, self.file, self.home, self.launch, now)
+        return earlier.replace(name=self.settings.name, storage=self.settings.storage)
+
+    def replace(self, **settings: Any) -> "Config":
+        """A copy with some settings changed. A section takes a dict of the keys to change."""
+        return dataclasses.replace(
+            self, settings=SCHEMA.validate_python(layers.merge(self.to_dict(), settings))
+        )
+
+
+def load(path: str | os.PathLike[str], overrides: layers.Overrides = ()) -> Config:
+    """Read a config file. `overrides` are `key=value` strings, or a mapping from dotted keys to values."""
+    file = Path(path).expanduser()
+    if not file.exists():
+        hint = nearest(file.name, sorted(other.name for other in file.parent.glob("*.y*ml")))
+        raise ConfigError(f"{file}: no such config file.{hint}")
+    document, home = layers.stack(file, overrides)
+    _settle_words(document)
+    config = _build(
+        document, Path(os.path.abspath(file)), Path(os.path.abspath(home)), Path.cwd(), datetime.now()
+    )
+    config_checks.check(config)
+    return config
+
+
+def _settle_words(document: Document) -> None:
+    """Decide the unquoted words whose meaning depends on where they stand."""
+    for key, value in list(leaves(document.value, lists=True)):
+        word = origin.word if (origin := document.origins.get(key)) else None
+        if word is None or value is None:
+            continue
+        start = f"{document.place(key)}: '{dotted(key)}' is {word}"
+        if key in _TEXT_SETTINGS:
+            fetch(document.value, key[:-1])[key[-1]] = word
+        elif "params" not in key or not isinstance(value, str):
+            continue
+        elif scalars.is_padded(word):
+            raise ConfigError(f"{start}, which is ambiguous. Write {int(word.replace('_', ''))} or '{word}'.")
+        elif advice := scalars.doubt(word):
+            warn(f"{start}, which is read as text: {advice}, or quote it.")
+
+
+def _build(document: Document, file: Path, home: Path, launch: Path, now: datetime) -> Config:
+    raw = {"train": {}} | document.value
+    raw = {
+        name: value
+        for name, value in raw.items()
+        if value is not None or name not in Settings.__dataclass_fields__
+    }
+    resolved = resolve(_with_defaults(raw), document.place, now)
+    for key in _TEXT_SETTINGS:
+        if key in resolved.outside and isinstance(value := fetch(resolved.values, key), int | float):
+            fetch(resolved.values, key[:-1])[key[-1]] = str(value)
+    try:
+        settings = SCHEMA.validate_python(resolved.values)
+    except ValidationError as error:
+        raise validation.explain(error, Settings, document.place) from None
+    values = SCHEMA.dump_python(settings, by_alias=True)
+    values["main"] = targets.relative_main(settings.main, home, file.parent)
+    essence = identity.of(values, resolved.outside)
+    if settings.name is None:
+        settings = dataclasses.replace(
+            settings, name=f"{file.stem.replace('@', '-')}-{identity.digest(essence)}"
+        )
+    staged = _stage_params(_with_defaults(raw), settings, document, now)
+    return Config(settings, staged, essence, document, file, home, launch, now)
+
+
+def _with_defaults(raw: dict[str, Any]) -> dict[str, Any]:
+    """So that ${seed} and ${workers.count} resolve even where no file sets them."""
+    defaults = SCHEMA.dump_python(
+        SCHEMA.validate_python({"main": "?", "train": {"length": "1ep"}}), by_alias=True
+    )
+    del defaults["main"], defaults["name"], defaults["train"]["length"]
+    return layers.merge(defaults, raw) | {name: value for name, value in raw.items() if value == "???"}
+
+
+def _stage_params(
+    raw: dict[str, Any], settings: Settings, document: Document, now: datetime
+) -> list[dict[Any, Any]]:
+    """Each stage is resolved afresh, so values derived from a staged one follow it."""
+    staged = [settings.params]
+    written = raw["stages"] if isinstance(raw["stages"], list) else []
+    for index, stage in enumerate(settings.stages):
+        _check_staged_keys(settings.params, stage.params, ("stages", index, "params"), document)
+        changes = written[index].get("params") if written and isinstance(written[index], dict) else None
+        raw = layers.merge(raw, {"params": changes if isinstance(changes, dict) else stage.params})
+        staged.append(resolve(copy.deepcopy(raw), document.place, now).values["params"])
+    return staged
+
+
+def _check_staged_keys(params: dict[Any, Any], changes: dict[Any, Any], key: Key, document: Document) -> None:
+    for name, value in changes.items():
+        if name not in params:
+            hint = nearest(str(name), params)
+            raise ConfigError(
+                f"{document.place((*key, name))}: a stage sets '{name}', which params lacks.{hint}"
+            )
+        if isinstance(value, dict) and isinstance(params[name], dict):
+            _check_staged_keys(params[name], value, (*key, name), document)

@@ -1,0 +1,95 @@
+"""Checks across a config's keys, and of the code that it names, made before anything is imported."""
+
+import itertools
+import os
+from typing import TYPE_CHECKING
+
+from runner.core import targets, trainer_args
+from runner.core.errors import ConfigError, nearest
+from runner.core.messages import warn
+from runner.core.tree import Key, dotted, fetch, leaves, within
+
+if TYPE_CHECKING:
+    from runner.core.config import Config
+
+LIGHTNING_MAIN = "runner.lightning:main"
+
+
+def check(config: "Config") -> None:
+    _check_code(config)
+    _check_combinations(config)
+    if config.main == LIGHTNING_MAIN:
+        _check_lightning_params(config)
+    for key, value in leaves(config.params, ("params",), lists=True):
+        # Only a warning, since it may be a folder for output.
+        if (
+            isinstance(value, str)
+            and value.startswith(("./", "../"))
+            and not os.path.exists(config.launch / value)
+        ):
+            warn(
+                f"{config.document.place(key)}: '{dotted(key)}' is {value}, which does not exist in {config.launch}."
+            )
+
+
+def _check_code(config: "Config") -> None:
+    place = config.document.place
+    if problem := targets.check_main(config.settings.main, config.home, config.folders):
+        raise ConfigError(f"{place(('main',))}: {problem}")
+    for key, value in leaves(config.settings.params, ("params",), lists=True):
+        if key[-1] == "_target_" and (problem := targets.check_target(value, config.folders)):
+            raise ConfigError(f"{place(key)}: {problem}")
+
+
+def _check_lightning_params(config: "Config") -> None:
+    params, place = config.settings.params, config.document.place
+    for name in params.keys() - {"model", "data", "trainer"}:
+        # Other keys are welcome as sources for ${...}, unless they look like a slip.
+        if "Did you mean" in (
+            hint := nearest(str(name), {"model", "data", "trainer"} - params.keys(), "params.")
+        ):
+            if f"params.{name}" not in str(config.document.value):
+                raise ConfigError(f"{place(('params', name))}: unknown key 'params.{name}'.{hint}")
+    if not isinstance(params.get("model"), dict) or "_target_" not in params["model"]:
+        raise ConfigError(
+            f"{place(('params', 'model'))}: {LIGHTNING_MAIN} needs 'params.model' with a '_target_'."
+        )
+    for name in params.get("trainer") or ():
+        if problem := trainer_args.refusal(name):
+            raise ConfigError(f"{place(('params', 'trainer', name))}: {problem}")
+    if config.settings.stages:
+        raise ConfigError(
+            f"{place(('stages',))}: {LIGHTNING_MAIN} reads its params once, so stages would do nothing. "
+            "Write a main that calls run.on_change and then run.fit."
+        )
+
+
+def _check_combinations(config: "Config") -> None:
+    settings, place = config.settings, config.document.place
+    train, workers = settings.train, settings.workers
+
+    def refuse(key: Key, text: str) -> None:
+        raise ConfigError(f"{place(key)}: {text}")
+
+    if train.batch_size and train.batch_size < workers.most:
+        refuse(
+            ("train", "batch_size"),
+            f"'train.batch_size' is {train.batch_size}, the global batch, which is too small to give each of {workers.most} workers a sample.",
+        )
+    if settings.guards.patience and not settings.validate.metric:
+        refuse(("guards", "patience"), "'guards.patience' needs 'validate.metric', the score to watch.")
+    if train.shard:
+        refuse(("train", "shard"), "'train.shard' is not supported yet.")
+    for (_, earlier), (index, later) in itertools.combinations(enumerate(settings.stages), 2):
+        if earlier.at.unit == later.at.unit and earlier.at.amount > later.at.amount:
+            refuse(("stages", index), f"stages must be in order, but {later.at} comes after {earlier.at}.")
+    known = [tuple(map(str, key)) for key, _ in leaves(config.to_dict())]
+    for index, name in enumerate(settings.per_machine):
+        if not any(within(key, tuple(name.split("."))) for key in known):
+            refuse(
+                ("per_machine", index),
+                f"unknown key '{name}' in per_machine.{nearest(name, map(dotted, known))}",
+            )
+    for key in [("train", "compile"), ("train", "graph"), ("log", "wandb"), ("log", "tensorboard")]:
+        if fetch(config.to_dict(), key):
+            warn(f"{place(key)}: '{dotted(key)}' is not supported yet; the run goes on without it.")

@@ -1,0 +1,21 @@
+"""What the driver hands to the workers."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from runner.core.checkpoints import Manifest
+from runner.core.config import Config
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    location: str
+    # `eval` and `build` run `main` up to its first batch, and write nothing.
+    mode: Literal["train", "eval", "build"] = "train"
+    claim: str = ""
+    provenance: dict[str, Any] = field(default_factory=dict)
+    checkpoint: Manifest | None = None  # what `eval` scores
+    debug: bool = False
+    trace: str | None = None  # for `check --resume`: a file that gets each step's checksums
+    die_at: int | None = None  # and the step after which the process kills itself

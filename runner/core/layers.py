@@ -1,0 +1,152 @@
+"""Stacking a config's layers: the files that it extends, the file itself, then overrides."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from runner.core import scalars, yaml_file
+from runner.core.errors import ConfigError, nearest
+from runner.core.interpolation import resolve
+from runner.core.settings import outline
+from runner.core.tree import Key, dotted, within
+from runner.core.validation import unknown_key
+from runner.core.yaml_file import Document, Origin
+
+Overrides = Iterable[str] | Mapping[str, Any]
+MAX_FILES = 100
+_SECTIONS = ("params", *(name for name, keys in (outline() or {}).items() if keys))
+
+
+def stack(path: Path, overrides: Overrides) -> tuple[Document, Path]:
+    """The merged document, and the folder that its `main` is relative to."""
+    merged, home = Document({}, {(): Origin(str(path))}), path.parent
+    for file, layer in _files(path, (), []):
+        merged.value = merge(merged.value, layer.value)
+        merged.origins |= {key: origin for key, origin in layer.origins.items() if key}
+        home = file.parent if "main" in layer.value else home
+    main = merged.value.get("main")
+    for name, layer in _parse_overrides(overrides):
+        _override(merged, name, layer)
+    return merged, home if merged.value.get("main") == main else path.parent
+
+
+def merge(base: Any, top: Any) -> Any:
+    """OmegaConf's rule, except that a layer may change a value's kind: a list may become a mapping."""
+    if isinstance(base, dict) and isinstance(top, dict):
+        return base | {name: merge(base[name], top[name]) if name in base else top[name] for name in top}
+    return base if top == "???" else top
+
+
+def _files(
+    path: Path, chain: tuple[Path, ...], found: list[tuple[Path, Document]]
+) -> list[tuple[Path, Document]]:
+    layer = yaml_file.read_file(path, str(path))
+    if not isinstance(layer.value, dict | None):
+        raise ConfigError(f"{path}:1: a config holds keys and values, such as 'main: train.py:main'.")
+    # A heading whose lines are all commented out changes nothing.
+    layer.value = {
+        name: value
+        for name, value in (layer.value or {}).items()
+        if not (name in _SECTIONS and layer.origins[(name,)].word == "")
+    }
+    bases, chain = layer.value.pop("extends", None) or [], (*chain, path)
+    for index, base in enumerate(bases if isinstance(bases, list) else [bases]):
+        place = layer.place(("extends", index))
+        if not isinstance(base, str):
+            raise ConfigError(f"{place}: 'extends' takes a file or a list of files.")
+        file = Path(os.path.normpath(path.parent / _expand(base, place)))
+        if not file.is_file():
+            hint = nearest(file.name, sorted(other.name for other in file.parent.glob("*.y*ml")))
+            raise ConfigError(f"{place}: extends '{base}', but {file} is not a file.{hint}")
+        if any(file.samefile(earlier) for earlier in chain):
+            raise ConfigError(f"{place}: 'extends' forms a cycle: {' -> '.join(map(str, (*chain, file)))}.")
+        if len(found) + len(chain) >= MAX_FILES:
+            raise ConfigError(f"{place}: a config may extend at most {MAX_FILES} files.")
+        _files(file, chain, found)
+    found.append((path, layer))
+    return found
+
+
+def _expand(base: str, place: str) -> Path:
+    return Path(str(resolve({"extends": base}, lambda key: place).values["extends"])).expanduser()
+
+
+def _parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Document]]:
+    if isinstance(overrides, Mapping):
+        for name, value in overrides.items():
+            yield name, Document(_plain(value, name), {(): Origin(f"override '{name}'")})
+        return
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        name, equals, text = override.partition("=")
+        place, word = f"override '{override}'", text.strip()
+        if not equals or not name.strip("+ "):
+            raise ConfigError(f"{place}: expected key=value, such as params.lr=3e-4.")
+        if word.startswith(("[", "{", "'", '"')):
+            layer = yaml_file.parse(word, place, lines=False)
+        else:
+            value = scalars.read(word)
+            layer = Document(text if isinstance(value, str) or not word else value, {(): Origin(place, word)})
+        yield name.strip(), layer
+
+
+def _plain(value: Any, name: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item, name) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, name) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if not isinstance(value, str | int | float | None):
+        raise ConfigError(f"override '{name}': a config cannot hold a {type(value).__name__}.")
+    return value
+
+
+def _override(merged: Document, name: str, layer: Document) -> None:
+    place, adding = layer.place(()), name.startswith("+")
+    parts = name.lstrip("+").split(".")
+    if parts[0] not in (outline() or {}):
+        hint = f"unknown key '{name}'. Did you mean 'params.{name}'?"
+        in_params = isinstance(merged.value.get("params"), dict) and parts[0] in merged.value["params"]
+        raise ConfigError(f"{place}: {hint if in_params else unknown_key((parts[0],), outline())}")
+    node: Any = merged.value
+    key: Key = ()
+    for depth, part in enumerate(parts, 1):
+        slot = _slot(node, part, key, place, adding)
+        key = (*key, slot)
+        old = node.get(slot) if isinstance(node, dict) else node[slot]
+        if depth == len(parts):
+            _check_new_keys(old, layer.value, key, place, adding)
+            node[slot] = merge(old, layer.value) if layer.value != {} else {}
+        elif old is None:
+            node[slot] = {}
+            merged.origins[key] = Origin(place)
+        node = node[slot]
+    if isinstance(old, str) and scalars.is_padded(layer.origins[()].word or ""):
+        layer.origins[()] = Origin(place)  # it replaces text, so it is text
+    merged.origins |= {(*key, *inner): origin for inner, origin in layer.origins.items()}
+
+
+def _slot(node: Any, part: str, key: Key, place: str, adding: bool) -> str | int:
+    if isinstance(node, list):
+        if not part.isdecimal() or int(part) >= len(node):
+            raise ConfigError(f"{place}: '{dotted(key)}' is a list of {len(node)}, and has no item '{part}'.")
+        return int(part)
+    if not isinstance(node, dict):
+        raise ConfigError(f"{place}: '{dotted(key)}' is {node!r}, which has no key '{part}'.")
+    slot = int(part) if part.isdecimal() and int(part) in node else part
+    _check_new_keys(node, {slot: None}, key, place, adding)
+    return slot
+
+
+def _check_new_keys(old: Any, new: Any, key: Key, place: str, adding: bool) -> None:
+    """Settings are checked by their schema. The only schema of `params` is what the files hold."""
+    if adding or not within(key, ("params",)) or not isinstance(new, dict) or not isinstance(old, dict):
+        return
+    for name, value in new.items():
+        if name not in old:
+            full, hint = dotted((*key, name)), nearest(str(name), old, f"{dotted(key)}.")
+            raise ConfigError(f"{place}: unknown key '{full}'.{hint} To add it, write +{full}=...")
+        _check_new_keys(old[name], value, (*key, name), place, adding)

@@ -1,0 +1,47 @@
+"""The runner's own lines of output: facts on stdout, warnings on stderr."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Iterator
+
+WARNING = "warning: "
+
+_silent = False
+_warned: set[str] = set()
+
+
+def say(text: str) -> None:
+    if not _silent:
+        sys.stdout.write(f"{text}\n")
+        sys.stdout.flush()
+
+
+def warn(text: str) -> None:
+    """Each distinct warning appears once in a `scope`."""
+    if not _silent and text not in _warned:
+        _warned.add(text)
+        sys.stderr.write(f"{WARNING}{text}\n")
+        sys.stderr.flush()
+
+
+@contextlib.contextmanager
+def scope(silent: bool = False) -> Iterator[None]:
+    """One command or attempt. Ranks other than 0 are silent, since they would say the same."""
+    global _silent, _warned
+    before = _silent, _warned
+    _silent, _warned = silent or _silent, set()
+    try:
+        yield
+    finally:
+        _silent, _warned = before
+
+
+class _Discard(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)
+
+
+def quiet(on: bool) -> contextlib.AbstractContextManager[object]:
+    """Leaves only warnings and errors. An attempt's log still gets everything."""
+    return contextlib.redirect_stdout(_Discard()) if on else contextlib.nullcontext()

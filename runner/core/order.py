@@ -1,0 +1,29 @@
+"""Seeds and sample order, computed from the run's seed so that there is no generator to save."""
+
+import hashlib
+
+import numpy as np
+
+
+def derive(*parts: int | str) -> int:
+    """A 63-bit seed that depends on every part. Changing this breaks the exact resume of stored runs."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def sample_order(size: int, seed: int, lap: int, shuffle: bool) -> np.ndarray:
+    """The order of one lap through a data set."""
+    if not shuffle:
+        return np.arange(size)
+    # NumPy freezes RandomState's stream across releases, and not Generator's.
+    return np.random.RandomState(divmod(derive(seed, "order", lap), 2**32)).permutation(size)
+
+
+def batch_count(size: int, batch_size: int, drop_last: bool) -> int:
+    return size // batch_size if drop_last else -(-size // batch_size)
+
+
+def share(size: int, rank: int, world_size: int) -> slice:
+    """One rank's part of a global batch. The parts in rank order are the batch."""
+    base, extra = divmod(size, world_size)
+    start = rank * base + min(rank, extra)
+    return slice(start, start + base + (rank < extra))

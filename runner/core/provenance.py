@@ -1,0 +1,31 @@
+"""Where a run came from: the commit, the uncommitted changes and the installed packages."""
+
+import importlib.metadata
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any
+
+MAX_DIFF = 1 << 20
+
+
+def collect(folder: Path) -> dict[str, Any]:
+    packages = {dist.name: dist.version for dist in importlib.metadata.distributions() if dist.name}
+    commit = _git(folder, "rev-parse", "--verify", "HEAD")
+    diff = _git(folder, "diff", "HEAD", "--no-color", "--no-ext-diff") if commit else None
+    return {
+        "commit": commit.strip() if commit else None,
+        "diff": diff[:MAX_DIFF] if diff else "",
+        "python": platform.python_version(),
+        "packages": dict(sorted(packages.items(), key=lambda item: item[0].lower())),
+    }
+
+
+def _git(folder: Path, *args: str) -> str | None:
+    try:
+        done = subprocess.run(
+            ["git", *args], cwd=folder, capture_output=True, timeout=20, stdin=subprocess.DEVNULL
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.decode(errors="replace") if done.returncode == 0 else None

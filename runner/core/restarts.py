@@ -1,0 +1,56 @@
+"""Deciding whether a failed attempt is tried again."""
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+
+from runner.core import checkpoints
+from runner.core.attempts import Attempt, Failure
+from runner.core.errors import StorageError
+from runner.core.storage import open_store
+
+# When several ranks fail at once, the cause is the first of these. `peer` is only ever an echo.
+_BLAME = ("usage", "storage", "diverged", "bug", "memory", "nondeterministic", "transient", "lost", "peer")
+_FINAL = ("usage", "storage", "diverged", "bug")
+_FREE = ("preempted", "memory", "nondeterministic")
+PREEMPTION = "preemption"
+
+
+@dataclass
+class Restarts:
+    """The budget of `workers.restarts`, which a new checkpoint renews."""
+
+    location: str
+    budget: int
+    used: int = 0
+    saved_step: int = -1
+    previous: Failure | None = None
+
+    def judge(self, failures: list[Failure]) -> Failure | None:
+        """Record why the latest attempt ended. Returns the failure if the run must end too."""
+        store = open_store(self.location)
+        attempt = Attempt.latest(store)
+        if attempt and attempt.failure:
+            attempt = None  # these workers died before they could begin an attempt of their own
+        failure = min(failures, key=lambda each: (_BLAME.index(each.kind), each.step or 0, each.rank or 0))
+        if attempt and failure.kind in ("lost", "peer", "transient"):
+            if PREEMPTION in (attempt.asked("save") or ""):
+                failure = Failure("preempted", "A node was preempted.")
+            failure = attempt.hang or failure
+        saved_step = max((manifest.step for manifest in checkpoints.catalogue(store)), default=-1)
+        if saved_step > self.saved_step:
+            self.used = 0
+        repeated = failure.kind == "transient" and failure == self.previous
+        self.saved_step, self.previous = saved_step, failure
+        self.used += failure.kind not in _FREE
+        final = failure.kind in _FINAL or repeated or self.used > self.budget
+        if final and failure.kind not in _FINAL and not repeated:
+            spent = (
+                f"The run is out of restarts: workers.restarts allows {self.budget} with no new checkpoint."
+            )
+            failure = dataclasses.replace(failure, message=f"{spent} {failure.message}")
+        failure = dataclasses.replace(failure, final=final)
+        if attempt:
+            with contextlib.suppress(StorageError):  # a full disk must not hide the cause
+                attempt.record_failure(failure)
+        return failure if final else None

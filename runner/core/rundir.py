@@ -1,0 +1,150 @@
+"""A run directory as its readers see it."""
+
+import os
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from runner.core import checkpoints, claim, history
+from runner.core.attempts import Attempt
+from runner.core.checkpoints import Manifest
+from runner.core.errors import ConfigError, StorageError, nearest
+from runner.core.storage import Store, is_uri, open_store
+
+
+class RunDir:
+    """A stored run. Each property reads the directory as it is now."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    @classmethod
+    def open(cls, location: str | os.PathLike[str]) -> "RunDir":
+        run = cls(open_store(location))
+        if not run.exists:
+            parent = Path(location).parent if os.sep in str(location) else Path("runs")
+            others = [] if is_uri(str(location)) else [str(file.parent) for file in parent.glob("*/run.json")]
+            raise ConfigError(
+                f"{run.store.label} is not a run directory.{nearest(str(location), sorted(others))}"
+            )
+        return run
+
+    @classmethod
+    def open_checkpoint(cls, reference: str) -> tuple["RunDir", Manifest]:
+        """`RUN`, `RUN@best`, `RUN@last`, `RUN@STEP` or a checkpoint's folder. A bare run means its best, if any."""
+        location, mark, which = reference.rpartition("@")
+        if not mark or "/" in which:
+            location, which = reference, ""
+        if not is_uri(location) and (manifest := open_store(location).get_record(checkpoints.MANIFEST)):
+            location, which = str(Path(location).absolute().parents[1]), str(manifest["step"])
+        run = cls.open(location)
+        metric, mode = run._goal()
+        which = which.lower() or ("best" if checkpoints.ranked(run.checkpoints, metric, mode) else "last")
+        return run, checkpoints.select(run.store, which, metric, mode)
+
+    def __repr__(self) -> str:
+        return f"<run {self.store.label}: {self.state} at step {self.step}>"
+
+    @property
+    def exists(self) -> bool:
+        return "run.json" in self.store.names()
+
+    @property
+    def name(self) -> str:
+        return self.store.name
+
+    @property
+    def dir(self) -> Path | str:
+        return self.store.location if is_uri(self.store.location) else Path(self.store.location)
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """The identity, the resolved config and where the code was. Each attempt holds a spare copy."""
+        spares = (attempt.record.get("run") for attempt in reversed(Attempt.all(self.store)))
+        if not (record := self.store.get_record("run.json") or next(filter(None, spares), None)):
+            raise StorageError(f"{self.store.label}/run.json is damaged, and no attempt holds a copy.")
+        return record
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.record["config"]
+
+    @property
+    def status(self) -> dict[str, Any]:
+        """The driver's last word, corrected where the driver has died without one."""
+        status = self.store.get_record("status.json") or {"state": "running"}
+        if status["state"] in ("pending", "running") and not claim.holder(self.store):
+            return status | {
+                "state": "stopped",
+                "reason": "its command ended without a word, as when it is killed",
+            }
+        return status
+
+    @property
+    def state(self) -> str:
+        return self.status["state"]
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        return next(filter(None, (attempt.progress for attempt in reversed(Attempt.all(self.store)))), {})
+
+    @property
+    def step(self) -> int:
+        # progress.json is written on a timer, so a killed run may have saved beyond it.
+        return max([self.progress.get("step", 0), *(manifest.step for manifest in self.checkpoints)])
+
+    @property
+    def checkpoints(self) -> list[Manifest]:
+        return checkpoints.catalogue(self.store)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The best score, with its step and its checkpoint's folder (None where none was kept)."""
+        metric, mode = self._goal()
+        ranked = checkpoints.ranked(self.checkpoints, metric, mode)
+        if ranked and self.config["checkpoint"]["keep_best"]:
+            best = {"step": ranked[0].step, "value": ranked[0].scores[metric or ""]}
+        elif not (best := self.progress.get("best") or {}):
+            return None
+        folders = (self.store.child(each.folder) for each in ranked if each.step == best["step"])
+        places = (folder.label if is_uri(folder.location) else folder.location for folder in folders)
+        return {"metric": metric, **best, "checkpoint": next(places, None)}
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return history.read(self.store)
+
+    def summary(self) -> dict[str, Any]:
+        """What `runner show --json` prints."""
+        status, progress, attempts = self.status, self.progress, Attempt.all(self.store)
+        pulses = attempts[-1].pulses() if attempts and status["state"] == "running" else {}
+        return {
+            "name": self.name,
+            "state": status["state"],
+            "reason": status.get("reason"),
+            "step": self.step,
+            "epoch": progress.get("epoch", 0),
+            "progress": progress.get("progress", 0.0),
+            "attempts": len(attempts),
+            "config": self.config,
+            "best": self.best,
+            "error": status.get("error"),
+            "values": progress.get("values", {}),
+            "checkpoints": [each.step for each in self.checkpoints],
+            "lengths": self.record["lengths"],
+            "failures": [
+                {"attempt": attempt.number, "kind": failure.kind, "message": failure.message}
+                for attempt in attempts
+                if (failure := attempt.failure)
+            ],
+            "ranks": [
+                {key: pulse[key] for key in ("rank", "host", "pid", "step", "phase")}
+                | {"age": round(pulse["age"] + max(0.0, time.time() - pulse["time"]), 1)}
+                for pulse in pulses.values()
+            ],
+            "commit": attempts[-1].record.get("commit") if attempts else None,
+            "created": self.record["created"],
+        }
+
+    def _goal(self) -> tuple[str | None, str | None]:
+        return self.config["validate"]["metric"], self.config["validate"]["mode"]

@@ -1,0 +1,211 @@
+"""The one way to a run's files: whole objects that are put, read, listed and deleted.
+
+Callers never rename or append, so a folder and an object store behave alike.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from runner.core.errors import ConfigError, StorageError
+
+FORMAT = 1  # of every record, history segment and checkpoint
+
+
+def is_uri(location: str) -> bool:
+    return bool(re.match(r"[a-z][a-z0-9+]*://", location))
+
+
+def open_store(location: str | os.PathLike[str]) -> "Store":
+    location = os.fspath(location)
+    return RemoteStore(location) if is_uri(location) else LocalStore(location)
+
+
+class Store(ABC):
+    location: str
+    poll_seconds: float  # how often it is reasonable to look for news
+
+    @abstractmethod
+    def child(self, name: str) -> "Store": ...
+
+    @abstractmethod
+    def reader(self, name: str) -> IO[bytes]:
+        """Raises FileNotFoundError for a missing object."""
+
+    @abstractmethod
+    def _writer(self, name: str, durable: bool) -> contextlib.AbstractContextManager[IO[bytes]]: ...
+
+    @abstractmethod
+    def names(self, folder: str = "") -> list[str]:
+        """A folder's direct children, sorted; none if it is missing."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove an object or a whole folder, if it is there."""
+
+    @abstractmethod
+    def set_aside(self, name: str) -> str:
+        """Give this whole folder another name beside its own, and return its new location."""
+
+    @property
+    def name(self) -> str:
+        return self.location.partition("?")[0].rstrip("/").rpartition("/")[2]
+
+    @property
+    def label(self) -> str:
+        """The location for messages: short, and without a URI's credentials."""
+        if is_uri(self.location):
+            return re.sub(r"//[^/]*@", "//", self.location.partition("?")[0])
+        return min(self.location, os.path.relpath(self.location), key=len)
+
+    @contextlib.contextmanager
+    def writer(self, name: str, *, durable: bool = True) -> Iterator[IO[bytes]]:
+        """`durable` objects survive a power cut. Heartbeats need not, and are cheaper."""
+        try:
+            with self._writer(name, durable) as file:
+                yield file
+        except OSError as error:
+            raise StorageError(f"Cannot write {name} in {self.label}: {error.strerror or error}.") from None
+
+    def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        with self.writer(name, durable=durable) as file:
+            file.write(data)
+
+    def get(self, name: str) -> bytes | None:
+        try:
+            with self.reader(name) as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise StorageError(f"Cannot read {name} in {self.label}: {error.strerror or error}.") from None
+
+    def put_record(self, name: str, record: dict[str, Any], *, durable: bool = True) -> None:
+        self.put(name, json.dumps({"format": FORMAT, **record}, indent=1).encode() + b"\n", durable=durable)
+
+    def get_record(self, name: str) -> dict[str, Any] | None:
+        """None for a record that is missing or torn."""
+        try:
+            record = json.loads(self.get(name) or b"")
+        except ValueError:
+            return None
+        if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+            return None
+        self.check_format(name, record.pop("format"))
+        return record
+
+    def check_format(self, name: str, version: int) -> None:
+        if version > FORMAT:
+            raise ConfigError(
+                f"{self.label}/{name} has format {version}, and this runner reads up to {FORMAT}. Upgrade runner."
+            )
+
+
+class LocalStore(Store):
+    poll_seconds = 0.1
+
+    def __init__(self, location: str) -> None:
+        self.location = os.path.abspath(os.path.expanduser(location))
+        self.root = Path(self.location)
+
+    def child(self, name: str) -> Store:
+        return LocalStore(str(self.root / name))
+
+    def reader(self, name: str) -> IO[bytes]:
+        return (self.root / name).open("rb")
+
+    @contextlib.contextmanager
+    def _writer(self, name: str, durable: bool) -> Iterator[IO[bytes]]:
+        # An object store's put is all or nothing. A folder gets the same from a rename.
+        path = self.root / name
+        partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_native_id()}.part")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            return sorted(name for name in os.listdir(self.root / folder) if not name.startswith("."))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise StorageError(f"Cannot list {self.child(folder).label}: {error.strerror}.") from None
+
+    def delete(self, name: str) -> None:
+        shutil.rmtree(self.root / name, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            (self.root / name).unlink()
+
+    def set_aside(self, name: str) -> str:
+        return str(self.root.rename(self.root.with_name(name)))
+
+
+class RemoteStore(Store):
+    """Anything that pyarrow.fs opens from a URI."""
+
+    poll_seconds = 2.0
+
+    def __init__(self, location: str, opened: tuple[Any, str] | None = None) -> None:
+        import pyarrow.fs
+
+        self.location = location
+        try:
+            self.fs, self.root = opened or pyarrow.fs.FileSystem.from_uri(location)
+        except (OSError, pyarrow.ArrowException) as error:
+            raise ConfigError(
+                f"Cannot open the storage {self.label}: {str(error).replace(location, self.label)}"
+            ) from None
+        self.root = self.root.rstrip("/")
+
+    def child(self, name: str) -> Store:
+        base, mark, query = self.location.partition("?")
+        return RemoteStore(f"{base.rstrip('/')}/{name}{mark}{query}", (self.fs, f"{self.root}/{name}"))
+
+    def reader(self, name: str) -> IO[bytes]:
+        return self.fs.open_input_file(f"{self.root}/{name}")
+
+    def _writer(self, name: str, durable: bool) -> contextlib.AbstractContextManager[IO[bytes]]:
+        path = f"{self.root}/{name}"
+        if self.fs.type_name not in ("s3", "gcs"):
+            self.fs.create_dir(path.rpartition("/")[0])
+        return self.fs.open_output_stream(path, compression=None)
+
+    def names(self, folder: str = "") -> list[str]:
+        from pyarrow.fs import FileSelector
+
+        selector = FileSelector(f"{self.root}/{folder}".rstrip("/"), allow_not_found=True)
+        try:
+            return sorted(info.base_name for info in self.fs.get_file_info(selector))
+        except NotADirectoryError:
+            return []
+        except OSError as error:
+            raise StorageError(f"Cannot list {self.child(folder).label}: {error}") from None
+
+    def delete(self, name: str) -> None:
+        path = f"{self.root}/{name}"
+        with contextlib.suppress(OSError):
+            (self.fs.delete_file if self.fs.get_file_info(path).is_file else self.fs.delete_dir)(path)
+
+    def set_aside(self, name: str) -> str:
+        from pyarrow.fs import copy_files
+
+        target = f"{self.root.rpartition('/')[0]}/{name}"
+        self.fs.create_dir(target)
+        copy_files(self.root, target, source_filesystem=self.fs, destination_filesystem=self.fs)
+        self.fs.delete_dir(self.root)
+        base, mark, query = self.location.partition("?")
+        return f"{base.rstrip('/').rpartition('/')[0]}/{name}{mark}{query}"

@@ -1,0 +1,32 @@
+"""The arguments of Lightning's Trainer that a setting of ours takes the place of."""
+
+_OWNED = {
+    "devices": "workers.count",
+    "num_nodes": "workers.count",
+    "strategy": "workers.count",
+    "accelerator": "workers.gpus",
+    "precision": "train.precision",
+    "plugins": "train.precision",
+    "max_epochs": "train.length",
+    "max_steps": "train.length",
+    "max_time": "train.length",
+    "accumulate_grad_batches": "train.micro_batch",
+    "limit_train_batches": "train.epoch_steps",
+    "overfit_batches": "train.epoch_steps",
+    "use_distributed_sampler": "train.batch_size",
+    "deterministic": "train.deterministic",
+    "check_val_every_n_epoch": "validate.every",
+    "val_check_interval": "validate.every",
+    "log_every_n_steps": "log.every",
+    "ckpt_path": "init.from",
+    "fast_dev_run": "runner train --debug",
+    "barebones": "runner train --quiet",
+}
+
+
+def refusal(name: str) -> str | None:
+    return (
+        f"The trainer argument '{name}' is the runner's to set. Use {_OWNED[name]}."
+        if name in _OWNED
+        else None
+    )

@@ -1,0 +1,33 @@
+"""Calling one of our functions in a fresh Python process."""
+
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from runner.core.errors import RunnerError
+
+_START = (
+    "import pickle, sys; sys.path[:], task = pickle.load(sys.stdin.buffer);"
+    "from runner.driver.child import serve; serve(task)"
+)
+_MARK = b"\0runner error\0"
+
+
+def call(function: Callable[..., object], *arguments: Any) -> subprocess.CompletedProcess[bytes]:
+    """A RunnerError there is raised here. Any other ending is the caller's to judge."""
+    task = pickle.dumps((sys.path, pickle.dumps((function, arguments))))
+    done = subprocess.run([sys.executable, "-P", "-c", _START], input=task, capture_output=True)
+    if _MARK in done.stdout:
+        raise pickle.loads(done.stdout.rpartition(_MARK)[2])
+    return done
+
+
+def serve(task: bytes) -> None:
+    function, arguments = pickle.loads(task)
+    try:
+        function(*arguments)
+    except RunnerError as error:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(_MARK + pickle.dumps(error))

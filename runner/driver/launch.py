@@ -1,0 +1,190 @@
+"""`runner train`: start or continue a run."""
+
+import contextlib
+import itertools
+import os
+import signal
+import tempfile
+import time
+from typing import Any
+
+from runner.cluster import connection
+from runner.core import admission, checkpoints, claim, messages, provenance
+from runner.core.attempts import AttemptFailed, Failure
+from runner.core.config import Config, load
+from runner.core.errors import ConfigError, RunFailed, RunnerError, Stopped, StorageError
+from runner.core.job import Job
+from runner.core.layers import Overrides
+from runner.core.messages import say
+from runner.core.restarts import Restarts
+from runner.core.rundir import RunDir
+from runner.core.storage import open_store
+from runner.driver import local, preflight
+from runner.driver.stopping import Stopper
+from runner.tracking.console import Console
+from runner.tracking.tables import best_text
+from runner.tracking.text import duration
+
+_DEBUG_LENGTH = {"steps": 10, "ep": 2}
+
+
+def train(
+    config: Config | str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    fresh: bool = False,
+    debug: bool = False,
+    quiet: bool = False,
+) -> RunDir:
+    """Start or continue a run, and return it.
+
+    Raises ConfigError or RunFailed. After Ctrl-C or SIGTERM it saves, then raises KeyboardInterrupt or SystemExit.
+    """
+    with messages.scope(), messages.quiet(quiet):
+        if not isinstance(config, Config):
+            config = load(config, overrides)
+        elif overrides:
+            raise ConfigError("This config is already resolved. Give the overrides to runner.load.")
+        if not debug:
+            return Launch(config).run(fresh)
+        with tempfile.TemporaryDirectory(prefix="runner-debug-") as folder:
+            say("Debugging: one process, short epochs, anomaly detection, and nothing saved.")
+            return Launch(_for_debugging(config, folder), debug=True).run()
+
+
+def _for_debugging(config: Config, folder: str) -> Config:
+    length = config.train.length
+    return config.replace(
+        storage=folder,
+        train={"length": f"{min(float(length.amount), _DEBUG_LENGTH[length.unit]):g}{length.unit}"},
+        checkpoint={"every": "never"},
+        guards={"hang": "never", "startup": "never", "bad_batches": 0},
+        workers={"count": 1, "restarts": 0},
+        log={"every": "1steps", "wandb": None},
+    )
+
+
+class Launch:
+    def __init__(self, config: Config, *, in_process: bool = False, **job_options: Any) -> None:
+        self.handover = local.Handover.receive()
+        self.config = config.replace(name=self.handover.name) if self.handover else config
+        self.job_options = job_options
+        workers = config.workers
+        wants_ray = workers.most > 1 or workers.launcher == "ray" or connection.names_cluster()
+        self.on_ray = wants_ray and not in_process and not job_options.get("debug")
+        self.store = open_store(self.config.location)
+
+    def run(self, fresh: bool = False) -> RunDir:
+        if fresh and not self.handover and RunDir(self.store).exists:
+            preflight.check(self.config, self.on_ray, resuming=False)
+            self._set_aside()
+        if self._admit():
+            return RunDir(self.store)
+        preflight.check(self.config, self.on_ray, resuming=bool(checkpoints.catalogue(self.store)))
+        with contextlib.ExitStack() as stack:
+            try:
+                held = stack.enter_context(claim.Claim(self.store).held())
+            except StorageError as error:
+                raise ConfigError(f"The storage is not writable, so nothing was started. {error}") from None
+            if self._admit():  # another command may have changed the run while we waited for its claim
+                return RunDir(self.store)
+            admission.report_changes(self.config, RunDir(self.store))
+            admission.register(self.config, RunDir(self.store))
+            stopper = stack.enter_context(Stopper(held).listening())
+            self._train(stopper)
+        stored = RunDir(self.store)
+        if stopper.signal and stored.state == "stopped":
+            raise KeyboardInterrupt if stopper.signal == signal.SIGINT else SystemExit(128 + stopper.signal)
+        return stored
+
+    def _admit(self) -> bool:
+        """Whether there is nothing left to do."""
+        stored = RunDir(self.store)
+        self.config = admission.check(self.config, stored)
+        if complete := admission.is_complete(self.config, stored):
+            admission.report_changes(self.config, stored)
+            say(
+                f"Run '{stored.name}' already finished at step {stored.step}. Raise train.length to go on, or use --fresh."
+            )
+        return complete
+
+    def _set_aside(self) -> None:
+        with claim.Claim(self.store).held():
+            pass  # refuses a run that is live
+        taken = open_store(self.config.storage_location).names()
+        name = next(
+            name for count in itertools.count(1) if (name := f"{self.store.name}.old-{count}") not in taken
+        )
+        say(f"The earlier run is now {open_store(self.store.set_aside(name)).label}.")
+
+    def _train(self, stopper: Stopper) -> None:
+        started, status = time.monotonic(), {"state": "failed", "error": "The driver ended in an error."}
+        job = Job(
+            self.config,
+            self.store.location,
+            claim=stopper.claim.id,
+            provenance=provenance.collect(self.config.file.parent),
+            **self.job_options,
+        )
+        try:
+            self._write_status({"state": "pending" if self.on_ray else "running"}, stopper)
+            say(f"Run '{self.store.name}' is in {self.store.label}.")
+            with Console(self.store, relay=self.on_ray).showing(stopper.poll):
+                status = self._attempts(job, stopper)
+        except Stopped:
+            status = {"state": "stopped"}
+        except AttemptFailed as error:
+            status = {"state": "failed", "error": str(error.failure)}
+            raise as_error(error.failure) from None
+        except RunnerError as error:
+            status = {"state": "failed", "error": str(error)}
+            raise
+        finally:
+            stopper.notify, stopper.requested = bool, True
+            self._write_status(
+                status
+                | {
+                    "reason": RunDir(self.store).progress.get("ended")
+                    if status["state"] == "finished"
+                    else None
+                },
+                stopper,
+            )
+        self._report(status["state"], time.monotonic() - started)
+
+    def _attempts(self, job: Job, stopper: Stopper) -> dict[str, Any]:
+        restarts = Restarts(job.location, self.config.workers.restarts)
+        if self.handover:
+            self.handover.settle(restarts)
+        if not self.on_ray:
+            return local.train(job, restarts, stopper)
+        stopper.notify = lambda: True  # leaving Ray half started would leave its processes behind
+        with connection.connected(self.config.settings) as embedded:
+            from runner.cluster.train import train as train_on_ray
+
+            self._write_status({"state": "running"}, stopper)
+            return train_on_ray(job, restarts, embedded, lambda: stopper.requested)
+
+    def _write_status(self, status: dict[str, Any], stopper: Stopper) -> None:
+        try:
+            if not stopper.claim.lost:
+                self.store.put_record("status.json", status | {"time": time.time()})
+        except StorageError:
+            if status["state"] != "failed":  # which has a better cause to report
+                raise
+
+    def _report(self, state: str, seconds: float) -> None:
+        stored = RunDir(self.store)
+        if state == "stopped":
+            saved = [f"Saved at step {each.step}" for each in stored.checkpoints[-1:]] or [
+                "Nothing is saved yet"
+            ]
+            say(f"Stopped. {saved[0]}; the same command continues.")
+            return
+        reason = f", because {stored.status['reason']}" if stored.status["reason"] else ""
+        best = f" Best: {best_text(stored.best)}." if stored.best else ""
+        say(f"Finished at step {stored.step} in {duration(seconds)}{reason}.{best}")
+
+
+def as_error(failure: Failure) -> RunnerError:
+    return (ConfigError if failure.kind == "usage" else RunFailed)(str(failure))

@@ -1,0 +1,30 @@
+"""Checks that are worth making before a run directory exists or Ray starts."""
+
+from runner.core import origins, params, targets, user_code
+from runner.core.config import Config
+from runner.core.errors import ConfigError
+from runner.driver import child
+
+
+def check(config: Config, on_ray: bool, *, resuming: bool) -> None:
+    if config.init.source and not resuming:
+        try:
+            origins.find(str(config.init.source))
+        except ConfigError as error:
+            raise ConfigError(f"{config.document.place(('init', 'from'))}: init.from: {error}") from None
+    if on_ray:
+        check_typed_params(config)
+
+
+def check_typed_params(config: Config) -> None:
+    """A class for `cfg` can only be checked by importing it, and with it torch. So another process does that."""
+    if targets.annotates_cfg(config.main, config.home, config.folders):
+        # Any other fault is the workers' to report: they may have what this machine lacks.
+        child.call(_build_typed_params, config)
+
+
+def _build_typed_params(config: Config) -> None:
+    with user_code.importable(config):
+        if kind := params.declared_class(user_code.import_main(config)):
+            for values in config.staged:
+                params.build(kind, values, config.document.place)

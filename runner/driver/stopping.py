@@ -1,0 +1,66 @@
+"""Ctrl-C, SIGTERM and `runner stop`, as the driver receives them."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from runner.core import claim
+from runner.core.claim import Claim
+from runner.core.errors import Stopped, StorageError
+
+
+class Stopper:
+    def __init__(self, held: Claim) -> None:
+        self.claim = held
+        self.signal: int | None = None
+        self.requested = False
+        # Tells an in-process worker. Returns False where there is nothing to save yet.
+        self.notify: Callable[[], bool] = lambda: False
+        self._pid = os.getpid()
+        self._listening = self._asked_by_file = False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator["Stopper"]:
+        self._listening = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if self._listening else ()
+        before = {number: signal.signal(number, self._handle) for number in numbers}
+        try:
+            yield self
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def poll(self) -> None:
+        """From another thread: turn a request in the run directory into the same stop as a signal's."""
+        if (
+            not self.requested
+            and not self._asked_by_file
+            and claim.stop_requested(self.claim.store, self.claim.id)
+        ):
+            self._asked_by_file = True
+            if self._listening:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            else:
+                self.requested = True
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # a loader process that has not left our group yet
+            return
+        if self.requested:
+            if number == signal.SIGINT:  # schedulers may repeat SIGTERM; only a person means "now"
+                raise Stopped
+            return
+        self.requested, self.signal = True, None if self._asked_by_file else number
+        if not self.notify():
+            raise Stopped
+        with contextlib.suppress(StorageError):
+            claim.request_stop(self.claim.store, self.claim.id)
+        with contextlib.suppress(OSError, AttributeError):  # not print: the main thread may be inside it
+            os.write(
+                sys.__stderr__.fileno(),
+                b"\nStopping: saving at the next step. Ctrl-C again leaves at once.\n",
+            )  # type: ignore[union-attr]

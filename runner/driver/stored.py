@@ -1,0 +1,87 @@
+"""Commands that act on a stored run: eval, export, stop and live stacks."""
+
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from runner.core import admission, claim
+from runner.core.attempts import Attempt, AttemptFailed
+from runner.core.errors import ConfigError
+from runner.core.job import Job
+from runner.core.messages import say
+from runner.core.rundir import RunDir
+
+_EXPORTS = (".safetensors", ".pt", ".pth", ".ckpt")
+_STACKS_SECONDS = 5.0
+_REMINDER_SECONDS = 10.0
+
+
+def evaluate(reference: str) -> dict[str, Any]:
+    """The validations and tests of a checkpoint, in this process. The run is left as it is."""
+    from runner.driver import launch, local
+
+    run, manifest = RunDir.open_checkpoint(reference)
+    config = admission.recall(run)
+    admission.report_code_changes(config, run)
+    config = config.replace(workers={"gpus": 0 if config.workers.gpus == 0 else "auto"})
+    try:
+        return {"step": manifest.step} | local.inspect(
+            Job(config, run.store.location, "eval", checkpoint=manifest)
+        )
+    except AttemptFailed as error:
+        raise launch.as_error(error.failure) from None
+
+
+def export(reference: str, output: Path, only: str | None = None) -> int:
+    """Returns the step of the checkpoint that was exported."""
+    if output.suffix not in _EXPORTS:
+        raise ConfigError(
+            f"Cannot tell a format from '{output.name}'. End the name with {', '.join(_EXPORTS)}."
+        )
+    run, manifest = RunDir.open_checkpoint(reference)
+    from runner.worker.export import export as write
+
+    write(run.store, manifest, output.absolute(), only)
+    return manifest.step
+
+
+def stop(run: RunDir) -> None:
+    """Ask a live run to save and stop, and wait until it has."""
+    if not (holder := claim.holder(run.store)):
+        say(f"Run '{run.name}' is not running: it is {run.state}.")
+        return
+    claim.request_stop(run.store, holder)
+    reminded = time.monotonic()
+    while claim.holder(run.store) == holder:
+        time.sleep(run.store.poll_seconds)
+        if time.monotonic() - reminded > _REMINDER_SECONDS:
+            reminded = time.monotonic()
+            phases = ", ".join(
+                f"rank {each['rank']}: {each['phase']} for {each['age']:.0f} s"
+                for each in run.summary()["ranks"]
+            )
+            say(f"Waiting for the run to reach its next step and save ({phases or 'no worker is running'}).")
+    say(f"Run '{run.name}' is {run.state} at step {run.step}.")
+
+
+def stacks(run: RunDir) -> dict[int, str]:
+    """Each rank's stacks now. For a run that is not live, those that its last hang or crash left."""
+    attempts = Attempt.all(run.store)
+    if attempts and run.state == "running":
+        attempt, token = attempts[-1], uuid.uuid4().hex
+        attempt.ask("stacks", token)
+        deadline = time.monotonic() + _STACKS_SECONDS + run.store.poll_seconds
+        while time.monotonic() < deadline and any(
+            each["answered"] != token for each in attempt.pulses().values()
+        ):
+            time.sleep(run.store.poll_seconds)
+        silent = "Its watchdog does not answer.\n"
+        return {
+            rank: attempt.stacks(rank) if each["answered"] == token else silent
+            for rank, each in attempt.pulses().items()
+        }
+    stored = (
+        {rank: text for rank in each.pulses() if (text := each.stacks(rank))} for each in reversed(attempts)
+    )
+    return next(filter(None, stored), {})

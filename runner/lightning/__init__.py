@@ -1,0 +1,16 @@
+"""Training an unmodified LightningModule. `main: runner.lightning:main` needs no Python of your own."""
+
+from typing import TYPE_CHECKING, Any
+
+from runner.core.user_code import instantiate
+
+if TYPE_CHECKING:
+    from runner.worker.run import Run
+
+
+def main(run: "Run", cfg: Any) -> None:
+    """Builds `params.model`, `params.data` and `params.trainer`, and fits."""
+    model, data, trainer = (
+        instantiate(cfg[name]) if name in cfg else None for name in ("model", "data", "trainer")
+    )  # noqa: SIM401
+    run.fit(model, data, **trainer or {})

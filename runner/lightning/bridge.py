@@ -1,0 +1,194 @@
+"""One fit's connection between a Trainer and the runner's loop: its state, its gradients and its scores."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from runner.core.errors import ConfigError
+from runner.core.messages import say, warn
+from runner.lightning import hparams, private
+from runner.lightning.quiet import quiet
+from runner.worker import averaging, evaluation, feed
+from runner.worker.attributes import Attributes
+from runner.worker.loop import Loop
+from runner.worker.source import Source
+from runner.worker.state import Kept
+
+NAME = "lightning"
+_UNSUPPORTED = {
+    "GradientAccumulationScheduler": "the global batch is fixed; use train.micro_batch",
+    "StochasticWeightAveraging": "it adds an epoch of its own; use WeightAveraging",
+    "BatchSizeFinder": "use train.micro_batch=auto",
+    "LearningRateFinder": "it runs the training loop a second time; sweep the rate instead",
+    "OnExceptionCheckpoint": "the runner saves on a stop, and a failed step is not safe to save",
+}
+
+
+class Bridge:
+    trainer: Any
+
+    def __init__(
+        self, loop: Loop, pl: Any, module: Any, data: Any, val_dataloaders: Any, test_dataloaders: Any
+    ) -> None:
+        self.loop, self.pl, self.module = loop, pl, module
+        self.datamodule = data if isinstance(data, pl.LightningDataModule) else None
+        if self.datamodule is None and hasattr(data, "train_dataloader"):
+            raise ConfigError(
+                f"{type(data).__name__} must be a LightningDataModule from {pl.__name__}, as the module is."
+            )
+        self.loaders = {
+            "train": None if self.datamodule else data,
+            "val": val_dataloaders,
+            "test": test_dataloaders,
+        }
+        self.attributes = Attributes(
+            module, loop.group.device, self._own_callbacks, vars(pl.LightningModule())
+        )
+        self.scores: dict[str, float] = {}  # of the evaluation under way
+        self.replicated = False  # every rank is evaluating the whole set
+        self.fitting = False
+        self.muted = False  # Lightning is passing its loggers what the history already has
+        self.micro_weight, self.last_micro = 1.0, True
+        self._averager: averaging.Averager | None = None
+        self._announced = False
+
+    def fit(self) -> None:
+        self.fitting = True
+        try:
+            with quiet(self.pl):
+                self.trainer.fit(
+                    self.module,
+                    self.loaders["train"],
+                    self.loaders["val"],
+                    self.datamodule,
+                    # The strategy's load_checkpoint supplies the contents.
+                    ckpt_path="the run's checkpoint" if NAME in self.loop.state.saved else None,
+                )
+        finally:
+            self.fitting = False
+
+    def saved_checkpoint(self) -> dict[str, Any]:
+        return private.resumable(self.loop.state.saved[NAME].state)
+
+    def connect(self) -> None:
+        """Once the module's `setup` and `configure_model` have made all its layers."""
+        for callback in self.trainer.callbacks:
+            for name, reason in _UNSUPPORTED.items():
+                if isinstance(callback, getattr(self.pl.callbacks, name)):
+                    raise ConfigError(f"The callback {type(callback).__name__} is not supported: {reason}.")
+        state, boundary = self.loop.state, self.loop.boundary
+        state.add_module(NAME, Kept(self.module, self._dump, self._restore, "lightning"), self.attributes)
+        logs = private.LoggedValues(self)
+        state.add(f"{NAME}.logged", Kept(logs, logs.state_dict, logs.load_state_dict))
+        if self._has("validation_step", "val"):
+            boundary.validations[NAME] = lambda: self._score("val")
+        elif self._overrides(self.module, "validation_step"):
+            warn("The module has a validation_step but no validation data. Pass val_dataloaders= to run.fit.")
+        if self._has("test_step", "test"):
+            boundary.tests[NAME] = lambda: self._score("test")
+
+    def adopt(self, loader: Any) -> int | None:
+        """Take in the training loader. Returns an epoch's steps, where they are known."""
+        if not isinstance(loader, torch.utils.data.DataLoader):
+            raise ConfigError(f"The training data must be one DataLoader, not a {type(loader).__name__}.")
+        loop, source = self.loop, Source.of(loader)
+        if source.stateful and not source.iterable and not loop.state.holds(source.dataset):
+            loop.state.add(
+                f"{NAME}.data",
+                Kept(source.dataset, source.dataset.state_dict, source.dataset.load_state_dict),
+            )
+        size, workers = feed.batch_size(source, loop.settings), loop.group.world_size
+        if size and not self._announced:
+            self._announced = True
+            say(
+                f"The global batch is {size}, which is {size / workers:g} per device. The loader's batch_size is {source.batch_size}."
+            )
+            if workers > 1 and not loop.settings.train.batch_size:
+                warn(
+                    f"train.batch_size is not set, so the loader's {size} is the global batch. Plain Lightning would use {size * workers}."
+                )
+        return feed.expected_steps(source, loop.settings)
+
+    def begin_step(self) -> Any:
+        loop = self.loop
+        share = loop.begin_step()
+        self.micro_weight, self.last_micro, self._averager = 1.0, True, None
+        return share.batch
+
+    def prepare_averaging(self) -> None:
+        """Before the forward pass, and before `toggle_optimizer` can hide any parameter."""
+        parameters = averaging.trainable(self.trainer.optimizers)
+        self._averager = self.loop.averagers.get(NAME, parameters, [self.module]) if parameters else None
+        self.loop.stepped = True
+
+    def prepare_backward(self, loss: torch.Tensor) -> torch.Tensor:
+        return (
+            self._averager.prepare(loss, self.micro_weight, last=self.last_micro) if self._averager else loss
+        )
+
+    def guard_callback(self) -> Any:
+        loop = self.loop
+
+        class Guard(self.pl.Callback):  # type: ignore[name-defined]
+            def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+                # Under fp16, Lightning's scaler does the skipping.
+                scaler = getattr(trainer.precision_plugin, "scaler", None)
+                scale = scaler.scale(torch.ones((), device=loop.group.device)) if scaler else None
+                loop.guards.screen([optimizer], scale, act=scaler is None)
+
+        return Guard()
+
+    def note_stop(self) -> None:
+        if self.trainer.should_stop and private.may_stop(self.trainer) and not self.loop.over:
+            self.loop.ended = "a callback set trainer.should_stop"
+
+    @contextlib.contextmanager
+    def replicating(self) -> Iterator[None]:
+        """Each rank evaluates as a single process would, so an unmodified module's scores are exact."""
+        held = (value for callback in self.trainer.callbacks for value in vars(callback).values())
+        self.replicated = True
+        try:
+            with evaluation.unsynchronized([self.module, *held]):
+                yield
+        finally:
+            self.replicated = False
+
+    def _score(self, split: str) -> dict[str, float]:
+        self.scores = {}
+        self.loop.seed("evaluation", split)
+        if self.fitting:
+            private.validate_during_fit(self.trainer)
+        else:
+            evaluate = self.trainer.validate if split == "val" else self.trainer.test
+            with quiet(self.pl):
+                evaluate(self.module, self.loaders[split], datamodule=self.datamodule, verbose=False)
+        return self.scores
+
+    def _dump(self) -> dict[str, Any]:
+        return hparams.made_plain(private.dump_checkpoint(self.trainer))
+
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
+        """The first restore is Lightning's own. This one undoes the hooks that have run again since."""
+        if self.loop.started:
+            private.restore_again(self.trainer, checkpoint, training=self.fitting)
+
+    def _own_callbacks(self) -> dict[str, Any]:
+        """Those with no `state_dict`, whose attributes nothing else would save."""
+        callbacks = [each for each in self.trainer.callbacks if not self._overrides(each, "state_dict")]
+        return {
+            f"callback {at} {type(each).__name__}": each
+            for at, each in enumerate(callbacks)
+            if not type(each).__module__.startswith(self.pl.__name__)
+        }
+
+    def _has(self, step: str, split: str) -> bool:
+        hooked = any(
+            self._overrides(owner, f"{split}_dataloader")
+            for owner in (self.datamodule or self.module, self.module)
+        )
+        return self._overrides(self.module, step) and (hooked or self.loaders[split] is not None)
+
+    def _overrides(self, owner: Any, hook: str) -> bool:
+        return self.pl.utilities.model_helpers.is_overridden(hook, owner)

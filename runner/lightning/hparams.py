@@ -1,0 +1,47 @@
+"""Keeping a Lightning checkpoint's hyperparameters loadable by the safe loader, with or without the runner."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.core.messages import warn
+
+
+def made_plain(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    for prefix in ("", "datamodule_"):
+        checkpoint.pop(f"{prefix}hparams_type", None)
+        if (key := f"{prefix}hyper_parameters") in checkpoint:
+            values, checkpoint[key] = checkpoint[key], {}
+            for name in values:
+                try:
+                    checkpoint[key][name] = _plain(values[name])
+                except TypeError as error:
+                    warn(
+                        f"The hyperparameter '{name}' holds {error}, so checkpoints leave it out. Pass it to load_from_checkpoint."
+                    )
+    return checkpoint
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (type(None), bool, int, float, str, torch.dtype, torch.device) or isinstance(
+        value, torch.Tensor
+    ):
+        return value
+    if isinstance(value, argparse.Namespace) or (
+        dataclasses.is_dataclass(value) and not isinstance(value, type)
+    ):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(value[key]) for key in value}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__}")

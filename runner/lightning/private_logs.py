@@ -1,0 +1,182 @@
+"""Everything that reaches into how Lightning 2.6 holds the values of `self.log`."""
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from runner.core.messages import warn
+from runner.worker.meter import Entry, mean, to_numbers
+
+if TYPE_CHECKING:
+    from runner.lightning.bridge import Bridge
+
+    _Base = Any
+else:
+    _Base = object
+
+_OPTIONS = ("logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx", "metric_attribute")
+
+
+def mix_in(target: Any, mixin: type, bridge: "Bridge") -> None:
+    target.__class__ = type(type(target).__name__, (mixin, type(target)), {"bridge": bridge})
+
+
+def take_over(bridge: "Bridge", loops: Iterable[Any]) -> None:
+    mix_in(bridge.trainer._logger_connector, _Connector, bridge)
+    for loop in loops:
+        mix_in(loop._results, _Results, bridge)
+
+
+class _Results(_Base):
+    bridge: "Bridge"
+
+    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
+        bridge, loop = self.bridge, self.bridge.loop
+        options["prog_bar"] = False  # it would read the value back from the device at every step
+        in_step = self.training and loop.share is not None
+        if not in_step:
+            if options["on_step"] and not options["on_epoch"] and not self.training:
+                warn(
+                    f"'{name}' is logged for each evaluation batch only, which the history leaves out. Pass on_epoch=True."
+                )
+            return super().log(fx, name, value, **options)
+        # Lightning's own sync weighs all ranks alike, and needs as many micro-batches on each.
+        sync = options["sync_dist"] and not options["rank_zero_only"] and not loop.is_split
+        super().log(fx, name, value, **{key: options[key] for key in (*_OPTIONS, "reduce_fx", "batch_size")})
+        entry = self[f"{fx}.{name}"]
+        cache, meta = entry._forward_cache, entry.meta
+        if not meta.on_step or not isinstance(cache, torch.Tensor):
+            return None
+        if sync and entry.is_tensor:
+            operation = "sum" if meta.is_mean_reduction else meta.reduce_fx.__name__
+            weight = loop.group.weight if meta.is_mean_reduction else 1
+            entry._forward_cache = cache = bridge.trainer.strategy.reduce(cache * weight, reduce_op=operation)
+        if meta.logger and name != "step" and cache.numel() == 1:
+            loop.log({meta.forked_name(on_step=True): cache})
+        return None
+
+
+class _Connector(_Base):
+    bridge: "Bridge"
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        bridge = self.bridge
+        if (
+            self._first_loop_iter is None
+        ):  # an epoch's or an evaluation's values; a step's come through _Results
+            values = {key: value for key, value in metrics.items() if key != "step" and value.numel() == 1}
+            if bridge.replicated:
+                bridge.scores |= dict(
+                    zip(values, to_numbers([value.reshape(()) for value in values.values()]), strict=True)
+                )
+            else:
+                bridge.loop.log(values)
+        if len(self.trainer.loggers) > 1:
+            bridge.muted = True
+            super().log_metrics(metrics, step)
+            bridge.muted = False
+
+    def update_eval_epoch_metrics(self) -> Any:
+        """Ranks that evaluate the same samples normally agree. Where they do not, all see the mean."""
+        results, group = self.trainer._results, self.bridge.loop.group
+        if group.world_size > 1 and not self.trainer.sanity_checking:
+            results.metrics(on_step=False)
+            entries = {
+                key: each
+                for key, each in results.valid_items()
+                if each.is_tensor and each._computed is not None
+            }
+            ranks = group.exchange(
+                "joining scores", {key: float(each._computed) for key, each in entries.items()}
+            )
+            for key, entry in entries.items():
+                entry._computed = entry._computed.new_tensor(
+                    mean([Entry(0, rank[key], 1) for rank in ranks if key in rank])
+                )
+        return super().update_eval_epoch_metrics()
+
+
+def join_epoch_sums(bridge: "Bridge", results: Any) -> None:
+    """Give every rank the whole epoch's training values, with or without `sync_dist`."""
+    group = bridge.loop.group
+    if group.world_size == 1:
+        return
+    entries = {
+        key: each
+        for key, each in results.items()
+        if each.is_tensor
+        and each.meta.on_epoch
+        and not each.has_reset
+        and not each.meta.fx.startswith("on_train_epoch")
+    }
+    sums = {
+        key: (float(each.value), float(getattr(each, "cumulated_batch_size", 1)))
+        for key, each in entries.items()
+    }
+    ranks = group.exchange("joining an epoch's values", sums)
+    for key, entry in entries.items():
+        values, counts = zip(*(rank[key] for rank in ranks if key in rank), strict=True)
+        meta = entry.meta
+        total = (
+            max(values) if meta.is_max_reduction else min(values) if meta.is_min_reduction else sum(values)
+        )
+        entry._computed = entry.value.new_tensor(
+            total / (sum(counts) or math.nan) if meta.is_mean_reduction else total
+        )
+
+
+class LoggedValues:
+    """An epoch's running sums, and the values that schedulers and callbacks monitor. Lightning saves neither."""
+
+    def __init__(self, bridge: "Bridge") -> None:
+        self.bridge = bridge
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self.bridge.trainer
+        running = [
+            {
+                "fx": each.meta.fx,
+                "name": each.meta.name,
+                "options": {key: getattr(each.meta, key) for key in _OPTIONS}
+                | {"reduce_fx": each.meta.reduce_fx.__name__},
+                "value": each.value if each.is_tensor else None,
+                "count": getattr(each, "cumulated_batch_size", None),
+                "last": each._forward_cache,
+            }
+            for each in trainer.fit_loop.epoch_loop._results.values()
+            if not each.has_reset
+            and not each.meta.fx.startswith("on_train_epoch")
+            and each.meta.fx != "on_train_start"
+        ]
+        return {
+            "running": running,
+            "monitored": dict(trainer._logger_connector._callback_metrics),
+            "should_stop": trainer.should_stop and not self.bridge.loop.over,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        bridge, trainer = self.bridge, self.bridge.trainer
+        if not (bridge.loop.started and bridge.fitting):
+            return
+        device, results = bridge.loop.group.device, trainer.fit_loop.epoch_loop._results
+        trainer.should_stop = state["should_stop"]
+        trainer._logger_connector._callback_metrics.update(
+            {key: torch.as_tensor(value).to(device) for key, value in state["monitored"].items()}
+        )
+        for each in state["running"]:
+            options, value = each["options"], each["value"]
+            value = (
+                bridge.module.get_submodule(options["metric_attribute"])
+                if value is None
+                else value.to(device)
+            )
+            super(_Results, results).log(each["fx"], each["name"], value, batch_size=1, **options)
+            entry = results[f"{each['fx']}.{each['name']}"]
+            entry.value, entry._forward_cache = (
+                value,
+                None if each["last"] is None else each["last"].to(device),
+            )
+            if each["count"] is not None:
+                entry.cumulated_batch_size = each["count"].to(device)

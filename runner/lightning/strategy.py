@@ -1,0 +1,102 @@
+"""The Strategy that puts a Trainer on the runner's device, ranks and gradient averaging."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from runner.lightning.loaders import StandIn, WholeSet
+
+if TYPE_CHECKING:
+    from runner.lightning.bridge import Bridge
+
+
+def make_strategy(bridge: "Bridge") -> Any:
+    """The classes are made here because their bases come from the module's own Lightning package."""
+    strategies, group = bridge.pl.strategies, bridge.loop.group
+    bridge.pl.utilities.rank_zero_only.rank = group.rank
+    if group.world_size == 1:
+        strategy = type("RunnerStrategy", (_OnRunner, strategies.SingleDeviceStrategy), {})(group.device)
+    else:
+        strategy = type("RunnerStrategy", (_OnRunner, _AmongRanks, strategies.DDPStrategy), {})()
+    strategy.bridge = bridge
+    return strategy
+
+
+if TYPE_CHECKING:
+    _Strategy = Any
+else:
+    _Strategy = object
+
+
+class _OnRunner(_Strategy):
+    bridge: "Bridge"
+    loading_training_data = False
+
+    def setup(self, trainer: Any) -> None:
+        if self.bridge.fitting:
+            self.bridge.connect()
+        super().setup(trainer)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        return self.bridge.saved_checkpoint()
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if self.loading_training_data:
+            return StandIn(dataloader, self.bridge.adopt(dataloader))
+        is_loader = (
+            isinstance(dataloader, torch.utils.data.DataLoader) and dataloader.batch_sampler is not None
+        )
+        return WholeSet(dataloader, self.bridge.loop) if is_loader else dataloader
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.bridge.prepare_averaging()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.lightning_module.automatic_optimization:
+            return super().training_step(*args, **kwargs)
+        output = None
+        try:
+            output = super().training_step(*args, **kwargs)
+        except Exception as error:
+            if not self.bridge.loop.guards.tolerates(error):
+                raise
+        # A rank with no loss must still join the backward pass, to tell the others to skip.
+        return torch.tensor(math.nan, device=self.root_device) if output is None else output
+
+    def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return super().backward(self.bridge.prepare_backward(closure_loss), optimizer, *args, **kwargs)
+
+
+class _AmongRanks(_Strategy):
+    """The processes and their group already exist, and the module stays unwrapped."""
+
+    bridge: "Bridge"
+
+    root_device = property(lambda self: self.bridge.loop.group.device)
+    global_rank = property(lambda self: self.bridge.loop.group.rank)
+    world_size = property(lambda self: self.bridge.loop.group.world_size)
+    local_rank = property(lambda self: self.bridge.loop.group.place.local_rank)
+    node_rank = property(lambda self: self.bridge.loop.group.place.node_rank)
+
+    def _configure_launcher(self) -> None:
+        pass
+
+    def setup_distributed(self) -> None:
+        self.set_world_ranks()
+
+    def configure_ddp(self) -> None:
+        pass
+
+    def barrier(self, name: str | None = None) -> None:
+        self.bridge.loop.group.exchange(f"at Lightning's barrier '{name or ''}'", None)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = self.bridge.loop.group.exchange("deciding with the others", bool(decision))
+        return False not in votes if all else True in votes
+
+    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return tensor if self.bridge.replicated else super().reduce(tensor, *args, **kwargs)
+
+    def all_gather(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return tensor.unsqueeze(0) if self.bridge.replicated else super().all_gather(tensor, *args, **kwargs)

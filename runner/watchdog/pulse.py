@@ -1,0 +1,74 @@
+"""A worker's signs of life, in memory that it shares with its watchdog."""
+
+import contextlib
+import enum
+import mmap
+from collections.abc import Iterator
+
+
+class Phase(enum.IntEnum):
+    START_UP = 0
+    LOADING_DATA = 1
+    STEP = 2
+    COLLECTIVE = 3
+    VALIDATION = 4
+    SAVING = 5
+    BETWEEN_STEPS = 6
+    FINISHING = 7
+    DEBUGGER = 8
+
+    def __str__(self) -> str:
+        return "start-up" if self is Phase.START_UP else self.name.lower().replace("_", " ")
+
+
+_PHASE, _TICKS, _STEP, _COLLECTIVES, _WARM = range(5)
+SIZE = 5 * 8
+
+
+class Pulse:
+    """Writing it costs no system call, so the step loop may do so freely."""
+
+    def __init__(self, descriptor: int = -1) -> None:
+        self._cells = memoryview(mmap.mmap(descriptor, SIZE)).cast("q")
+
+    def enter(self, phase: int) -> None:
+        self._cells[_PHASE] = phase
+        self._cells[_TICKS] += 1
+
+    def tick(self) -> None:
+        self._cells[_TICKS] += 1
+
+    def enter_collective(self) -> None:
+        self._cells[_COLLECTIVES] += 1
+        self.enter(Phase.COLLECTIVE)
+
+    @contextlib.contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        before = self._cells[_PHASE]
+        self.enter_collective() if phase is Phase.COLLECTIVE else self.enter(phase)
+        yield
+        self.enter(before)
+
+    def reach(self, step: int, *, warm: bool) -> None:
+        """`warm` once this attempt has finished a step, which ends the longer start-up limit."""
+        self._cells[_STEP], self._cells[_WARM] = step, warm
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self._cells[_PHASE])
+
+    @property
+    def ticks(self) -> int:
+        return self._cells[_TICKS]
+
+    @property
+    def step(self) -> int:
+        return self._cells[_STEP]
+
+    @property
+    def collectives(self) -> int:
+        return self._cells[_COLLECTIVES]
+
+    @property
+    def warm(self) -> bool:
+        return bool(self._cells[_WARM])

@@ -1,0 +1,1 @@
+"""What runs in each training process. It imports torch, and never Ray."""

@@ -1,0 +1,209 @@
+"""What happens between two steps: log, do periodic work, validate, save, stop."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from runner.core import checkpoints, user_code
+from runner.core.errors import Stopped
+from runner.core.messages import say, warn
+from runner.core.periods import Period, Position
+from runner.tracking.text import describe_values
+from runner.watchdog.pulse import Phase
+from runner.worker.saver import Saver, refuse_nonfinite
+from runner.worker.scores import Scoreboard
+from runner.worker.signals import Signals
+
+if TYPE_CHECKING:
+    from runner.worker.loop import Loop
+
+Scorer = Callable[[], dict[str, float]]
+
+
+class Boundary:
+    def __init__(self, loop: "Loop", saved: dict[str, Any] | None) -> None:
+        self.loop, self.settings, self.group = loop, loop.settings, loop.group
+        self.recorder = loop.session.recorder
+        self.validations: dict[str, Scorer] = {}
+        self.tests: dict[str, Scorer] = {}
+        self.periodic: list[tuple[Period, Callable[[], object]]] = []
+        self.signals = Signals(self.settings, self.group, self.recorder)
+        resumed = loop.session.resumed if loop.job.mode == "train" else None
+        self.saver = Saver(loop.session.attempt, self.settings, self.group, self.recorder, resumed)
+        self.scoreboard = Scoreboard.restored(self.settings.validate, saved and saved["scoreboard"])
+        self.latest: dict[str, tuple[int, float]] = (
+            saved["latest"] if saved else {}
+        )  # each key's step and value
+        self.evaluating = self.has_stopped = False
+        self._validated: int = saved["validated"] if saved else -1
+        self._unjudged = False
+        self._reviewed = self._crossed = loop.clock.position
+        self._saved_as_final = bool(saved) and loop.over and self._validated == loop.clock.step
+        self._publish()
+
+    @property
+    def is_crossed(self) -> bool:
+        return self._crossed == self.loop.clock.position
+
+    def cross(self) -> None:
+        loop, policy = self.loop, self.settings.checkpoint
+        news = self.signals.poll()
+        self.review()
+        before, now = self._crossed, loop.clock.position
+        self._crossed = now
+        if loop.over or news.log or _due(self.settings.log.every, before, now):
+            self._log(None)
+        best = self._unjudged and self._judge()
+        pinned = _due(policy.keep_every, before, now)
+        if loop.over or best or pinned or news.save or news.stop or _due(policy.every, before, now):
+            self._save(pinned)
+        self._publish()
+        if news.stop and not loop.over:
+            self.has_stopped = True
+            raise Stopped
+
+    def review(self) -> None:
+        """Periodic work and validation. Lightning calls it early, since its epoch-end hooks need the scores."""
+        before, now = self._reviewed, self.loop.clock.position
+        self._reviewed = now
+        for index, (period, work) in enumerate(self.periodic):
+            if period.due(before, now):
+                self.loop.seed("every", now.step, index)
+                work()
+        every = self.settings.validate.every
+        if every and (self.loop.over or every.due(before, now)):
+            self._validate()
+
+    def end_set_up(self) -> None:
+        if self.loop.job.mode == "train":
+            self.loop.state.check_storable()
+            self._publish()
+            if self.group.is_main:
+                self.loop.session.attempt.store.put_record(
+                    "code.json", {"files": user_code.fingerprints(self.loop.job.config)}
+                )
+
+    def before_first_step(self) -> None:
+        if self.settings.validate.at_start:
+            self._validate()
+        best = self._unjudged and self._judge()
+        if best or self.settings.checkpoint.at_start:
+            self._save(self.settings.checkpoint.at_start)
+
+    def finish(self) -> None:
+        """After `main` has returned: close a run that the user's `break` ended, then test."""
+        loop = self.loop
+        if not (loop.over and self._saved_as_final):
+            loop.ended = loop.ended or (None if loop.over else "the loop ended before train.length")
+            self.cross()
+        self._log(None)
+        if self.tests:
+            self._test()
+        self._publish()
+        if self.scoreboard.metric and not self.scoreboard.best and self._validated >= 0:
+            warn(f"There is no best checkpoint, because '{self.scoreboard.metric}' was never finite.")
+
+    def score(self, scorers: dict[str, Scorer]) -> dict[str, float]:
+        values: dict[str, float] = {}
+        with self.group.pulse.during(Phase.VALIDATION):
+            self.group.exchange(f"about to score {', '.join(scorers) or 'nothing'}", None)
+            self.group.share_tensors(
+                [buffer for module in self.loop.state.modules.values() for buffer in module.buffers()]
+            )
+            self.evaluating = True
+            for scorer in scorers.values():
+                values |= scorer()
+            self.evaluating = False
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "scoreboard": self.scoreboard.state_dict(),
+            "latest": self.latest,
+            "validated": self._validated,
+        }
+
+    def _validate(self) -> None:
+        step = self.loop.clock.step
+        if self._validated != step:
+            self._validated, self._unjudged = step, True
+            for key, value in self.score(self.validations).items():
+                self.loop.meter.point(key, value, step)
+
+    def _judge(self) -> bool:
+        """Whether the validation just made deserves a checkpoint."""
+        loop, board, self._unjudged = self.loop, self.scoreboard, False
+        self._log([board.metric or ""])
+        values = self._values_now()
+        score = board.judge(loop.clock.step, values, list(self.latest))
+        if values:
+            is_best = board.best and board.best["step"] == loop.clock.step
+            say(
+                f"step {loop.clock.step}  epoch {float(loop.clock.position.epochs):.4g}  {describe_values(values)}{'  (best)' * bool(is_best)}"
+            )
+        patience = self.settings.guards.patience
+        if patience and board.stale >= patience and not loop.over:
+            loop.ended = f"'{board.metric}' did not improve in {patience} validation{'s' * (patience > 1)} (guards.patience)"
+            self._log(None)
+        return score is not None and self.saver.is_among_best(score)
+
+    def _values_now(self) -> dict[str, float]:
+        return {key: value for key, (step, value) in self.latest.items() if step == self.loop.clock.step}
+
+    def _log(self, windows: Iterable[str] | None) -> None:
+        loop = self.loop
+        for step in loop.guards.settle():
+            loop.meter.point("skipped", 1, step)
+        for step, values in loop.meter.flush(windows).items():
+            self._record(step, values)
+            for key, value in values.items():
+                if not isinstance(value, dict):
+                    self.latest[key] = step, value
+                    loop.guards.check_loss(key, value, step)
+
+    def _record(self, step: int, values: dict[str, Any]) -> None:
+        if self.recorder.history:
+            self.recorder.history.add(step, values)
+
+    def _save(self, pinned: bool) -> None:
+        loop = self.loop
+        self._log(())
+        refuse_nonfinite(loop.state.modules, loop.clock.step)
+        if loop.over:
+            loop.guards.check_learned()
+        self._saved_as_final = loop.over
+        if self.settings.checkpoint.every:
+            scores = self._values_now() if self._validated == loop.clock.step else {}
+            self.saver.save(loop.clock.step, loop.snapshot(), scores, pinned)
+        self.signals.note_save()
+
+    def _test(self) -> None:
+        loop, store = self.loop, self.saver.store
+        self.group.exchange("waiting for the last checkpoint", None)
+        best = checkpoints.first_sound(store, self.saver.ranked) if self.group.is_main else None
+        step = loop.clock.step
+        if best := self.group.from_main("choosing the best checkpoint", best):
+            loop.go_back_to(loop.session.read(best))
+            step = best.step
+        values = self.score(self.tests)
+        self._record(step, values)  # with the weights that earned them
+        self.latest |= {key: (step, value) for key, value in values.items()}
+        say(f"Tested the {'best' if best else 'last'} weights, of step {step}: {describe_values(values)}")
+
+    def _publish(self) -> None:
+        if self.group.is_main:
+            clock, length = self.loop.clock, self.settings.train.length
+            position = clock.position
+            self.recorder.progress = {
+                "step": clock.step,
+                "epoch": clock.epoch,
+                "epochs": str(position.epochs),
+                "progress": min(1.0, float(length.count(position))),
+                "values": {key: value for key, (_, value) in self.latest.items()},
+                "best": self.scoreboard.best,
+                "ended": self.loop.ended,
+                "training": self.loop.started,
+            }
+
+
+def _due(period: Period | None, before: Position, now: Position) -> bool:
+    return period is not None and period.due(before, now)

@@ -1,0 +1,143 @@
+"""Writing and reading a checkpoint's files: one for each kept name, and more where ranks differ."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import torch
+
+from runner.core.checkpoints import Manifest
+from runner.core.errors import ConfigError
+from runner.core.storage import Store
+from runner.core.tree import Key, dotted, fetch
+from runner.worker import serial
+from runner.worker.group import Group
+
+WEIGHT_KINDS = ("module", "lightning")
+
+
+@dataclass
+class Item:
+    kind: str  # module, lightning or other
+    state: Any
+    replicated: set[Key] = field(default_factory=set)  # the parameters, which no rank may differ in
+
+
+def write(store: Store, manifest: Manifest, items: dict[str, Item], group: Group) -> None:
+    """Every rank writes its files. Afterwards the manifest lists them all, ready to commit."""
+    states = {name: serial.encode(item.state, name) for name, item in items.items()}
+    mine = {name: {"whole": state} for name, state in states.items()} if group.is_main else {}
+    if group.world_size > 1:
+        mine |= _differences(states, items, group, manifest.step)
+    written = {}
+    for name, content in mine.items():
+        suffix = (
+            f".rank-{group.rank}.pt" if group.rank else ".ckpt" if items[name].kind == "lightning" else ".pt"
+        )
+        with store.writer(f"{manifest.folder}/{name}{suffix}") as file:
+            written[name] = (
+                name + suffix,
+                _save(content if group.rank else content["whole"], file, group.pulse.tick),
+            )
+    for rank, files in enumerate(group.exchange("listing checkpoint files", written)):
+        for name, (file_name, facts) in files.items():
+            manifest.files[file_name] = facts
+            entry = manifest.state.setdefault(name, {"kind": items[name].kind, "files": {}})
+            entry["files"][str(rank)] = file_name
+
+
+def _differences(states: dict[str, Any], items: dict[str, Item], group: Group, step: int) -> dict[str, Any]:
+    """What this rank holds that rank 0 does not."""
+    sums = {
+        name: {key: serial.checksum(part) for key, part in _parts(state)} for name, state in states.items()
+    }
+    group.pulse.tick()
+    theirs = group.from_main(f"saving {', '.join(sorted(states))}", sums)
+    changed = {
+        name: [key for key in sums[name] if sums[name][key] != theirs[name].get(key)] for name in states
+    }
+    drifted = [
+        dotted((name, *key)) for name in states for key in changed[name] if key in items[name].replicated
+    ]
+    for rank, names in enumerate(group.exchange("comparing replicas", drifted[:1])):
+        if names:
+            raise ConfigError(
+                f"At step {step}, '{names[0]}' differs between rank 0 and rank {rank}, so the workers are training "
+                "different models. Step through run.update, or call the module that run.parallel(module) returns."
+            )
+    own = {name: {"whole": states[name]} for name in states if sums[name].keys() != theirs[name].keys()}
+    parts = {
+        name: {"parts": {key: fetch(states[name], key) for key in keys}}
+        for name, keys in changed.items()
+        if keys
+    }
+    return parts | own | {name: {"whole": states[name]} for name, keys in changed.items() if () in keys}
+
+
+def _parts(state: Any, key: Key = ()) -> Iterable[tuple[Key, Any]]:
+    if isinstance(state, dict) and state and len(key) < 2:
+        for name, value in state.items():
+            yield from _parts(value, (*key, name))
+    else:
+        yield key, state
+
+
+class _Measured(io.RawIOBase):
+    """Checksums what passes through, so that a file is never read back or held whole."""
+
+    def __init__(self, file: IO[bytes], tick: Callable[[], None]) -> None:
+        self.file, self.tick = file, tick
+        self.digest, self.size = hashlib.sha256(), 0
+        self.error: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            self.file.write(data)
+        except BaseException as error:
+            self.error = self.error or error
+            raise
+        self.digest.update(data)
+        self.size += len(data)
+        self.tick()
+        return len(data)
+
+
+def _save(state: Any, file: IO[bytes], tick: Callable[[], None]) -> dict[str, Any]:
+    measured = _Measured(file, tick)
+    try:
+        torch.save(state, measured)  # type: ignore[arg-type]
+    except RuntimeError as error:  # torch reports a full disk as "unexpected pos"
+        raise measured.error or error from None
+    return {"bytes": measured.size, "sha256": measured.digest.hexdigest()}
+
+
+def read(
+    store: Store, manifest: Manifest, rank: int = 0, kinds: Iterable[str] | None = None
+) -> dict[str, Item]:
+    def load(file_name: str) -> Any:
+        with store.reader(f"{manifest.folder}/{file_name}") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
+
+    items = {}
+    for name, entry in manifest.state.items():
+        if kinds is not None and entry["kind"] not in kinds:
+            continue
+        own = load(entry["files"][str(rank)]) if rank and str(rank) in entry["files"] else {}
+        state = own["whole"] if "whole" in own else load(entry["files"]["0"])
+        for key, part in own.get("parts", {}).items():
+            fetch(state, key[:-1])[key[-1]] = part
+        items[name] = Item(entry["kind"], serial.decode(state))
+    return items
+
+
+def weights(store: Store, manifest: Manifest) -> dict[str, torch.Tensor]:
+    """Every kept module's tensors, as `name.key`. A LightningModule's have no prefix."""
+    tensors = {}
+    for name, item in read(store, manifest, kinds=WEIGHT_KINDS).items():
+        prefix, state = (
+            ("", item.state["state_dict"]) if item.kind == "lightning" else (f"{name}.", item.state)
+        )
+        tensors |= {prefix + key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    return tensors

@@ -1,0 +1,118 @@
+"""One attempt on one worker, wherever it was launched. torch is imported only once the watchdog is up."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from runner.core import messages, params, user_code
+from runner.core.attempts import Attempt, AttemptFailed, Failure
+from runner.core.errors import ConfigError, Stopped
+from runner.core.job import Job
+from runner.core.storage import open_store
+from runner.watchdog.pulse import Phase, Pulse
+from runner.watchdog.watch import watched
+from runner.worker import failures
+from runner.worker.place import Place
+from runner.worker.recorder import Recorder
+
+if TYPE_CHECKING:
+    from runner.worker.loop import Loop
+
+
+def begin_attempt(job: Job) -> Attempt:
+    """Called by rank 0 alone."""
+    store = open_store(job.location)
+    provenance = dict(job.provenance)
+    diff = provenance.pop("diff", "")
+    attempt = Attempt.begin(
+        store, {"started": time.time(), **provenance, "run": store.get_record("run.json")}
+    )
+    if diff:
+        attempt.store.put("changes.diff", diff.encode())
+    return attempt
+
+
+@dataclass
+class Worker:
+    job: Job
+    place: Place
+    attempt: Attempt
+    loop: "Loop | None" = None
+
+    def __post_init__(self) -> None:
+        self.recorder = Recorder(self.job, self.attempt, self.place.rank, alone=bool(self.place.node))
+
+    def run_attempt(self) -> dict[str, Any]:
+        """Returns {"state": finished or stopped} after training, or what `eval` and `build` found."""
+        job, place = self.job, self.place
+        with contextlib.ExitStack() as stack:
+            pulse = Pulse()
+            if job.mode == "train":
+                pulse = stack.enter_context(
+                    watched(self.attempt, job.config.guards, place.rank, place.world_size, place.node)
+                )
+                stack.enter_context(self.recorder.running())
+            stack.enter_context(messages.scope(silent=place.rank != 0))
+            try:
+                stack.enter_context(user_code.importable(job.config))
+                return self._work(pulse, stack)
+            except (Exception, SystemExit) as error:
+                failure = self._classify(error)
+                self.recorder.log.note(str(failure))
+                raise AttemptFailed(failure) from None
+
+    def request_stop(self) -> bool:
+        """For the driver that this worker runs in. Returns whether there may be work to save."""
+        self.recorder.stop_requested = True
+        return self.loop is not None and self.loop.started
+
+    def _work(self, pulse: Pulse, stack: contextlib.ExitStack) -> dict[str, Any]:
+        from runner.worker import inspection, torch_setup
+        from runner.worker.group import Group
+        from runner.worker.loop import FirstBatch, Loop
+        from runner.worker.run import Run
+        from runner.worker.seeding import seed_all
+        from runner.worker.session import Session
+
+        job, config = self.job, self.job.config
+        lessons = [failure for each in Attempt.all(self.attempt.run) if (failure := each.failure)]
+        lenient = job.mode != "train" or any(each.kind == "nondeterministic" for each in lessons)
+        stack.enter_context(torch_setup.configured(config.settings, lenient=lenient, debug=job.debug))
+        group = Group(self.place, torch_setup.choose_device(self.place, config.workers.gpus), pulse)
+        seed_all(group.device, config.seed, "import")
+        main = user_code.import_main(config)
+        self.loop = loop = Loop(
+            Session(job, group, self.attempt, self.recorder, lessons), params.declared_class(main)
+        )
+        stack.callback(loop.close)
+        inspection.attach(loop)
+        try:
+            main(Run(loop), loop.stages.cfg)
+            if not loop.started:
+                raise ConfigError(
+                    f"'{config.main}' returned without training: loop over run.batches(...), or call run.fit(...)."
+                )
+            pulse.enter(Phase.FINISHING)
+            loop.leave_step()
+            loop.boundary.finish()
+            outcome = {"state": "finished"}
+        except FirstBatch:
+            return inspection.evaluate(loop) if job.mode == "eval" else inspection.count(loop)
+        except Stopped:
+            if not loop.boundary.has_stopped:
+                raise
+            outcome = {"state": "stopped"}
+        self.recorder.flush_history()
+        self.recorder.flush_progress()
+        group.close()
+        return outcome
+
+    def _classify(self, error: BaseException) -> Failure:
+        loop = self.loop
+        step, where = 0, "during set-up"
+        if loop and loop.started:
+            step = loop.attempted_step
+            where = f"at step {step}"
+        auto = self.job.config.train.micro_batch == "auto"
+        return failures.classify(error, self.place.rank, step, where, loop.micro_size if loop else 0, auto)

@@ -1,0 +1,322 @@
+"""The stream of steps that both trainers pull from."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from runner.core.clock import Clock
+from runner.core.errors import ConfigError
+from runner.core.media import Media
+from runner.core.messages import warn
+from runner.core.periods import Position
+from runner.watchdog.pulse import Phase
+from runner.worker import batches
+from runner.worker.averaging import Averagers
+from runner.worker.boundary import Boundary
+from runner.worker.checkpoint_files import Item
+from runner.worker.feed import Cursor, Feed, IndexedFeed, Share
+from runner.worker.guards import Guards
+from runner.worker.iterable_feed import IterableFeed
+from runner.worker.meter import Meter, scalar
+from runner.worker.seeding import seed_all
+from runner.worker.session import Session
+from runner.worker.source import Source
+from runner.worker.stages import Stages
+from runner.worker.state import State
+from runner.worker.warm_start import WarmStart
+
+OWN_STATE = "_loop"
+DEBUG_STEPS = 5
+
+
+class FirstBatch(BaseException):
+    """Ends `main` once it is set up, for `runner eval` and `runner check --build`."""
+
+
+class Loop:
+    """A trainer calls, in order: start, then begin_epoch, open, (begin_step, end_step)..., end_epoch."""
+
+    def __init__(self, session: Session, cfg_class: type | None) -> None:
+        self.session, self.job, self.group = session, session.job, session.group
+        self.settings, self.pulse = self.job.config.settings, self.group.pulse
+        saved = session.open()
+        self._saved: dict[str, Any] | None = saved.pop(OWN_STATE).state if saved else None
+        warm_start = WarmStart(self.settings.init) if self.settings.init.source and not self._saved else None
+        self.state = State(self.group.device, saved, warm_start)
+        self.stages = Stages(self.job.config, cfg_class)
+        self.guards = Guards(self.settings.guards, self.group)
+        self.averagers = Averagers(self.group, self.guards)
+        self.meter = Meter(self.group)
+        self.clock, self.cursor = Clock(), Cursor()
+        self.feed: Feed | None = None
+        self.share: Share | None = None  # set while a step is under way
+        self.stepped = False  # an optimizer has stepped on it
+        self.log_weight = 1
+        self.micro_size = 0
+        self.started = False
+        self.ended: str | None = None  # why the run finishes short of its length
+        self.observers: list[Callable[[], None]] = []  # called after each step
+        self._batch_size = self._epoch_stage = 0
+        self._opened = False
+        if self._saved:
+            self._restore(self._saved)
+        self.attempted_step = self.clock.step  # the one that an error is reported at
+        self.boundary = Boundary(self, self._saved and self._saved["boundary"])
+        self.pulse.reach(self.clock.step, warm=False)
+        self.seed("set-up")
+
+    @property
+    def over(self) -> bool:
+        return self.ended is not None or self.settings.train.length.reached(self.clock.position)
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the code now running already ran before the checkpoint."""
+        return self._saved is not None
+
+    @property
+    def position(self) -> Position:
+        """As the user's code sees it: the top of an epoch that runs again sees what it saw the first time."""
+        clock = self.clock
+        if self.replaying and self.started and self.job.mode == "train":
+            return Clock(clock.step - clock.offset, clock.epoch).position
+        return clock.position
+
+    @property
+    def wants_epoch(self) -> bool:
+        return self.clock.in_epoch or not self.over or self.job.mode != "train"
+
+    @property
+    def wants_step(self) -> bool:
+        return not self.over and not self.clock.epoch_is_spent
+
+    @property
+    def is_last_step(self) -> bool:
+        """Whether the step under way ends its epoch."""
+        lap_ends = self.feed is not None and self.feed.spent and not self.settings.train.epoch_steps
+        return lap_ends or self.clock.offset + 1 == self.clock.epoch_steps
+
+    def seed(self, *parts: int | str) -> None:
+        seed_all(self.group.device, self.settings.seed, *parts)
+
+    def start(self) -> None:
+        if self.started:
+            raise ConfigError(
+                "A run has one stream of training batches, and this is a second. For code between epochs, "
+                "write `for epoch in run.epochs():` around `for batch in run.batches(data):`."
+            )
+        self.started = True
+        self.stages.end_set_up()
+        self.state.end_set_up()
+        self.boundary.end_set_up()
+        if self._saved:
+            self.stages.live.reads |= set(self._saved["reads"])
+            self._return_to(self._saved["epoch_stage" if self.clock.in_epoch else "stage"], always=True)
+            if not self.clock.in_epoch and self.job.mode == "train":
+                self._catch_up()
+
+    def begin_epoch(self) -> None:
+        if self.job.mode == "eval" and not self.clock.in_epoch:
+            self.clock.epoch = max(0, self.clock.epoch - 1)  # the epoch that made these weights
+        if not self.clock.in_epoch:
+            self._epoch_stage = self.stages.index
+        self.clock.in_epoch, self._opened = True, False
+        self.seed("epoch", self.clock.epoch)
+
+    def open(self, data: Any) -> None:
+        if self._opened:
+            raise ConfigError(
+                "An epoch has one stream of training batches, and this is a second. Join the data sets instead."
+            )
+        self._opened = True
+        if self._saved:
+            self._return_to(self._saved["stage"])
+        self._connect(Source.of(data))
+        if self.job.mode != "train":
+            raise FirstBatch
+        self.guards.watch(self.state.modules.values())
+        if self._saved:
+            self._catch_up()
+        elif self.clock.step == 0:
+            self.boundary.before_first_step()
+
+    def begin_step(self) -> Share:
+        assert self.feed
+        self.attempted_step = self.clock.step + 1
+        self.pulse.enter(Phase.LOADING_DATA)
+        self.share, self.stepped = (share := self.feed.take()), False
+        self.group.weight, self.log_weight = share.size / share.total, share.size
+        self.guards.begin_step(self.clock.step + 1, self.clock.epoch, share.fault)
+        self.pulse.enter(Phase.STEP)
+        self.seed("step", self.clock.step, self.group.rank)
+        return share
+
+    def end_step(self) -> None:
+        last = self.is_last_step
+        self.guards.end_step()
+        self.share, self.micro_size = None, 0
+        self.clock.finish_step()
+        if last:
+            self.clock.epoch_steps = self.clock.offset
+        self.pulse.reach(self.clock.step, warm=True)
+        self.pulse.enter(Phase.BETWEEN_STEPS)
+        for observer in self.observers:
+            observer()
+
+    def leave_step(self) -> None:
+        """The user's loop has left a batch. It counts if an optimizer stepped on it."""
+        size = self.micro_size
+        if self.share is not None and self.stepped:
+            self.end_step()
+        self.share, self.micro_size = None, size  # an out-of-memory error may be on its way out
+
+    def between_steps(self) -> None:
+        """The last step of an epoch waits for `end_epoch`, so that code after the inner loop runs first."""
+        if not self.clock.epoch_is_spent:
+            self.boundary.cross()
+            self._advance_stage()
+
+    def end_epoch(self) -> None:
+        if not self._opened:
+            raise ConfigError(
+                f"Epoch {self.clock.epoch} asked for no batches. Loop over run.batches(data) in every epoch."
+            )
+        assert self.feed
+        self.feed.pause()
+        if self.over and not self.clock.epoch_is_spent and self.boundary.is_crossed:
+            # The length ended inside this epoch, and its checkpoint says so, ready for a longer length.
+            self.clock.in_epoch = False
+            return
+        if self.clock.offset == 0 and not self.over:
+            raise ConfigError(f"Epoch {self.clock.epoch} ended before its first step.")
+        if not self.settings.train.epoch_steps and self.cursor.offset:
+            if not self.feed.spent:  # the user left the epoch early
+                self.cursor.state = None
+                self.close()
+            self.cursor.next_lap()
+        self.clock.finish_epoch()
+        self.boundary.cross()
+        self._advance_stage()
+        self.stages.forewarn()
+
+    def close(self) -> None:
+        if self.feed:
+            self.feed.close()
+            self.feed = None
+
+    def log(self, values: dict[str, Any]) -> None:
+        if self.replaying or self.job.mode != "train":
+            return
+        step = self.clock.step + (self.share is not None)
+        for key, value in values.items():
+            if isinstance(value, Media):
+                if self.group.is_main:
+                    self.meter.point(key, self.session.recorder.store_media(value.encode()), step)
+            elif self.share is not None:
+                self.meter.latest(key, value, step, self.log_weight)
+            else:
+                self.meter.point(key, scalar(key, value), step)
+
+    def micro_batches(self, batch: Any) -> list[tuple[Any, int]]:
+        assert self.share and self.feed
+        limit = self._micro_limit()
+        largest = -(-self.share.total // self.group.world_size)
+        self.micro_size = min(limit or largest, largest)
+        return batches.split(batch, self.share.size, limit, self.feed.source.stacked)
+
+    @property
+    def is_split(self) -> bool:
+        return self.share is not None and 0 < self.micro_size < -(-self.share.total // self.group.world_size)
+
+    def evaluation_batch_size(self) -> int:
+        """The same at any worker count, so that scores are too."""
+        size = self._batch_size or self.settings.train.batch_size or 1
+        return min(size, self._micro_limit() or size)
+
+    def snapshot(self) -> dict[str, Item]:
+        own = {
+            "clock": dataclasses.asdict(self.clock),
+            "cursor": dict(vars(self.cursor)),
+            "stage": self.stages.index,
+            "epoch_stage": self._epoch_stage,
+            "reads": sorted(self.stages.live.reads, key=repr) if self.settings.stages else [],
+            "batch_size": self._batch_size,
+            "length": str(self.settings.train.length),
+            "ended": self.ended,
+            "guards": self.guards.state_dict(),
+            "meter": self.meter.state_dict(),
+            "boundary": self.boundary.state_dict(),
+        }
+        return self.state.snapshot() | {OWN_STATE: Item("other", own)}
+
+    def go_back_to(self, items: dict[str, Item]) -> None:
+        """Put a checkpoint's state and stage in place for the tests. Training does not go on afterwards."""
+        if (stage := items[OWN_STATE].state["stage"]) != self.stages.index:
+            self.stages.enter(stage)
+        self.state.reload(items)
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self.clock, self.cursor = Clock(**saved["clock"]), Cursor(**saved["cursor"])
+        self._batch_size, self._epoch_stage = saved["batch_size"], saved["epoch_stage"]
+        self.ended = saved["ended"] if saved["length"] == str(self.settings.train.length) else None
+        self.guards.load_state_dict(saved["guards"])
+        self.meter.load_state_dict(saved["meter"])
+        resized = self.session.resumed and self.session.resumed.world_size != self.group.world_size
+        if resized and self.cursor.sharded and self.job.mode == "train":
+            warn("The data set shards itself by rank, so at another worker count it starts its lap again.")
+            self.cursor = Cursor(self.cursor.lap)
+        elif resized and not self.cursor.sharded:
+            self.cursor.sharded = None
+
+    def _return_to(self, stage: int, *, always: bool = False) -> None:
+        """State is loaded after `on_change` has run, so that a rate that it sets cannot undo a scheduler's."""
+        if always or stage != self.stages.index:
+            self.stages.enter(stage)
+        self.state.reload()
+
+    def _catch_up(self) -> None:
+        self._saved = None
+        self.state.catch_up()
+        self._advance_stage()
+
+    def _advance_stage(self) -> None:
+        if not self.over and self.stages.advance(self.clock.position) and self.feed:
+            self.feed.pause()
+
+    def _connect(self, source: Source) -> None:
+        if source.stateful:
+            name = type(source.dataset).__name__
+            if source.workers:
+                warn(
+                    f"{name} has state, which loader processes would each change a copy of, so it is read in the worker itself."
+                )
+                source.workers = 0
+            if not source.iterable and not self.state.holds(source.dataset):
+                warn(
+                    f"{name} has a state_dict, but was not given to run.keep, so a resume will lose its state."
+                )
+        if not (source.iterable and self.feed and self.feed.source.dataset is source.dataset):
+            if self.feed and not self.cursor.offset:
+                self.cursor.state = None
+            self.close()
+            self.feed = (IterableFeed if source.iterable else IndexedFeed)(
+                source, self.cursor, self.settings, self.group
+            )
+        steps = self.settings.train.epoch_steps or self.feed.steps
+        if self.job.debug:
+            steps = min(steps or DEBUG_STEPS, DEBUG_STEPS)
+        if self.clock.offset and steps != self.clock.epoch_steps and self.job.mode == "train":
+            raise ConfigError(
+                f"This epoch had {self.clock.epoch_steps} steps when it was saved, and now has {steps}. Has the data changed?"
+            )
+        self.clock.epoch_steps, self._batch_size = steps, self.feed.batch_size
+
+    def _micro_limit(self) -> int | None:
+        limit = self.settings.train.micro_batch
+        if limit != "auto":
+            return limit
+        # A function of the step, so that steps done again after running out of memory keep their bits.
+        learned = (
+            each.micro_batch for each in self.session.lessons if (each.step or 0) <= self.clock.step + 1
+        )
+        return min(filter(None, learned), default=None)

@@ -1,0 +1,132 @@
+"""Logged values on their way to the history: left on the device until they are due, then joined across ranks."""
+
+import math
+import numbers
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from runner.core.errors import ConfigError
+from runner.worker.group import Group
+
+
+class Entry(NamedTuple):
+    step: int
+    value: Any
+    weight: float
+
+
+Rows = dict[int, dict[str, Any]]
+
+
+class Meter:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.windows: dict[str, list[Entry]] = defaultdict(list)  # logged during steps: one row a period
+        self.points: dict[str, list[Entry]] = defaultdict(list)  # logged between steps: one row each
+
+    def average(self, key: str, value: Any, step: int, weight: float) -> None:
+        """The period's row gets the mean over its steps."""
+        self.windows[key].append(Entry(step, scalar(key, value), weight))
+
+    def latest(self, key: str, value: Any, step: int, weight: float) -> None:
+        """The period's row gets the value of the last step that logged one."""
+        window = self.windows[key]
+        if window and window[-1].step != step:
+            window.clear()
+        window.append(Entry(step, scalar(key, value), weight))
+
+    def point(self, key: str, value: Any, step: int) -> None:
+        """`value` is a checked scalar, or the record of some media."""
+        entries = self.points[key]
+        if entries and entries[-1].step == step:
+            entries.pop()
+        entries.append(Entry(step, value, 1.0))
+
+    def flush(self, windows: Iterable[str] | None) -> Rows:
+        """Rows for all points, and for the named windows; None names them all."""
+        names = list(self.windows) if windows is None else [key for key in windows if key in self.windows]
+        mine = _read_back({key: self.windows.pop(key) for key in names}), _read_back(self.points)
+        self.points.clear()
+        all_windows, all_points = zip(*self.group.exchange("logging", mine), strict=True)
+        rows: Rows = defaultdict(dict)
+        for key, entries in _joined(all_windows).items():
+            rows[max(entry.step for entry in entries)][key] = mean(entries, skip_nonfinite=True)
+        for key, entries in _joined(all_points).items():
+            by_step = defaultdict(list)
+            for entry in entries:
+                by_step[entry.step].append(entry)
+            for step, same in by_step.items():
+                rows[step][key] = mean(same)
+        return dict(sorted(rows.items()))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: list(map(tuple, entries)) for key, entries in _read_back(self.windows).items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.windows = defaultdict(
+            list, {key: [Entry(*each) for each in entries] for key, entries in state.items()}
+        )
+
+
+def scalar(key: str, value: Any) -> torch.Tensor | float:
+    if key == "step":
+        raise ConfigError("'step' cannot be logged: the history adds it to every row.")
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.detach().reshape(()).clone()  # the user may go on changing theirs in place
+    if getattr(value, "size", None) == 1 and hasattr(value, "item"):
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+        raise ConfigError(
+            f"Cannot log '{key}', a {type(value).__name__}{shape}. Log one number, or a runner.Image, Video or Histogram."
+        )
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def to_numbers(values: list[Any]) -> list[Any]:
+    """Tensors become numbers, with one wait for each device and type."""
+    values = list(values)
+    alike = defaultdict(list)
+    for index, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            alike[value.device, value.dtype].append(index)
+    for indices in alike.values():
+        for index, number in zip(
+            indices, torch.stack([values[index] for index in indices]).tolist(), strict=True
+        ):
+            values[index] = int(number) if isinstance(number, bool) else number
+    return values
+
+
+def mean(entries: list[Entry], *, skip_nonfinite: bool = False) -> Any:
+    """Exact where all agree, and independent of the entries' order."""
+    if isinstance(entries[0].value, dict):
+        return entries[0].value
+    if bad := {entry.step for entry in entries if not math.isfinite(entry.value)}:
+        # A skipped step has its own row, and should not wipe out the rest of its period.
+        if not (skip_nonfinite and (good := [entry for entry in entries if entry.step not in bad])):
+            return sum(entry.value for entry in entries)
+        entries = good
+    if all(entry.value == entries[0].value for entry in entries):
+        return entries[0].value
+    return math.fsum(entry.value * entry.weight for entry in entries) / math.fsum(
+        entry.weight for entry in entries
+    )
+
+
+def _read_back(entries: dict[str, list[Entry]]) -> dict[str, list[Entry]]:
+    values = iter(to_numbers([entry.value for each in entries.values() for entry in each]))
+    return {
+        key: [entry._replace(value=next(values)) for entry in each] for key, each in entries.items() if each
+    }
+
+
+def _joined(ranks: Iterable[dict[str, list[Entry]]]) -> dict[str, list[Entry]]:
+    joined = defaultdict(list)
+    for entries in ranks:
+        for key, each in entries.items():
+            joined[key] += each
+    return joined

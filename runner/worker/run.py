@@ -1,0 +1,184 @@
+"""`run`: the handle that an experiment's `main` receives."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from runner.core.errors import ConfigError
+from runner.core.periods import Period
+from runner.core.rundir import RunDir
+from runner.watchdog.pulse import Phase
+from runner.worker import batches
+from runner.worker.evaluation import Evaluation
+from runner.worker.loop import Loop
+from runner.worker.source import Source
+from runner.worker.update import Updater
+
+Scores = Callable[[Any], Mapping[str, Any] | None]
+
+
+class Run:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._update = Updater(loop)
+        self._in_epochs = False
+
+    def keep(self, /, **named: Any) -> None:
+        """Name state to save: anything with `state_dict`, a random generator or a tensor.
+
+        Modules move to the device. Each thing is restored, or warm-started, at once.
+        """
+        self._loop.state.keep(named)
+        self._update.guard_own_steps()
+
+    def epochs(self) -> Iterator[int]:
+        """Epoch numbers from 0. An epoch is validated and saved when the next one is requested."""
+        loop = self._loop
+        loop.start()
+        self._in_epochs = True
+        try:
+            while loop.wants_epoch:
+                loop.begin_epoch()
+                yield loop.clock.epoch
+                loop.end_epoch()
+        finally:
+            self._in_epochs = False
+            loop.pulse.enter(Phase.FINISHING)
+        loop.seed("after the loop")
+
+    def batches(self, data: Any) -> Iterator[Any]:
+        """This worker's share of each global batch, on the device.
+
+        It goes on until `train.length`, or inside `epochs()` until the epoch ends. `data` is a Dataset, a
+        DataLoader or a tuple of tensors.
+        """
+        if self._in_epochs:
+            yield from self._epoch(data)
+        else:
+            for _ in self.epochs():
+                yield from self._epoch(data)
+
+    def _epoch(self, data: Any) -> Iterator[Any]:
+        loop = self._loop
+        loop.open(data)
+        while loop.wants_step:
+            batch = batches.to_device(loop.begin_step().batch, self.device)
+            try:
+                yield batch
+            except GeneratorExit:  # a `break`, or an error in the loop's body
+                loop.leave_step()
+                raise
+            loop.end_step()
+            loop.between_steps()
+        loop.seed("after the epoch", loop.clock.epoch)
+
+    def update(
+        self, opt: Optimizer | Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any
+    ) -> torch.Tensor:
+        """One optimizer step on `loss_fn(batch)`, which is a mean loss or a dict with "loss" and more to log.
+
+        A list of optimizers shares one backward pass and one clip. Returns this worker's loss, detached.
+        """
+        return self._update(list(opt) if isinstance(opt, list | tuple) else [opt], loss_fn, batch)  # type: ignore[list-item]
+
+    def parallel(self, module: torch.nn.Module) -> torch.nn.Module:
+        """The module on the device and wrapped for this group, for a loop with its own backward and step."""
+        return self._loop.averagers.wrap(module)
+
+    def validate(self, name: str, data: Any, fn: Scores, *, metrics: Mapping[str, Any] | None = None) -> None:
+        """Score `data` at each `validate.every`, logging what `fn(batch)` returns as `name/key`.
+
+        A value is a batch mean or a `(sum, count)` pair. `metrics` are torchmetrics objects that `fn` updates.
+        """
+        self._add(self._loop.boundary.validations, name, data, fn, metrics)
+
+    def test(self, name: str, data: Any, fn: Scores, *, metrics: Mapping[str, Any] | None = None) -> None:
+        """As `validate`, but only on the best checkpoint when the run finishes, and in `runner eval`."""
+        self._add(self._loop.boundary.tests, name, data, fn, metrics)
+
+    def _add(
+        self, scorers: dict[str, Any], name: str, data: Any, fn: Scores, metrics: Mapping[str, Any] | None
+    ) -> None:
+        boundary = self._loop.boundary
+        if not isinstance(name, str) or not callable(fn):
+            raise ConfigError(
+                "Expected a name, the data and a function, as in run.validate('val', data, fn)."
+            )
+        if name in boundary.validations | boundary.tests and not (self._loop.started and name in scorers):
+            raise ConfigError(f"There is already a validation or test named '{name}'.")
+        scorers[name] = Evaluation(self._loop, name, Source.of(data), fn, metrics or {})
+
+    def every(self, period: str, fn: Callable[[], object]) -> None:
+        """Call `fn()` on every rank after each period, such as "100steps" or "2ep", before any validation."""
+        try:
+            self._loop.boundary.periodic.append((Period.parse(period), fn))
+        except ValueError as error:
+            raise ConfigError(f"run.every({period!r}, ...): {error}.") from None
+
+    def on_change(self, fn: Callable[..., object]) -> None:
+        """Call `fn()`, or `fn(cfg)`, after a stage changes `cfg` and after a restore."""
+        stages = self._loop.stages
+        try:
+            inspect.signature(fn).bind()
+            stages.listeners.append(fn)
+        except TypeError:
+            stages.listeners.append(lambda: fn(stages.cfg))
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All ranks' rows in rank order, with gradients, for a loss that needs the whole batch."""
+        if self._loop.boundary.evaluating:
+            raise ConfigError(
+                "run.gather cannot be used in validation, where ranks have different numbers of batches. Pass metrics= instead."
+            )
+        if self._update.active and self._loop.is_split:
+            raise ConfigError("run.gather cannot see the whole batch while train.micro_batch splits it.")
+        return self._loop.group.gather(tensor)
+
+    def log(self, /, **values: Any) -> None:
+        """Record numbers, averaged over the ranks that log them, and rank 0's Image, Video and Histogram."""
+        self._loop.log(values)
+
+    def fit(self, module: Any, data: Any = None, **trainer_args: Any) -> None:
+        """Train a LightningModule with a real `pl.Trainer`. `data` is a LightningDataModule, a loader or None."""
+        from runner.lightning.fit import fit
+
+        fit(self._loop, module, data, trainer_args)
+
+    @property
+    def step(self) -> int:
+        """How many global batches are finished."""
+        return self._loop.position.step
+
+    @property
+    def epoch(self) -> int:
+        return self._loop.clock.epoch
+
+    @property
+    def progress(self) -> float:
+        """The finished fraction of `train.length`, from 0 to 1."""
+        return min(1.0, float(self._loop.settings.train.length.count(self._loop.position)))
+
+    @property
+    def device(self) -> torch.device:
+        return self._loop.group.device
+
+    @property
+    def rank(self) -> int:
+        return self._loop.group.rank
+
+    @property
+    def is_main(self) -> bool:
+        return self._loop.group.is_main
+
+    @property
+    def world_size(self) -> int:
+        return self._loop.group.world_size
+
+    @property
+    def dir(self) -> Path | str:
+        """The run directory: a Path, or a URI for remote storage."""
+        return RunDir(self._loop.session.attempt.run).dir

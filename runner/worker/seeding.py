@@ -1,0 +1,23 @@
+"""Setting the global random generators from a computed seed."""
+
+import random
+
+import numpy as np
+import torch
+
+from runner.core.order import derive
+
+
+def seed_cpu(*parts: int | str) -> int:
+    # Each generator directly: torch.manual_seed costs thirty times as much.
+    seed = derive(*parts)
+    random.seed(seed)
+    np.random.seed(seed >> 31)
+    torch.default_generator.manual_seed(seed)
+    return seed
+
+
+def seed_all(device: torch.device, *parts: int | str) -> None:
+    seed = seed_cpu(*parts)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -1,0 +1,169 @@
+"""One optimizer step: micro-batches, autocast, backward, averaging, guards and clipping."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from runner.core.errors import ConfigError
+from runner.core.messages import warn
+from runner.worker import averaging
+from runner.worker.loop import Loop
+from runner.worker.state import Kept
+from runner.worker.torch_setup import autocast
+
+
+class Updater:
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.train = loop, loop.settings.train
+        self.active = False
+        self._scalers: dict[str, torch.amp.GradScaler] = {}
+        self._hooked: set[Optimizer] = set()
+        self._unkept: dict[Optimizer, str] = {}
+
+    def __call__(
+        self, optimizers: Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any
+    ) -> torch.Tensor:
+        loop, name = self.loop, self._name(optimizers)
+        if loop.share is None or self.active:
+            raise ConfigError(
+                "run.update belongs in the body of `for batch in run.batches(...)`, outside any loss_fn."
+            )
+        loop.stepped = True
+        for optimizer in optimizers:
+            optimizer.zero_grad(set_to_none=True)
+        if not (parameters := averaging.trainable(optimizers)):
+            raise ConfigError(f"run.update has nothing to train: every parameter of '{name}' is frozen.")
+        scaler = self._scaler(name)
+        self.active = True
+        try:
+            loss = self._backward(name, parameters, loss_fn, batch, scaler)
+            self._step(name, optimizers, parameters, scaler)
+        finally:
+            self.active = False
+        return loss
+
+    def _backward(
+        self,
+        name: str,
+        parameters: list[torch.nn.Parameter],
+        loss_fn: Callable[[Any], Any],
+        batch: Any,
+        scaler: torch.amp.GradScaler | None,
+    ) -> torch.Tensor:
+        loop = self.loop
+        averager = loop.averagers.get(name, parameters, loop.state.modules.values())
+        # A GAN's generator loss must not touch the discriminator's gradients: its DDP would take note.
+        inputs = parameters if len(loop.averagers.current) > 1 else None
+        parts, total = loop.micro_batches(batch), None
+        share = sum(size for _, size in parts)
+        for index, (part, size) in enumerate(parts, 1):
+            loss = self._forward(name, loss_fn, part, size)
+            prepared = averager.prepare(loss, size / share, last=index == len(parts))
+            (scaler.scale(prepared) if scaler else prepared).backward(inputs=inputs)
+            total = prepared.detach() if total is None else total + prepared.detach()
+        assert total is not None
+        return total
+
+    def _forward(self, name: str, loss_fn: Callable[[Any], Any], part: Any, size: int) -> torch.Tensor | None:
+        loop = self.loop
+        try:
+            with autocast(loop.group.device, self.train.precision), contextlib.ExitStack() as stack:
+                for (
+                    wrapper
+                ) in loop.averagers.wrappers:  # we average; a run.parallel module must not do so too
+                    stack.enter_context(wrapper.no_sync())
+                loop.log_weight = size
+                output = loss_fn(part)
+        except Exception as error:
+            if not loop.guards.tolerates(error):
+                raise
+            return None
+        values = dict(output) if isinstance(output, Mapping) else {"loss": output}
+        if "loss" not in values:
+            raise ConfigError(
+                f"loss_fn returned a dict with no 'loss'. It has: {', '.join(map(str, values))}."
+            )
+        loss = values.pop("loss")
+        if isinstance(loss, tuple | list) or getattr(loss, "numel", lambda: 1)() != 1:
+            found = (
+                f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
+            )
+            raise ConfigError(
+                f"loss_fn must return the batch's mean loss as one number, or a dict with 'loss', not {found}."
+            )
+        if loss is not None:
+            values[self._key(name, "loss")] = loss
+        for key, value in values.items() if not loop.guards.spoiled else ():
+            loop.meter.average(key, value, loop.clock.step + 1, size)
+        return loss.reshape(()) if isinstance(loss, torch.Tensor) else None
+
+    def _step(
+        self,
+        name: str,
+        optimizers: Sequence[Optimizer],
+        parameters: list[torch.nn.Parameter],
+        scaler: torch.amp.GradScaler | None,
+    ) -> None:
+        loop = self.loop
+        for optimizer in optimizers if scaler else ():
+            scaler.unscale_(optimizer)  # type: ignore[union-attr]
+        scale = scaler.scale(torch.ones((), device=loop.group.device)) if scaler else None
+        norm = loop.guards.screen(optimizers, scale)
+        if self.train.clip:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.train.clip, norm)
+            loop.meter.average(self._key(name, "grad_norm"), norm, loop.clock.step + 1, 1)
+        for optimizer in optimizers:
+            optimizer.step()
+        if scaler:
+            scaler.update()
+
+    def _name(self, optimizers: Sequence[Optimizer]) -> str:
+        names = {optimizer: name for name, optimizer in self.loop.state.optimizers.items()}
+        if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+            raise ConfigError("The first argument of run.update is an optimizer, or a list of them.")
+        if any(each not in names for each in optimizers):
+            warn("run.update was given an optimizer that run.keep was not, so a resume will lose its state.")
+        return "+".join(names.get(each) or self._stand_in(each) for each in optimizers)
+
+    def _stand_in(self, optimizer: Optimizer) -> str:
+        self._unkept.setdefault(optimizer, f"optimizer{len(self._unkept) + 1}")
+        return self._unkept[optimizer]
+
+    def _key(self, name: str, key: str) -> str:
+        """Losses are told apart by their optimizer's name only where there are several."""
+        return (
+            f"{name}/{key}"
+            if len(self.loop.state.optimizers) + len(self._unkept) > name.count("+") + 1
+            else key
+        )
+
+    def _scaler(self, name: str) -> torch.amp.GradScaler | None:
+        if self.train.precision == "fp16" and name not in self._scalers:
+            scaler = self._scalers[name] = torch.amp.GradScaler(self.loop.group.device.type)
+            self.loop.state.add(f"{name}.scaler", Kept(scaler, scaler.state_dict, scaler.load_state_dict))
+        return self._scalers.get(name)
+
+    def guard_own_steps(self) -> None:
+        """A loop that calls `opt.step()` itself gets the same protection from non-finite gradients."""
+        for optimizer in set(self.loop.state.optimizers.values()) - self._hooked:
+            optimizer.register_step_pre_hook(self._before_own_step)
+            self._hooked.add(optimizer)
+
+    def _before_own_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        loop = self.loop
+        if self.active or loop.share is None:
+            return
+        loop.stepped = True
+        unused = {
+            "clip": self.train.clip,
+            "micro_batch": self.train.micro_batch,
+            "precision": self.train.precision != "fp32",
+        }
+        for key in filter(unused.get, unused):
+            warn(f"train.{key} applies to run.update, and not to an optimizer that the loop steps itself.")
+        has_closure = len(args) > 1 or kwargs.get("closure")
+        if not has_closure and not loop.guards.has_own_verdict(optimizer):
+            loop.guards.screen([optimizer])

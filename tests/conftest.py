@@ -1,0 +1,24 @@
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+
+@pytest.fixture(autouse=True)
+def no_cluster(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    from harness import Lab
+
+    monkeypatch.chdir(tmp_path)
+    yield (lab := Lab(tmp_path))
+    for each in [lab, *(Lab(folder) for folder in tmp_path.glob("twin*"))]:
+        for process in each.processes():  # left by a failed test
+            process.kill()
+
+
+@pytest.fixture(params=["raw", "lightning"])
+def trainer(request):
+    return request.param

@@ -1,0 +1,95 @@
+"""What the test experiments share: data, a network, notes for the test to read, and planned faults."""
+
+import ctypes
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+
+class Points(torch.utils.data.Dataset):
+    """(features, label, index). `noisy` augments through all three global generators."""
+
+    def __init__(self, size, noisy=False, seed=0):
+        self.features = torch.randn(size, 4, generator=torch.Generator().manual_seed(seed))
+        self.labels = (self.features[:, 0] * self.features[:, 1] > 0).long()
+        self.noisy = noisy
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        noise = 0.05 * (torch.randn(4) + random.random() + np.random.rand()) if self.noisy else 0
+        return self.features[index] + noise, self.labels[index], index
+
+
+def network(noisy=False):
+    extras = [nn.BatchNorm1d(16), nn.Dropout(0.2)] if noisy else []
+    return nn.Sequential(nn.Linear(4, 16), nn.Tanh(), *extras, nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 2))
+
+
+def loss(net, batch, step, memory=None):
+    """Notes the batch and the step's randomness, and suffers what is planned. `memory` is how many samples fit."""
+    features, labels, indices = batch
+    note("batch", [step, indices.tolist(), torch.rand(()).item()])
+    if memory and len(labels) > memory:
+        raise torch.OutOfMemoryError("out of memory (simulated: there is no GPU to fill)")
+    action = fault(step)
+    value = nn.functional.cross_entropy(net(features * float("nan") if action == "nan" else features), labels)
+    return {"detached": value.detach(), "infinite": value + float("inf"), "none": None}.get(action, value)
+
+
+def rank():
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
+def note(topic, value):
+    with open(f"notes-{topic}.jsonl", "a") as file:
+        file.write(json.dumps([rank(), value]) + "\n")
+
+
+def plan(folder, action, *, step, rank=0, where="step", times=1):
+    """Have `fault` do something when it is reached. Outside the config, so that twin runs are the same run."""
+    for _ in range(times):
+        Path(folder, f"fault-{where}-{step}-{rank}-{time.time_ns()}").write_text(action)
+
+
+def fault(step, where="step", as_rank=None):
+    """Returns the planned action where the experiment has to carry it out itself."""
+    for file in sorted(Path().glob(f"fault-{where}-{step}-{rank() if as_rank is None else as_rank}-*"))[:1]:
+        action = file.read_text()
+        file.unlink()
+        return _ACTIONS.get(action, lambda: action)()  # noqa: B023
+
+
+def _hold_the_gil():
+    mutex, libc = ctypes.create_string_buffer(64), ctypes.PyDLL(None)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)  # no signal ends this
+
+
+def _raise(error):
+    raise error
+
+
+def _pause():
+    Path("paused").write_text(str(os.getpid()))
+    while Path("paused").exists():
+        time.sleep(0.02)
+
+
+_ACTIONS = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP) or time.sleep(3600),
+    "sleep": lambda: time.sleep(3600),
+    "gil": _hold_the_gil,
+    "pause": _pause,
+    "bug": lambda: _raise(ValueError("a planted bug")),
+    "network": lambda: _raise(ConnectionResetError("a planted outage")),
+}

@@ -1,0 +1,2 @@
+extends: [base.yaml]
+main: raw.py:main

@@ -1,0 +1,273 @@
+"""A resumed run has the bits and the history of an undisturbed one."""
+
+import random
+import shutil
+
+import kit
+import numpy as np
+import pytest
+import torch
+from harness import assert_same_run, column, weights
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+import runner
+
+
+def killed_at_every_step(lab, experiment, overrides="", *, steps, ranks=1, **settings):
+    """A real SIGKILL inside each step, so the run resumes from every position in turn."""
+    twin = lab.twin().train(experiment, overrides, ranks=ranks, fork=True, **settings)
+    for step in range(1, steps + 1):
+        lab.plan("kill", step=step, rank=step % ranks)
+    run = lab.train(experiment, overrides, ranks=ranks, fork=True, **settings)
+    assert run.summary()["attempts"] == steps + 1
+    assert_same_run(run, twin)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("overrides", "steps"),
+    [
+        ("params.loaders=2", 12),
+        (
+            "train.length=10steps validate.every=3steps train.micro_batch=5 train.clip=0.1 params.size=52 train.drop_last=false",
+            10,
+        ),
+        (
+            "train.length=3ep train.epoch_steps=3 train.precision=fp16 validate.at_start=true checkpoint.at_start=true",
+            9,
+        ),
+    ],
+    ids=["loader workers", "mid-epoch validation and micro-batches", "fixed epochs and fp16"],
+)
+def test_resuming_from_every_step_is_exact(lab, trainer, overrides, steps):
+    killed_at_every_step(lab, trainer, overrides, steps=steps)
+
+
+def test_resuming_three_ranks_from_every_step_is_exact(lab, trainer):
+    killed_at_every_step(lab, trainer, "train.length=9steps train.batch_size=11", steps=9, ranks=3)
+
+
+def test_no_sample_is_skipped_or_trained_twice(lab, trainer):
+    """Scenario 1."""
+    options = "params.size=240 train.length=1ep checkpoint.every=5steps"
+    twin = lab.twin()
+    twin.train(trainer, options)
+    lab.plan("kill", step=7)
+    lab.train(trainer, options, fork=True)
+    assert lab.notes("batch") == twin.notes("batch")[:7] + twin.notes("batch")[5:]
+    assert sorted(index for batch in twin.global_batches().values() for index in batch) == list(range(240))
+
+
+def test_lightning_keeps_its_step_count_through_three_kills(lab):
+    """Scenario 2."""
+    options = "params.size=240 train.length=2ep checkpoint.every=10steps"
+    for step in (14, 21, 37):
+        lab.plan("kill", step=step)
+    run = lab.train("lightning", options, fork=True)
+    assert_same_run(run, lab.twin().train("lightning", options))
+    checkpoint = torch.load(run.dir / run.checkpoints[-1].folder / "lightning.ckpt")
+    assert checkpoint["global_step"] == checkpoint["optimizer_states"][0]["state"][0]["step"] == 40
+
+
+def test_each_rank_keeps_its_order_and_randomness_through_a_kill_after_every_epoch(lab, trainer):
+    """Scenarios 3 and 15."""
+    twin = lab.twin()
+    twin.train(trainer, ranks=2)
+    for step in (5, 9):
+        lab.plan("kill", step=step, rank=1)
+    lab.train(trainer, "checkpoint.every=1ep", ranks=2)
+    for rank in (0, 1):
+        assert list({note[0]: note for note in lab.notes("batch", rank)}.values()) == twin.notes(
+            "batch", rank
+        )
+    assert len({draw for _, _, draw in twin.notes("batch")}) == 24
+    batches = twin.global_batches()
+    orders = [
+        tuple(index for step in range(first, first + 4) for index in batches[step]) for first in (1, 5, 9)
+    ]
+    assert len(set(orders)) == 3
+    assert all(sorted(order) == list(range(48)) for order in orders)
+
+
+def decays_and_stalls(run, cfg):
+    net = kit.network()
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    decay = torch.optim.lr_scheduler.MultiStepLR(opt, [4])
+    run.keep(net=net, opt=opt, decay=decay)
+    run.validate("val", kit.Points(4), lambda batch: {"score": [1, 5, 4, 3, 2, 1, 9][run.epoch - 1]})
+    for _ in run.epochs():
+        for batch in run.batches(kit.Points(24)):
+            run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+            run.log(lr=opt.param_groups[0]["lr"])
+        decay.step()
+    kit.note("after", run.step)
+
+
+def test_the_rate_the_best_score_and_the_patience_carry_over(lab):
+    """Scenario 4."""
+    options = "train.length=7ep validate.metric=val/score guards.patience=3"
+    lab.plan("kill", step=5)
+    lab.plan("kill", step=7)
+    run = lab.train(decays_and_stalls, options, fork=True)
+    assert column(run, "lr") == pytest.approx({step: 0.1 if step <= 8 else 0.01 for step in range(1, 11)})
+    assert (run.state, run.step, run.best["step"], run.best["value"]) == ("finished", 10, 4, 5)
+    assert "did not improve in 3" in run.status["reason"]
+    assert lab.notes("after") == [10]
+
+
+class Noted(kit.Points):
+    def __getitem__(self, index):
+        kit.note("loaded", index)
+        return super().__getitem__(index)
+
+
+def notes_what_it_loads(run, cfg):
+    net = kit.network()
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    run.keep(net=net, opt=opt)
+    for batch in run.batches(Noted(120)):
+        run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+
+
+def test_a_resume_loads_no_sample_that_it_skips(lab):
+    """Scenario 5."""
+    lab.plan("kill", step=10)
+    lab.train(notes_what_it_loads, "train.length=1ep", fork=True)
+    loaded = lab.notes("loaded")
+    assert len(loaded) == 120 + 12
+    assert loaded[120:] == loaded[108:120]
+
+
+class Errors(kit.Points):
+    """Weighs each sample by how often it has been read."""
+
+    def __init__(self):
+        super().__init__(36)
+        self.reads = np.zeros(36)
+
+    def __getitem__(self, index):
+        self.reads[index] += 1
+        features, label, index = super().__getitem__(index)
+        return features * float(self.reads.sum() % 5), label, index
+
+    def state_dict(self):
+        return {"reads": self.reads}
+
+    def load_state_dict(self, state):
+        self.reads = state["reads"]
+
+
+def awkward(run, cfg):
+    net, data = kit.network(noisy=True), Errors()
+    opt = torch.optim.SGD(net.parameters(), lr=cfg.lr, momentum=0.9)
+    average = torch.optim.swa_utils.AveragedModel(net)
+    generators = {
+        "a": torch.Generator().manual_seed(run.rank),
+        "b": np.random.default_rng(0),
+        "c": random.Random(0),
+        "d": np.random.RandomState(0),
+    }
+    run.keep(net=net, opt=opt, average=average, data=data, **generators)
+    torch.nn.init.normal_(net[0].weight)  # after keep
+    net[0].requires_grad_(False)
+    warm_up = torch.optim.lr_scheduler.LinearLR(opt, 0.1, total_iters=6)
+    run.keep(warm_up=warm_up)
+    run.on_change(lambda: opt.param_groups[0].update(lr=cfg.lr))
+    run.every("2steps", lambda: net[-1].bias.data.add_(torch.rand(())))
+    run.log(set_up=1)
+    loader = DataLoader(
+        data, batch_size=12, sampler=WeightedRandomSampler(torch.arange(1.0, 37), 36), num_workers=1
+    )
+    for epoch in run.epochs():
+        if epoch == 1:
+            net[0].requires_grad_(True)
+        net[-1].weight.data.mul_(0.9)  # runs again on a mid-epoch resume
+        factor = torch.rand(()) + run.progress + cfg.weight
+        run.log(top=factor)
+        for batch in run.batches(loader):
+            draws = torch.rand((), generator=generators["a"]) + sum(generators[key].random() for key in "bcd")
+            run.update(
+                opt, lambda batch: kit.loss(net, batch, run.step + 1) * factor * draws * cfg.weight, batch
+            )  # noqa: B023
+            average.update_parameters(net)
+            warm_up.step()
+        net[-1].weight.data.add_(0.01 * torch.randn(2, 16))
+        run.log(bottom=epoch)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_state_of_every_kind_resumes_exactly(lab, ranks):
+    stages = [{"at": "1ep", "params": {"lr": 0.02}}, {"at": "5steps", "params": {"weight": 0.5}}]
+    run = killed_at_every_step(
+        lab,
+        awkward,
+        "train.length=8steps",
+        steps=8,
+        ranks=ranks,
+        params={"lr": 0.05, "weight": 1},
+        stages=stages,
+    )
+    assert list(column(run, "top")) == [0, 3, 6]
+    assert column(run, "bottom") == {3: 0, 6: 1, 8: 2}
+
+
+def own_loop(run, cfg):
+    net = run.parallel(kit.network(noisy=True))
+    opt = torch.optim.Adam(net.parameters())
+    run.keep(net=net, opt=opt)
+    run.validate("val", kit.Points(30), lambda batch: {"out": net(batch[0]).mean()})
+    for batch in run.batches(kit.Points(36, noisy=True)):
+        opt.zero_grad()
+        kit.loss(net, batch, run.step + 1).backward()
+        opt.step()
+
+
+def test_a_loop_with_its_own_backward_resumes_exactly_on_three_ranks(lab):
+    run = killed_at_every_step(lab, own_loop, "train.length=5steps", steps=5, ranks=3)
+    assert "net.0.weight" in weights(run)
+
+
+@pytest.mark.parametrize("first", ["2ep", "6steps"])
+def test_a_longer_length_continues_the_run_and_is_recorded(lab, trainer, first):
+    step = lab.train(trainer, f"train.length={first}").step
+    run = lab.train(trainer)
+    torch.testing.assert_close(weights(run), weights(lab.twin().train(trainer)), rtol=0, atol=0)
+    assert run.summary()["lengths"] == [{"step": 0, "length": first}, {"step": step, "length": "3ep"}]
+    assert len(lab.notes("batch")) == 12
+
+
+@pytest.mark.parametrize("length", ["2ep", "6steps"])
+def test_a_run_that_dies_after_its_last_save_only_finishes(lab, trainer, length):
+    twin = lab.twin().train(trainer, f"train.length={length}")
+    (lab.train(trainer, f"train.length={length}").dir / "status.json").unlink()
+    assert_same_run(lab.train(trainer, f"train.length={length}"), twin)
+    assert len(lab.notes("batch")) == twin.step
+
+
+def test_a_moved_run_continues_and_names_no_path_of_its_own(lab, trainer):
+    lab.plan("bug", step=6)
+    with pytest.raises(runner.RunFailed):
+        lab.train(trainer, f"storage={lab.folder}/runs")
+    assert [
+        file
+        for file in lab.run.dir.rglob("*")
+        if file.is_file() and f"{lab.folder}/runs".encode() in file.read_bytes()
+    ] == []
+    shutil.move(lab.folder / "runs", lab.folder / "elsewhere")
+    assert_same_run(lab.train(trainer, "storage=elsewhere"), lab.twin().train(trainer))
+
+
+def test_another_worker_count_keeps_the_global_batches_and_says_so(lab, trainer, capfd):
+    twin = lab.twin()
+    twin.train(trainer)
+    lab.train(trainer, "train.length=6steps", ranks=2)
+    lab.train(trainer, ranks=3)
+    assert lab.global_batches() == twin.global_batches()
+    assert capfd.readouterr().err.count("workers: 2 -> 3") == 1
+
+
+def test_storage_that_can_neither_rename_nor_append_holds_a_run(lab, trainer):
+    lab.plan("kill", step=6)
+    run = lab.train(trainer, f"storage=file://{lab.folder}/bucket", fork=True)
+    assert type(run.store).__name__ == "RemoteStore"
+    assert_same_run(run, lab.twin().train(trainer))
