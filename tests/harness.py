@@ -47,6 +47,7 @@ FORKS.set_forkserver_preload(
 
 
 def _rank(job, place, attempt, pipe):
+    multiprocessing.set_start_method("fork", force=True)  # for loader processes, as in any other worker
     try:
         pipe.send(Worker(job, place, attempt).run_attempt())
     except AttemptFailed as error:

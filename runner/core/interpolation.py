@@ -65,6 +65,10 @@ def resolve(raw: dict[str, Any], place: Callable[[Key], str], now: datetime | No
     private = copy.deepcopy(raw)
     for key, text in pending:
         fetch(private, key[:-1])[key[-1]] = _OUTSIDE.sub(r"${runner.\1:", text)
+        try:
+            OmegaConf.create([fetch(private, key)])
+        except OmegaConfBaseException as error:
+            raise ConfigError(f"{place(key)}: '{dotted(key)}' {_explain(error, key, text, raw)}") from None
     tree = OmegaConf.create(private)
     now = now or datetime.now()
     for key, text in pending:

@@ -37,7 +37,7 @@ def network(noisy=False):
 def loss(net, batch, step, memory=None):
     """Notes the batch and the step's randomness, and suffers what is planned. `memory` is how many samples fit."""
     features, labels, indices = batch
-    note("batch", [step, indices.tolist(), torch.rand(()).item()])
+    note("batch", [step, indices.numpy().tolist(), float(torch.rand(()).numpy())])
     if memory and len(labels) > memory:
         raise torch.OutOfMemoryError("out of memory (simulated: there is no GPU to fill)")
     action = fault(step)

@@ -1,0 +1,135 @@
+"""Real commands on an embedded Ray."""
+
+import ipaddress
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from harness import LAB, ROOT, assert_close_weights, assert_same_run, wait_for
+
+import runner
+
+pytestmark = pytest.mark.ray
+
+
+def test_three_workers_survive_the_kill_of_one_and_of_the_driver(lab, trainer):
+    """Scenario 6. The twin runs on forked ranks, so this also shows that Ray changes no bit."""
+    options = "workers.count=3 train.batch_size=11 params.loaders=1 checkpoint.every=2steps"
+    command = ["train", LAB / f"{trainer}.yaml", *options.split()]
+    lab.plan("kill", step=4, rank=1)
+    lab.plan("pause", step=8)
+    driver = lab.start(*command)
+    wait_for((lab.folder / "paused").exists, 240)
+    driver.kill()
+    driver.wait()
+    wait_for(lambda: not lab.processes(), 30)
+    assert "The process of rank 1 died. Restarting." in driver.output()
+    assert lab.run.state == "stopped"
+    assert "Resuming from step 6 (checkpoints/step-00000006-attempt-0002)." in lab.command(*command)
+    assert_same_run(lab.run, lab.twin().train(trainer, options, ranks=3))
+    assert lab.run.summary()["attempts"] == 3
+    assert lab.processes() == []
+
+
+def test_the_two_demos_run_side_by_side_in_silence_and_on_loopback(lab):
+    home, scratch = lab.folder / "home", f"/tmp/t{os.getpid()}"
+    home.mkdir()
+    os.mkdir(scratch)
+    variables = {"HOME": str(home), "RAY_TMPDIR": scratch}
+    demos = [
+        lab.start("train", ROOT / "experiments" / "digits" / name, env=variables)
+        for name in ("config.yaml", "lightning.yaml")
+    ]
+    wait_for(lambda: all("epoch 1 " in demo.output() or demo.poll() is not None for demo in demos), 300)
+    listening = set()
+    for process in lab.processes():
+        try:
+            listening |= {
+                each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN
+            }
+        except psutil.NoSuchProcess:
+            continue
+    assert "libtorch" not in "".join(each.path for each in psutil.Process(demos[1].pid).memory_maps())
+    for demo, name in zip(demos, ("digits", "digits-lightning"), strict=True):
+        assert demo.wait(300) == 0, demo.output()
+        assert runner.RunDir.open(f"runs/{name}").best["value"] >= 0.97
+        ours = (
+            r"Run '|Training on 2 workers|The global batch|step \d+ |\d+% |Waiting \d+ s|Finished at step 440"
+        )
+        assert [line for line in demo.output().splitlines() if not re.match(ours, line)] == []
+    assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
+    assert list(home.iterdir()) == []
+    os.rmdir(scratch)  # fails unless it is empty
+
+
+SCRIPT = """
+import sys, ray, runner
+for length in ("1ep", "2ep"):
+    print(runner.train("code/config.yaml", {"train.length": length}).step, "torch" in sys.modules, ray.is_initialized())
+"""
+MAIN = """
+import torch, sibling
+def main(run, cfg):
+    for _ in run.batches((torch.ones(4),)):
+        print(sibling.read(cfg.data), "on", run.rank)
+"""
+
+
+def test_python_trains_twice_with_relative_paths_and_calls_no_outside_address(lab):
+    """Scenario 24."""
+    if not shutil.which("strace"):
+        pytest.skip("needs strace")
+    lab.write("data/train.csv", "the data")
+    lab.write("code/sibling.py", "def read(path): return open(path).read()")
+    lab.write("code/train.py", MAIN)
+    lab.write(
+        "code/config.yaml",
+        "main: train.py:main\nparams: {data: ./data/train.csv}\ntrain: {length: 1ep, batch_size: 4}\nworkers: {count: 2, gpus: 0}",
+    )
+    trace = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,bind,sendto,sendmsg",
+        "-e",
+        "signal=none",
+        "-o",
+        "trace",
+    ]
+    done = subprocess.run([*trace, sys.executable, "-c", SCRIPT], capture_output=True, text=True)
+    lines = done.stdout.splitlines()
+    assert {"1 False False", "2 False False", "the data on 0", "[rank 1] the data on 1"} <= set(lines), (
+        done.stderr
+    )
+    addresses = set(
+        re.findall(
+            r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', (lab.folder / "trace").read_text()
+        )
+    )
+    assert addresses and addresses <= {"127.0.0.1", "::1"}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_on_nccl_resume_exactly_and_agree_with_one(lab, trainer):
+    twin, alone = lab.twin(), lab.twin("twin1")
+    command = [
+        "train",
+        LAB / f"{trainer}.yaml",
+        "workers.gpus=1",
+        "params.noisy=false",
+        "params.optimizer=SGD",
+    ]
+    alone.command(*command)
+    twin.command(*command, "workers.count=2")
+    lab.plan("kill", step=6, rank=1)
+    lab.command(*command, "workers.count=2")
+    assert lab.run.summary()["attempts"] == 2
+    assert_same_run(lab.run, twin.run)
+    assert_close_weights(lab.run, alone.run)

@@ -1,0 +1,119 @@
+"""Real commands on a Ray cluster that RAY_ADDRESS names, with nodes that come and go."""
+
+import signal
+
+import psutil
+import pytest
+from harness import LAB, assert_same_run, wait_for
+from ray_cluster import Cluster
+
+pytestmark = pytest.mark.ray
+SLOW = ["params.delay=0.05", "checkpoint.every=1h", "validate.metric=null"]
+
+
+@pytest.fixture(scope="module")
+def head():
+    yield (cluster := Cluster())
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(head):
+    yield head
+    for node in list(head.nodes):
+        head.remove(node)
+
+
+def steps_taken(lab):
+    return len(lab.notes("batch", 0))
+
+
+def test_a_bug_is_shown_once_and_ctrl_c_saves_and_a_frozen_rank_is_replaced(lab, cluster):
+    """Scenario 49's second half. One run meets all three, since each start of Ray Train is slow."""
+    cluster.add(2)
+    options = ["workers.count=2", "train.length=15ep", "guards.hang=3s", *SLOW]
+    command = ["train", LAB / "raw.yaml", *options]
+    lab.plan("bug", step=3, rank=1)
+    output = lab.command(*command, status=1, env=cluster.env)
+    assert "ValueError on rank 1 at step 3" in output
+    assert output.count("Traceback") == 1 and "gloo" not in output and "/runner/" not in output
+    assert lab.run.summary()["attempts"] == 1
+
+    lab.plan("freeze", step=2, rank=1)
+    driver = lab.start(*command, env=cluster.env)
+    wait_for(lambda: steps_taken(lab) > 10)
+    driver.send_signal(signal.SIGINT)
+    assert driver.wait(60) == 130
+    assert "Rank 1 was frozen" in driver.output()
+    assert lab.run.checkpoints[-1].step == lab.notes("batch", 0)[-1][0] < 60
+    wait_for(lambda: cluster.free_cpus() == 2, 30)
+    assert_same_run(
+        lab.train("raw", " ".join(options), ranks=2), lab.twin().train("raw", " ".join(options), ranks=2)
+    )
+
+
+def test_a_drain_notice_saves_at_once_and_costs_no_restart(lab, cluster):
+    """Scenario 48."""
+    cluster.add(1)
+    doomed = cluster.add(1)
+    options = ["workers.count=2", "workers.restarts=0", "train.length=30ep", *SLOW]
+    driver = lab.start("train", LAB / "lightning.yaml", *options, env=cluster.env)
+    wait_for(lambda: steps_taken(lab) > 3)
+    cluster.drain(doomed, 30)
+    (saved,) = wait_for(lambda: lab.run.checkpoints, 10)
+    wait_for(lambda: steps_taken(lab) > saved.step + 2)
+    cluster.remove(doomed)
+    cluster.add(1)
+    assert driver.wait(200) == 0, driver.output()
+    assert f"Resuming from step {saved.step} " in driver.output()
+    assert [each["kind"] for each in lab.run.summary()["failures"]] == ["preempted"]
+    assert_same_run(lab.run, lab.twin().train("lightning", " ".join(options), ranks=2))
+
+
+def test_an_elastic_run_grows_and_shrinks_and_keeps_its_batches(lab, cluster):
+    def sizes():
+        return [len(indices) for _, indices, _ in lab.notes("batch", 0)]
+
+    cluster.add(1)
+    options = ["train.length=2000steps", *SLOW]
+    driver = lab.start("train", LAB / "raw.yaml", "workers.count=[1,2]", *options, env=cluster.env)
+    wait_for(sizes)
+    extra = cluster.add(1)
+    wait_for(lambda: sizes().count(6) > 3)
+    grown_at = lab.run.checkpoints[-1].step
+    cluster.remove(extra)
+    wait_for(lambda: sizes()[-3:] == [12] * 3)
+    lab.command("stop", "runs/run")
+    assert driver.wait(60) == 143
+    assert grown_at > 0 and driver.output().count(f"Resuming from step {grown_at} ") == 2
+    twin = lab.twin()
+    twin.train(
+        "raw", f"train.length={max(step for step, _, _ in lab.notes('batch'))}steps checkpoint.every=never"
+    )
+    expected = twin.global_batches()
+    for rank in (0, 1):
+        for step, indices, _ in lab.notes("batch", rank):
+            assert indices == expected[step][6 * rank :][: len(indices)]
+
+
+def test_a_wait_for_resources_is_explained_and_can_be_stopped(lab, cluster):
+    cluster.add(1)
+    driver = lab.start("train", LAB / "raw.yaml", "workers.count=2", env=cluster.env)
+    wait_for(
+        lambda: (
+            "for Ray to start 2 workers with 1 CPU each. The cluster has 1 of 1 CPU free." in driver.output()
+        )
+    )
+    driver.terminate()
+    assert driver.wait(30) == 143
+    assert lab.run.state == "stopped"
+    wait_for(
+        lambda: (
+            not any(
+                "TrainController" in each.name() + " ".join(each.cmdline())
+                for each in psutil.Process(cluster.process.pid).children(recursive=True)
+                if each.status() != psutil.STATUS_ZOMBIE
+            )
+        ),
+        30,
+    )
