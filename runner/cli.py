@@ -28,9 +28,7 @@ class _Commands(click.Group):
             sys.exit(128 + signal.SIGINT)
 
 
-@click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
-)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="runner")
 def commands() -> None:
     """Train PyTorch and Lightning experiments. The same command continues the same run.
@@ -58,18 +56,14 @@ def new(folder: Path, lightning: bool) -> None:
             shutil.copyfile(file, folder / file.name)
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error.strerror}.") from None
-    click.echo(
-        f"Wrote {' and '.join(file.name for file in files)}. Next: runner train {folder / 'config.yaml'}"
-    )
+    click.echo(f"Wrote {' and '.join(file.name for file in files)}. Next: runner train {folder / 'config.yaml'}")
 
 
 @commands.command()
 @_config
 @_overrides
 @click.option("--fresh", is_flag=True, help="Start over. The earlier run is renamed, not deleted.")
-@click.option(
-    "--debug", is_flag=True, help="One process, short epochs, anomaly detection, norms; nothing is saved."
-)
+@click.option("--debug", is_flag=True, help="One process, short epochs, anomaly detection, norms; nothing is saved.")
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
 def train(config: str, overrides: tuple[str, ...], fresh: bool, debug: bool, quiet: bool) -> None:
     """Start a run, or continue it."""
@@ -123,9 +117,7 @@ def evaluate(run: str, as_json: bool) -> None:
 
     with contextlib.redirect_stdout(sys.stderr):
         values = stored.evaluate(run)
-    click.echo(
-        to_json(values) if as_json else table((), [(key, f"{value:.10g}") for key, value in values.items()])
-    )
+    click.echo(to_json(values) if as_json else table((), [(key, f"{value:.10g}") for key, value in values.items()]))
 
 
 @commands.command()

@@ -157,8 +157,14 @@ class Lab:
         with output.open("w") as file:
             process = subprocess.Popen(
                 [sys.executable, "-m", "runner", *map(str, arguments)],
-                cwd=self.folder, env=variables, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True, **options,
-            )  # fmt: skip
+                cwd=self.folder,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                **options,
+            )
         process.output = output.read_text
         return process
 

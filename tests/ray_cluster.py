@@ -78,9 +78,7 @@ def serve(answers):
                 autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION,
                 int((time.time() + int(words[1])) * 1000),
             )
-            answer = ray._raylet.GcsClient(cluster.address).drain_node(words[0], reason, "a test", deadline)[
-                0
-            ]
+            answer = ray._raylet.GcsClient(cluster.address).drain_node(words[0], reason, "a test", deadline)[0]
         elif verb == "free":
             answer = ray.available_resources().get("CPU", 0)
         print(answer, file=answers, flush=True)

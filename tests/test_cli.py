@@ -80,10 +80,7 @@ def test_show_ls_and_metrics_describe_a_run(lab, trainer):
         shown["best"]["value"] == min(column(stored, "val/loss").values())
         and Path(shown["best"]["checkpoint"]).is_dir()
     )
-    rows = [
-        json.loads(line, parse_constant=pytest.fail)
-        for line in run("metrics", "runs/run", "--json").splitlines()
-    ]
+    rows = [json.loads(line, parse_constant=pytest.fail) for line in run("metrics", "runs/run", "--json").splitlines()]
     assert [row["step"] for row in rows] == list(range(1, 13)) and rows[2]["loss"] is None
     assert re.search(r"run +finished +12 +100% +val/loss", run("ls"))
     assert re.search(r"state +finished", run("show", "runs/run")) and "val/loss" in run("metrics", "runs/run")
@@ -154,11 +151,11 @@ def test_check_resume_names_the_first_step_and_tensor_that_forgotten_state_chang
 def test_a_terminal_gets_a_bar_and_breakpoint_opens_in_the_users_frame(lab):
     lab.write(
         "train.py",
-        "import time, torch\ndef main(run, cfg):\n    for _ in run.batches((torch.ones(40),)):\n        time.sleep(0.05)\n        if run.step == 30:\n            secret = 6 * 7\n            breakpoint()\n            pass\n",
+        "import time, torch\ndef main(run, cfg):\n    for _ in run.batches((torch.ones(40),)):\n"
+        "        time.sleep(0.05)\n        if run.step == 30:\n            secret = 6 * 7\n            breakpoint()\n"
+        "            pass\n",
     )
-    lab.write(
-        "c.yaml", "main: train.py:main\nname: run\ntrain: {length: 1ep, batch_size: 1}\nguards: {hang: 1s}"
-    )
+    lab.write("c.yaml", "main: train.py:main\nname: run\ntrain: {length: 1ep, batch_size: 1}\nguards: {hang: 1s}")
     ours, theirs = pty.openpty()
     variables = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     with subprocess.Popen(

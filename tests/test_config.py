@@ -13,9 +13,7 @@ import runner
 from runner.core import scalars, yaml_file
 from runner.core.periods import Period
 
-BASE = (
-    "main: train.py:main\ntrain:\n  length: 2ep\nparams:\n  lr: 0.1\n  layers: [8, 8]\n  opt: {beta: 0.9}\n"
-)
+BASE = "main: train.py:main\ntrain:\n  length: 2ep\nparams:\n  lr: 0.1\n  layers: [8, 8]\n  opt: {beta: 0.9}\n"
 
 
 @pytest.fixture
@@ -64,7 +62,8 @@ def test_python_takes_overrides_as_a_mapping(lab, load):
 WORDS = {
     "1e-3": 0.001, "1E5": 1e5, "-.5": -0.5, ".5e3": 500.0, "1_000": 1000, "0x10": 16, "0": 0, "+3": 3, "0.10": 0.1,
     "inf": math.inf, "-.inf": -math.inf, "TRUE": True, "false": False, "null": None, "no": "no", "on": "on",
-    "1:30": "1:30", "12e3456": "12e3456", "1e-999": "1e-999", "2024-01-05": "2024-01-05", "1.2.3": "1.2.3", "'010'": "010",
+    "1:30": "1:30", "12e3456": "12e3456", "1e-999": "1e-999", "2024-01-05": "2024-01-05", "1.2.3": "1.2.3",
+    "'010'": "010",
 }  # fmt: skip
 
 
@@ -87,19 +86,13 @@ def test_a_name_stays_as_typed(load, name):
 def test_words_that_may_have_been_meant_otherwise_are_warned_of(load, capsys):
     config = load(f"{BASE}  flip: off\n  rate: 0,5\n  sure: 'no'\nvalidate: {{at_start: yes}}\nseed: 010")
     warnings = capsys.readouterr().err
-    assert (
-        "config.yaml:8: 'params.flip' is off" in warnings
-        and "'params.rate'" in warnings
-        and "sure" not in warnings
-    )
+    assert "config.yaml:8: 'params.flip' is off" in warnings and "'params.rate'" in warnings and "sure" not in warnings
     assert (config.validate.at_start, config.seed) == (True, 10)
 
 
 def test_scientific_notation_is_a_float_everywhere_and_in_the_saved_config(lab):
     """Scenario 43."""
-    lab.write(
-        "c.yaml", f"extends: {lab.config('raw').file}\ntrain: {{clip: 1e-3}}\nparams: {{bounds: [1e-3, 1e5]}}"
-    )
+    lab.write("c.yaml", f"extends: {lab.config('raw').file}\ntrain: {{clip: 1e-3}}\nparams: {{bounds: [1e-3, 1e5]}}")
     run = runner.train("c.yaml", ["params.lr=1e-3", "train.length=1e0steps", "train.batch_size=1e1"])
     saved = yaml.safe_load((run.dir / "config.yaml").read_text())
     assert saved["train"]["clip"] == saved["params"]["lr"] == saved["params"]["bounds"][0] == 0.001
@@ -135,12 +128,24 @@ def test_anchors_and_merge_keys_work(load):
 
 BOMB = "".join(f"  a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '1'] * 9)}]\n" for n in range(9))
 BAD = {
-    "key": (BASE.replace("  length", "  batchsize: 4\n  length"), [], "config.yaml:3: unknown key 'train.batchsize'. Did you mean 'train.batch_size'?"),
+    "key": (
+        BASE.replace("  length", "  batchsize: 4\n  length"),
+        [],
+        "config.yaml:3: unknown key 'train.batchsize'. Did you mean 'train.batch_size'?",
+    ),
     "top key": (f"{BASE}worker: {{count: 2}}", [], "config.yaml:8: unknown key 'worker'. Did you mean 'workers'?"),
     "misplaced key": (f"{BASE}precision: bf16", [], "Did you mean 'train.precision'?"),
     "dotted key": (f"{BASE}train.clip: 1", [], "keys nest"),
-    "override key": (BASE, ["train.batchsize=4"], "override 'train.batchsize=4': unknown key 'train.batchsize'. Did you mean 'train.batch_size'?"),
-    "params key": (BASE, ["params.lrr=1"], "unknown key 'params.lrr'. Did you mean 'params.lr'? To add it, write +params.lrr="),
+    "override key": (
+        BASE,
+        ["train.batchsize=4"],
+        "override 'train.batchsize=4': unknown key 'train.batchsize'. Did you mean 'train.batch_size'?",
+    ),
+    "params key": (
+        BASE,
+        ["params.lrr=1"],
+        "unknown key 'params.lrr'. Did you mean 'params.lr'? To add it, write +params.lrr=",
+    ),
     "inner params key": (BASE, ["params.opt={betta: 1}"], "Did you mean 'params.opt.beta'?"),
     "bare params key": (BASE, ["lr=1"], "Did you mean 'params.lr'?"),
     "no value": (BASE, ["params.lr"], "expected key=value"),
@@ -167,26 +172,50 @@ BAD = {
     "size": (BASE + "#" * 2**20, [], "at most 1 MiB"),
     "aliases": (BASE + BOMB, [], "at most 20,000 values"),
     "alias loop": (f"{BASE}  x: &x [*x]", [], "an alias holds itself"),
-    "missing base": (f"{BASE}extends: [confg.yaml]", [], "config.yaml:8: extends 'confg.yaml', but confg.yaml is not a file. Did you mean 'config.yaml'?"),
-    "cycle": (f"{BASE}extends: [./config.yaml]", [], "config.yaml:8: 'extends' forms a cycle: config.yaml -> config.yaml"),
+    "missing base": (
+        f"{BASE}extends: [confg.yaml]",
+        [],
+        "config.yaml:8: extends 'confg.yaml', but confg.yaml is not a file. Did you mean 'config.yaml'?",
+    ),
+    "cycle": (
+        f"{BASE}extends: [./config.yaml]",
+        [],
+        "config.yaml:8: 'extends' forms a cycle: config.yaml -> config.yaml",
+    ),
     "main file": (BASE.replace("train.py", "trian.py"), [], "Did you mean 'train.py'?"),
-    "main function": (BASE.replace(":main", ":mian"), [], "config.yaml:1: train.py defines no 'mian'. Did you mean 'main'?"),
+    "main function": (
+        BASE.replace(":main", ":mian"),
+        [],
+        "config.yaml:1: train.py defines no 'mian'. Did you mean 'main'?",
+    ),
     "main module": (BASE, ["main=nowhere.fit:main"], "the module 'nowhere.fit'"),
     "main form": (BASE, ["main=train.py"], "expected file.py:function"),
-    "target": (f"{BASE}  net: {{_target_: trian.Net}}", [], "config.yaml:8: '_target_' is 'trian.Net', but there is no module 'trian'"),
+    "target": (
+        f"{BASE}  net: {{_target_: trian.Net}}",
+        [],
+        "config.yaml:8: '_target_' is 'trian.Net', but there is no module 'trian'",
+    ),
     "interpolation": (f"{BASE}  x: ${{params.lrr}}", [], "Did you mean 'params.lr'?"),
     "interpolation loop": (f"{BASE}  x: ${{params.y}}\n  y: ${{params.x}}", [], "config.yaml:8: 'params.x'"),
     "interpolation syntax": (f"{BASE}  x: ${{params.lr", [], "config.yaml:8: 'params.x'"),
     "variable": (f"{BASE}  x: ${{oc.env:NO_SUCH_THING}}", [], "NO_SUCH_THING is not set"),
     "mandatory": (f"{BASE}  x: ???", [], "config.yaml:8: 'params.x' has no value"),
-    "stage key": (f"{BASE}stages:\n- {{at: 1ep, params: {{lrr: 1}}}}", [], "config.yaml:9: a stage sets 'lrr', which params lacks. Did you mean 'lr'?"),
+    "stage key": (
+        f"{BASE}stages:\n- {{at: 1ep, params: {{lrr: 1}}}}",
+        [],
+        "config.yaml:9: a stage sets 'lrr', which params lacks. Did you mean 'lr'?",
+    ),
     "stage order": (BASE, ["stages=[{at: 2ep, params: {}}, {at: 1ep, params: {}}]"], "in order"),
     "per_machine": (BASE, ["per_machine=[params.lrr]"], "Did you mean 'params.lr'?"),
     "small batch": (BASE, ["train.batch_size=2", "workers.count=3"], "too small"),
     "patience": (BASE, ["guards.patience=2"], "needs 'validate.metric'"),
     "name": (BASE, ["name=../up"], "expected a folder name"),
-    "trainer argument": (BASE, ["main=runner.lightning:main", "+params.model._target_=train.main", "+params.trainer.devices=2"], "Use workers.count"),
-}  # fmt: skip
+    "trainer argument": (
+        BASE,
+        ["main=runner.lightning:main", "+params.model._target_=train.main", "+params.trainer.devices=2"],
+        "Use workers.count",
+    ),
+}
 
 
 @pytest.mark.parametrize(("text", "overrides", "message"), BAD.values(), ids=BAD)
@@ -215,7 +244,8 @@ def test_interpolation_reads_keys_defaults_and_the_environment(load, monkeypatch
 
 def test_derived_values_follow_a_stage(load):
     config = load(
-        f"{BASE}  twin: ${{params.lr}}\nstages: [{{at: 1ep, params: {{lr: 5}}}}, {{at: 2ep, params: {{opt: {{beta: 0}}}}}}]"
+        f"{BASE}  twin: ${{params.lr}}\nstages: [{{at: 1ep, params: {{lr: 5}}}}, "
+        f"{{at: 2ep, params: {{opt: {{beta: 0}}}}}}]"
     )
     assert [(each["twin"], each["opt"]["beta"]) for each in config.staged] == [(0.1, 0.9), (5, 0.9), (5, 0)]
 
@@ -234,10 +264,7 @@ def test_derived_values_follow_a_stage(load):
                 "storage=x",
             ]
         ),
-        *(
-            (each, False)
-            for each in ["seed=1", "params.lr=0.2", "train.clip=1", "init.from=x", "train.batch_size=8"]
-        ),
+        *((each, False) for each in ["seed=1", "params.lr=0.2", "train.clip=1", "init.from=x", "train.batch_size=8"]),
     ],
 )
 def test_the_default_name_follows_only_what_affects_results(load, override, same):
@@ -310,6 +337,4 @@ def test_dumped_yaml_reads_back_unchanged(value):
 @given(st.text("019eExo._+-"))
 def test_any_word_can_be_read(word):
     value = scalars.read(word)
-    assert (
-        value == word or value is None or value == (int(word, 0) if isinstance(value, int) else float(word))
-    )
+    assert value == word or value is None or value == (int(word, 0) if isinstance(value, int) else float(word))

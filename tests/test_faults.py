@@ -116,8 +116,7 @@ def test_a_blocked_loader_process_is_blamed_on_its_ranks_loading_phase(lab, rank
     run = lab.train(loads_slowly, f"{HANG} train.shuffle=false", ranks=ranks, params={"set_up": 0})
     (failure,) = failures(run)
     assert (
-        failure["message"].startswith(f"Rank {ranks - 1} made no progress")
-        and "'loading data'" in failure["message"]
+        failure["message"].startswith(f"Rank {ranks - 1} made no progress") and "'loading data'" in failure["message"]
     )
     assert run.state == "finished"
 
@@ -219,9 +218,7 @@ def test_a_second_ctrl_c_leaves_at_once(lab, action):
 
 def test_a_live_run_shows_its_phase_and_stacks_and_refuses_a_second_driver(lab):
     driver = paused(lab, "raw")
-    wait_for(
-        lambda: [each for each in lab.run.summary()["ranks"] if each["phase"] == "step" and each["age"] > 1]
-    )
+    wait_for(lambda: [each for each in lab.run.summary()["ranks"] if each["phase"] == "step" and each["age"] > 1])
     shown = json.loads(lab.command("show", "runs/run", "--stacks", "--json"))
     assert (shown["state"], shown["ranks"][0]["step"], shown["ranks"][0]["pid"]) == ("running", 5, driver.pid)
     assert "in _pause" in shown["stacks"]["0"]

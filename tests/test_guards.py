@@ -104,9 +104,7 @@ def test_errors_in_the_loss_are_charged_to_an_epochs_budget(lab, trainer):
         runner.RunFailed,
         match=r"3 batches failed in epoch 2.*allows 2.*step 11 on rank 0: ValueError: a planted bug",
     ):
-        lab.train(
-            trainer, f"{EVERY_STEP} guards.bad_batches=2 guards.nonfinite=0 params.noisy=false", ranks=2
-        )
+        lab.train(trainer, f"{EVERY_STEP} guards.bad_batches=2 guards.nonfinite=0 params.noisy=false", ranks=2)
     assert unchanged_steps(lab.run) == [2, 3, 5, 9, 10]
 
 
@@ -134,17 +132,13 @@ def test_a_batch_that_cannot_be_loaded_is_skipped_and_schedulers_advance(lab, ra
     run = lab.train(reads_a_corrupt_file, options, ranks=ranks, params={"loaders": loaders})
     assert unchanged_steps(run) == list(column(run, "skipped")) == [2, 5]
     assert lab.notes("scheduler steps") == [6] * ranks
-    assert (
-        "Skipped step 2: its batch failed on rank 0: OSError: image 15 is truncated" in capfd.readouterr().out
-    )
+    assert "Skipped step 2: its batch failed on rank 0: OSError: image 15 is truncated" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_auto_micro_batches_halve_until_they_fit_and_are_remembered(lab, trainer, ranks):
     """The out-of-memory error is simulated."""
-    options = (
-        "params.noisy=false params.optimizer=SGD params.memory=4 train.micro_batch=auto workers.restarts=0"
-    )
+    options = "params.noisy=false params.optimizer=SGD params.memory=4 train.micro_batch=auto workers.restarts=0"
     lab.train(trainer, f"{options} train.length=1ep", ranks=ranks)
     run = lab.train(trainer, options, ranks=ranks)
     assert [each["kind"] for each in run.summary()["failures"]] == ["memory"] * (3 - ranks)
@@ -155,8 +149,6 @@ def test_auto_micro_batches_halve_until_they_fit_and_are_remembered(lab, trainer
 
 
 def test_running_out_of_memory_without_auto_is_explained_and_not_retried(lab, trainer):
-    with pytest.raises(
-        runner.RunFailed, match=r"Out of memory on rank 0 at step 1\. Set train\.micro_batch=auto"
-    ):
+    with pytest.raises(runner.RunFailed, match=r"Out of memory on rank 0 at step 1\. Set train\.micro_batch=auto"):
         lab.train(trainer, "params.memory=4")
     assert lab.run.summary()["attempts"] == 1

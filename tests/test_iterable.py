@@ -16,9 +16,7 @@ class Stateless(IterableDataset):
 
     def __iter__(self):
         worker = get_worker_info()
-        for index in range(len(self.points))[
-            slice(worker.id, None, worker.num_workers) if worker else slice(None)
-        ]:
+        for index in range(len(self.points))[slice(worker.id, None, worker.num_workers) if worker else slice(None)]:
             kit.note("read", index)
             yield self.points[index]
 
@@ -118,9 +116,7 @@ def test_resuming_from_every_step_is_exact(lab, main, kind, loaders, overrides, 
         lab.plan("kill", step=step)
     assert_same_run(lab.train(main, overrides, ranks=2, params=params(kind, loaders=loaders)), twin)
     output = capfd.readouterr()
-    assert (
-        ("Replaying the data" in output.out) == ("has no state_dict" in output.err) == (kind == "Stateless")
-    )
+    assert ("Replaying the data" in output.out) == ("has no state_dict" in output.err) == (kind == "Stateless")
 
 
 def test_a_stateful_set_is_not_read_again(lab):

@@ -36,9 +36,7 @@ class Plain(pl.LightningModule):
 
     def configure_optimizers(self):
         opt = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
-        cycle = torch.optim.lr_scheduler.OneCycleLR(
-            opt, 0.1, total_steps=self.trainer.estimated_stepping_batches
-        )
+        cycle = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=self.trainer.estimated_stepping_batches)
         return {"optimizer": opt, "lr_scheduler": {"scheduler": cycle, "interval": "step"}}
 
 
@@ -211,9 +209,7 @@ def test_stock_callbacks_work_and_carry_their_state_over(lab, ranks):
     assert column(run, "lr-SGD/pg1")[15] == pytest.approx(0.01)
     assert [file.name for file in run.dir.glob("lightning/checkpoints/*")] == ["epoch=1-step=6.ckpt"]
     assert (column(run, "index/dataloader_idx_0"), column(run, "index/dataloader_idx_1")) == ({6: 2}, {6: 4})
-    assert column(run, "bias/dataloader_idx_0")[6] == pytest.approx(
-        weights(run, 0)["net.0.bias"].sum().item()
-    )
+    assert column(run, "bias/dataloader_idx_0")[6] == pytest.approx(weights(run, 0)["net.0.bias"].sum().item())
     assert stored.evaluate("runs/run")["index/dataloader_idx_1"] == 4
 
 
@@ -277,9 +273,7 @@ def test_a_modules_own_reductions_count_each_sample_once(lab, capfd):
 def other_package(run, cfg):
     import lightning.pytorch
 
-    hooks = {
-        name: vars(Plain)[name] for name in ("train_dataloader", "training_step", "configure_optimizers")
-    }
+    hooks = {name: vars(Plain)[name] for name in ("train_dataloader", "training_step", "configure_optimizers")}
     module = type("Other", (lightning.pytorch.LightningModule,), hooks)()
     module.net = kit.network()
     run.fit(module)

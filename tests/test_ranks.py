@@ -112,9 +112,7 @@ def whole_set(run, cfg):
 def test_whole_set_metrics_and_pairs_count_each_sample_once(lab, size):
     run = lab.train(whole_set, ranks=3, params={"size": size})
     points, row = kit.Points(size), run.metrics()[-1]
-    assert row["val/auroc"] == pytest.approx(
-        BinaryAUROC()(points.features[:, 0].sigmoid(), points.labels).item()
-    )
+    assert row["val/auroc"] == pytest.approx(BinaryAUROC()(points.features[:, 0].sigmoid(), points.labels).item())
     assert sum(row[f"val/group/matrix/{cell}"] for cell in range(4)) == size
     assert row["val/even"] == (size - 1) / 2
     # One BatchNorm statistic for each of the two validations, whichever rank looked.
@@ -143,9 +141,7 @@ def gan(run, cfg):
     for batch in run.batches(kit.Points(44)):
         if run.step == 3:
             critic[0].requires_grad_(True)
-        run.update(
-            judge, lambda batch: F.softplus(critic(generator(batch[0])) - 2 * critic(batch[0])).mean(), batch
-        )
+        run.update(judge, lambda batch: F.softplus(critic(generator(batch[0])) - 2 * critic(batch[0])).mean(), batch)
         run.update(make, lambda batch: F.softplus(-critic(generator(batch[0]))).mean(), batch)
 
 
@@ -162,9 +158,7 @@ def sparse_and_unused(run, cfg):
     for batch in run.batches(kit.Points(44)):
         run.update(
             opt,
-            lambda batch: F.cross_entropy(
-                net["odd" if run.step % 2 else "head"](net["table"](batch[2])), batch[1]
-            ),
+            lambda batch: F.cross_entropy(net["odd" if run.step % 2 else "head"](net["table"](batch[2])), batch[1]),
             batch,
         )
 
@@ -216,7 +210,5 @@ def validates_on_rank_0_only(run, cfg):
 
 def test_ranks_that_make_different_calls_are_named_at_once(lab):
     """Scenario 29."""
-    with pytest.raises(
-        runner.ConfigError, match="rank 0 is about to score val; rank 1 is about to score nothing"
-    ):
+    with pytest.raises(runner.ConfigError, match="rank 0 is about to score val; rank 1 is about to score nothing"):
         lab.train(validates_on_rank_0_only, ranks=2)

@@ -49,18 +49,14 @@ def test_the_two_demos_run_side_by_side_in_silence_and_on_loopback(lab):
     listening = set()
     for process in lab.processes():
         try:
-            listening |= {
-                each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN
-            }
+            listening |= {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
         except psutil.NoSuchProcess:
             continue
     assert "libtorch" not in "".join(each.path for each in psutil.Process(demos[1].pid).memory_maps())
     for demo, name in zip(demos, ("digits", "digits-lightning"), strict=True):
         assert demo.wait(300) == 0, demo.output()
         assert runner.RunDir.open(f"runs/{name}").best["value"] >= 0.97
-        ours = (
-            r"Run '|Training on 2 workers|The global batch|step \d+ |\d+% |Waiting \d+ s|Finished at step 440"
-        )
+        ours = r"Run '|Training on 2 workers|The global batch|step \d+ |\d+% |Waiting \d+ s|Finished at step 440"
         assert [line for line in demo.output().splitlines() if not re.match(ours, line)] == []
     assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
     assert list(home.iterdir()) == []
@@ -89,7 +85,8 @@ def test_python_trains_twice_with_relative_paths_and_calls_no_outside_address(la
     lab.write("code/train.py", MAIN)
     lab.write(
         "code/config.yaml",
-        "main: train.py:main\nparams: {data: ./data/train.csv}\ntrain: {length: 1ep, batch_size: 4}\nworkers: {count: 2, gpus: 0}",
+        "main: train.py:main\nparams: {data: ./data/train.csv}\ntrain: {length: 1ep, batch_size: 4}\nworkers: {count: "
+        "2, gpus: 0}",
     )
     trace = [
         "strace",
@@ -104,13 +101,9 @@ def test_python_trains_twice_with_relative_paths_and_calls_no_outside_address(la
     ]
     done = subprocess.run([*trace, sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     lines = done.stdout.splitlines()
-    assert {"1 False False", "2 False False", "the data on 0", "[rank 1] the data on 1"} <= set(lines), (
-        done.stderr
-    )
+    assert {"1 False False", "2 False False", "the data on 0", "[rank 1] the data on 1"} <= set(lines), done.stderr
     addresses = set(
-        re.findall(
-            r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', (lab.folder / "trace").read_text()
-        )
+        re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', (lab.folder / "trace").read_text())
     )
     assert addresses and addresses <= {"127.0.0.1", "::1"}
 

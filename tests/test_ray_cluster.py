@@ -47,9 +47,7 @@ def test_a_bug_is_shown_once_and_ctrl_c_saves_and_a_frozen_rank_is_replaced(lab,
     assert "Rank 1 was frozen" in driver.output()
     assert lab.run.checkpoints[-1].step == lab.notes("batch", 0)[-1][0] < 60
     wait_for(lambda: cluster.free_cpus() == 2, 30)
-    assert_same_run(
-        lab.train("raw", " ".join(options), ranks=2), lab.twin().train("raw", " ".join(options), ranks=2)
-    )
+    assert_same_run(lab.train("raw", " ".join(options), ranks=2), lab.twin().train("raw", " ".join(options), ranks=2))
 
 
 def test_a_drain_notice_saves_at_once_and_costs_no_restart(lab, cluster):
@@ -87,9 +85,7 @@ def test_an_elastic_run_grows_and_shrinks_and_keeps_its_batches(lab, cluster):
     assert driver.wait(60) == 143
     assert grown_at > 0 and driver.output().count(f"Resuming from step {grown_at} ") == 2
     twin = lab.twin()
-    twin.train(
-        "raw", f"train.length={max(step for step, _, _ in lab.notes('batch'))}steps checkpoint.every=never"
-    )
+    twin.train("raw", f"train.length={max(step for step, _, _ in lab.notes('batch'))}steps checkpoint.every=never")
     expected = twin.global_batches()
     for rank in (0, 1):
         for step, indices, _ in lab.notes("batch", rank):
@@ -99,11 +95,7 @@ def test_an_elastic_run_grows_and_shrinks_and_keeps_its_batches(lab, cluster):
 def test_a_wait_for_resources_is_explained_and_can_be_stopped(lab, cluster):
     cluster.add(1)
     driver = lab.start("train", LAB / "raw.yaml", "workers.count=2", env=cluster.env)
-    wait_for(
-        lambda: (
-            "for Ray to start 2 workers with 1 CPU each. The cluster has 1 of 1 CPU free." in driver.output()
-        )
-    )
+    wait_for(lambda: "for Ray to start 2 workers with 1 CPU each. The cluster has 1 of 1 CPU free." in driver.output())
     driver.terminate()
     assert driver.wait(30) == 143
     assert lab.run.state == "stopped"

@@ -29,7 +29,8 @@ def killed_at_every_step(lab, experiment, overrides="", *, steps, ranks=1, **set
     [
         ("params.loaders=2", 12),
         (
-            "train.length=10steps validate.every=3steps train.micro_batch=5 train.clip=0.1 params.size=52 train.drop_last=false",
+            "train.length=10steps validate.every=3steps train.micro_batch=5 train.clip=0.1 params.size=52 "
+            "train.drop_last=false",
             10,
         ),
         (
@@ -77,14 +78,10 @@ def test_each_rank_keeps_its_order_and_randomness_through_a_kill_after_every_epo
         lab.plan("kill", step=step, rank=1)
     lab.train(trainer, "checkpoint.every=1ep", ranks=2)
     for rank in (0, 1):
-        assert list({note[0]: note for note in lab.notes("batch", rank)}.values()) == twin.notes(
-            "batch", rank
-        )
+        assert list({note[0]: note for note in lab.notes("batch", rank)}.values()) == twin.notes("batch", rank)
     assert len({draw for _, _, draw in twin.notes("batch")}) == 24
     batches = twin.global_batches()
-    orders = [
-        tuple(index for step in range(first, first + 4) for index in batches[step]) for first in (1, 5, 9)
-    ]
+    orders = [tuple(index for step in range(first, first + 4) for index in batches[step]) for first in (1, 5, 9)]
     assert len(set(orders)) == 3
     assert all(sorted(order) == list(range(48)) for order in orders)
 
@@ -175,9 +172,7 @@ def awkward(run, cfg):
     run.on_change(lambda: opt.param_groups[0].update(lr=cfg.lr))
     run.every("2steps", lambda: net[-1].bias.data.add_(torch.rand(())))
     run.log(set_up=1)
-    loader = DataLoader(
-        data, batch_size=12, sampler=WeightedRandomSampler(torch.arange(1.0, 37), 36), num_workers=1
-    )
+    loader = DataLoader(data, batch_size=12, sampler=WeightedRandomSampler(torch.arange(1.0, 37), 36), num_workers=1)
     for epoch in run.epochs():
         if epoch == 1:
             net[0].requires_grad_(True)
@@ -186,9 +181,7 @@ def awkward(run, cfg):
         run.log(top=factor)
         for batch in run.batches(loader):
             draws = torch.rand((), generator=generators["a"]) + sum(generators[key].random() for key in "bcd")
-            run.update(
-                opt, lambda batch: kit.loss(net, batch, run.step + 1) * factor * draws * cfg.weight, batch
-            )  # noqa: B023
+            run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1) * factor * draws * cfg.weight, batch)
             average.update_parameters(net)
             warm_up.step()
         net[-1].weight.data.add_(0.01 * torch.randn(2, 16))
@@ -249,9 +242,7 @@ def test_a_moved_run_continues_and_names_no_path_of_its_own(lab, trainer):
     with pytest.raises(runner.RunFailed):
         lab.train(trainer, f"storage={lab.folder}/runs")
     assert [
-        file
-        for file in lab.run.dir.rglob("*")
-        if file.is_file() and f"{lab.folder}/runs".encode() in file.read_bytes()
+        file for file in lab.run.dir.rglob("*") if file.is_file() and f"{lab.folder}/runs".encode() in file.read_bytes()
     ] == []
     shutil.move(lab.folder / "runs", lab.folder / "elsewhere")
     assert_same_run(lab.train(trainer, "storage=elsewhere"), lab.twin().train(trainer))

@@ -55,15 +55,13 @@ def test_update_does_what_a_hand_written_step_does(train):
         by_hand = torch.optim.SGD([*mirror.parameters(), mirror_scale], lr=0.1)
         for features, labels, _ in run.batches(kit.Points(24)):
             net[0].weight.grad = torch.ones(16, 4)  # stale
-            loss = run.update([opt, second], lambda x: F.cross_entropy(net(x) * scale, labels), features)  # noqa: B023
+            loss = run.update([opt, second], lambda x: F.cross_entropy(net(x) * scale, labels), features)
             by_hand.zero_grad()
             (expected := F.cross_entropy(mirror(features) * mirror_scale, labels)).backward()
             torch.nn.utils.clip_grad_norm_([*mirror.parameters(), mirror_scale], 0.01)
             by_hand.step()
             assert torch.equal(loss, expected)
-        torch.testing.assert_close(
-            [*net.parameters(), scale], [*mirror.parameters(), mirror_scale], rtol=0, atol=0
-        )
+        torch.testing.assert_close([*net.parameters(), scale], [*mirror.parameters(), mirror_scale], rtol=0, atol=0)
 
     assert min(column(train(body, "train.clip=0.01"), "grad_norm").values()) > 0.01
 
@@ -211,9 +209,7 @@ def test_losses_are_averaged_over_the_log_period_and_other_values_keep_their_ste
     def body(run, cfg, net, opt):
         for epoch in run.epochs():
             for batch in run.batches(kit.Points(24)):
-                run.update(
-                    opt, lambda batch: {"loss": net(batch[0]).mean() * 0 + run.step, "extra": 2}, batch
-                )
+                run.update(opt, lambda batch: {"loss": net(batch[0]).mean() * 0 + run.step, "extra": 2}, batch)
                 run.log(now=run.step + 1, **({"once": np.float32(0.5)} if run.step == 0 else {}))
             run.log(epoch=epoch)
 
@@ -343,7 +339,10 @@ class Opaque:
 
 
 MISUSES = {
-    "two streams at once": (lambda run, *_: list(zip(run.batches(kit.Points(24)), run.batches(kit.Points(24)), strict=True)), "this is a second"),
+    "two streams at once": (
+        lambda run, *_: list(zip(run.batches(kit.Points(24)), run.batches(kit.Points(24)), strict=True)),
+        "this is a second",
+    ),
     "a loop around batches": (lambda run, *_: [list(run.batches(kit.Points(24))) for _ in range(2)], "run.epochs"),
     "no batches": (lambda run, *_: None, "returned without training"),
     "an empty epoch": (lambda run, *_: list(run.epochs()), "asked for no batches"),
@@ -353,12 +352,21 @@ MISUSES = {
     "keeping a number": (lambda run, *_: run.keep(count=3), "cannot keep 'count'"),
     "unsafe state": (lambda run, *_: [run.keep(thing=Opaque()), *run.epochs()], "Cannot save 'thing.inner.0'"),
     "update outside a step": (lambda run, cfg, net, opt: run.update(opt, len, []), "belongs in the body"),
-    "a loss per sample": (lambda run, cfg, net, opt: [run.update(opt, lambda b: net(b[0]), b) for b in run.batches(kit.Points(24))], r"shape \(12, 2\)"),
+    "a loss per sample": (
+        lambda run, cfg, net, opt: [run.update(opt, lambda b: net(b[0]), b) for b in run.batches(kit.Points(24))],
+        r"shape \(12, 2\)",
+    ),
     "logging text": (lambda run, *_: run.log(note="hello"), r"Cannot log 'note'.*\n\(at test_run.py:"),
     "a timed hook": (lambda run, *_: run.every("10s", print), "machine's speed"),
-    "scores that are no dict": (lambda run, *_: [run.validate("val", kit.Points(4), lambda b: 1.0), *run.batches(kit.Points(24))], "must return a dict"),
-    "no validation samples": (lambda run, *_: [run.validate("val", [], dict), *run.batches(kit.Points(24))], "is empty"),
-}  # fmt: skip
+    "scores that are no dict": (
+        lambda run, *_: [run.validate("val", kit.Points(4), lambda b: 1.0), *run.batches(kit.Points(24))],
+        "must return a dict",
+    ),
+    "no validation samples": (
+        lambda run, *_: [run.validate("val", [], dict), *run.batches(kit.Points(24))],
+        "is empty",
+    ),
+}
 
 
 @pytest.mark.parametrize(("function", "message"), MISUSES.values(), ids=MISUSES)
@@ -399,7 +407,10 @@ def test_with_a_fused_optimizer_nothing_is_read_back_between_log_periods(lab, tr
     watcher, tolist = ReadBacks(lab), torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda self: watcher.note() or tolist(self))
     lab.plan("nan", step=3)
-    options = f"params.fused={fused} params.size=120 train.length=1ep log.every=5steps checkpoint.every=1h train.micro_batch=12"
+    options = (
+        f"params.fused={fused} params.size=120 train.length=1ep log.every=5steps checkpoint.every=1h "
+        "train.micro_batch=12"
+    )
     with watcher:
         run = lab.train(trainer, options)
     assert watcher.steps - {0} == ({5, 10} if fused else set(range(1, 11)))

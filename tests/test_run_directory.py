@@ -82,7 +82,7 @@ def test_checkpoints_follow_the_clock_on_all_ranks(lab):
     run = lab.train(
         "raw", "checkpoint.every=0.25s checkpoint.keep_last=99 validate.every=never params.delay=0.1", ranks=2
     )
-    assert 3 <= len(run.checkpoints) and run.checkpoints[-1].step == 12
+    assert len(run.checkpoints) >= 3 and run.checkpoints[-1].step == 12
 
 
 def files(folder):
@@ -129,8 +129,14 @@ def test_a_folder_that_is_not_a_run_is_left_alone(lab):
     assert list(files(lab.folder / "runs").values()) == [b"precious"]
 
 
-SCRIPT = "import torch, helper\ndef main(run, cfg):\n    for _ in run.batches((torch.ones(4),)):\n        print('stamp', cfg.stamp)\n"
-CONFIG = "main: train.py:main\nname: run\ntrain: {length: 1ep, batch_size: 4}\nper_machine: [params.data]\nparams:\n  stamp: ${now:%f}\n  data: ${oc.env:DATA}\n  mode: ${oc.env:MODE}\n"
+SCRIPT = (
+    "import torch, helper\ndef main(run, cfg):\n    for _ in run.batches((torch.ones(4),)):\n"
+    "        print('stamp', cfg.stamp)\n"
+)
+CONFIG = (
+    "main: train.py:main\nname: run\ntrain: {length: 1ep, batch_size: 4}\nper_machine: [params.data]\nparams:\n"
+    "  stamp: ${now:%f}\n  data: ${oc.env:DATA}\n  mode: ${oc.env:MODE}\n"
+)
 
 
 def test_a_resume_reports_changed_code_and_environment_and_keeps_its_time(lab, monkeypatch, capsys):
@@ -231,9 +237,7 @@ def test_a_warm_start_reads_a_file_of_one_modules_weights(lab, trainer):
         {("net." * (trainer == "lightning")) + key: value for key, value in net.state_dict().items()},
         "w.safetensors",
     )
-    run = lab.train(
-        trainer, "params.noisy=false init.from=w.safetensors init.match=exact checkpoint.at_start=true"
-    )
+    run = lab.train(trainer, "params.noisy=false init.from=w.safetensors init.match=exact checkpoint.at_start=true")
     assert torch.equal(weights(run, 0)["net.4.weight"], net[4].weight)
 
 

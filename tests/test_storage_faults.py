@@ -156,7 +156,7 @@ def test_a_dead_claim_from_another_machine_is_waited_out_visibly(lab, monkeypatc
 def test_a_live_claim_from_another_machine_is_refused(lab):
     foreign_claim(lab)
     (beat := threading.Timer(1.5, foreign_claim, [lab])).start()
-    with pytest.raises(runner.ConfigError, match="already running .*on elsewhere"):
+    with pytest.raises(runner.ConfigError, match=r"already running .*on elsewhere"):
         lab.train("raw")
     beat.join()
 

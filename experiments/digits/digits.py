@@ -14,9 +14,7 @@ def splits():
         torch.tensor(digits.target),
     )
     held_out = torch.arange(len(labels)) % 5 == 0
-    return TensorDataset(images[~held_out], labels[~held_out]), TensorDataset(
-        images[held_out], labels[held_out]
-    )
+    return TensorDataset(images[~held_out], labels[~held_out]), TensorDataset(images[held_out], labels[held_out])
 
 
 def network(width):

@@ -45,9 +45,7 @@ def connected(settings: Settings) -> Iterator[bool]:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     }
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            _environment({key: value for key, value in variables.items() if key not in os.environ})
-        )
+        stack.enter_context(_environment({key: value for key, value in variables.items() if key not in os.environ}))
         embedded = not names_cluster() and not is_connected()
         if embedded:
             stack.enter_context(_environment(_EMBEDDED))
@@ -102,11 +100,7 @@ def _shut_down(others: set[psutil.Process] | None) -> None:
     """`others` are the children that this process had before it started an embedded Ray."""
     import ray
 
-    ours = (
-        []
-        if others is None
-        else [each for each in psutil.Process().children(recursive=True) if each not in others]
-    )
+    ours = [] if others is None else [each for each in psutil.Process().children(recursive=True) if each not in others]
     ray.shutdown()
     for process in ours:  # workers outlive their raylet for a moment, or for ever if they are frozen
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -32,7 +32,8 @@ def starting_on_loopback() -> Iterator[None]:
 
 def scratch() -> str:
     """This node's session folder, which goes when the cluster does."""
-    return ray._private.worker._global_node.get_session_dir_path()
+    node: Any = ray._private.worker._global_node
+    return node.get_session_dir_path()
 
 
 def draining_nodes() -> set[str]:

@@ -13,6 +13,7 @@ from typing import Any
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
 from runner.cluster import private
 from runner.cluster.worker import work
@@ -46,9 +47,7 @@ def train(job: Job, restarts: Restarts, embedded: bool, stopping: Callable[[], b
     except ray.train.TrainingFailedError as error:
         cause = getattr(error, "controller_failure", error)
         raise (
-            cause
-            if isinstance(cause, AttemptFailed)
-            else AttemptFailed(Failure("lost", f"Ray Train failed: {cause}"))
+            cause if isinstance(cause, AttemptFailed) else AttemptFailed(Failure("lost", f"Ray Train failed: {cause}"))
         ) from None
     except ray.exceptions.RayError as error:
         raise AttemptFailed(Failure("lost", f"Ray Train's controller was lost: {error}")) from None
@@ -66,9 +65,7 @@ def _resources(workers: Workers, embedded: bool) -> dict[str, float]:
     gpus = workers.gpus
     if gpus == "auto":
         # On one machine, more workers than GPUs share them. A cluster may yet grow.
-        gpus = (
-            0 if not supply else math.floor(1e4 / math.ceil(workers.fewest / supply)) / 1e4 if embedded else 1
-        )
+        gpus = 0 if not supply else math.floor(1e4 / math.ceil(workers.fewest / supply)) / 1e4 if embedded else 1
     if embedded and gpus and workers.fewest > supply * math.floor(1 / gpus + 1e-9):
         raise ConfigError(
             f"{workers.fewest} workers with {gpus:g} GPU each do not fit on this machine's {supply:g}. "
@@ -78,24 +75,22 @@ def _resources(workers: Workers, embedded: bool) -> dict[str, float]:
 
 
 def _trainer(job: Job, resources: dict[str, float], restarts: Restarts, scratch: str) -> private.Trainer:
-    hooks = private.ControllerHooks(
-        partial(_is_abandoned, job.location, job.claim), partial(_save_now, job.location)
-    )
+    hooks = private.ControllerHooks(partial(_is_abandoned, job.location, job.claim), partial(_save_now, job.location))
     return private.Trainer(
         work,
         train_loop_config={"job": job, "scratch": scratch, "shares_gpu": 0 < resources.get("GPU", 0) <= 0.5},
         backend_config=_BackendConfig(),
-        scaling_config=ray.train.ScalingConfig(
+        scaling_config=ScalingConfig(
             num_workers=job.config.workers.count,
             use_gpu="GPU" in resources,
             resources_per_worker=resources,
             elastic_resize_monitor_interval_s=10,
         ),
-        run_config=ray.train.RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]
             name=f"runner-{job.claim}",
             storage_path=scratch,  # Ray insists on one. Nothing is ever reported to it.
-            failure_config=ray.train.FailureConfig(max_failures=-1),  # _Judge keeps the budget
-            callbacks=[_Judge(restarts), hooks],
+            failure_config=FailureConfig(max_failures=-1),  # _Judge keeps the budget
+            callbacks=[_Judge(restarts), hooks],  # type: ignore[list-item]
         ),
     )
 
@@ -128,9 +123,7 @@ def _failure(rank: int, error: Exception) -> Failure:
     if isinstance(error, AttemptFailed):
         return error.failure
     cause = str(getattr(error, "health_check_failure", None) or error)
-    memory = " Ray ended it because its machine was running out of memory." * (
-        "running low on memory" in cause
-    )
+    memory = " Ray ended it because its machine was running out of memory." * ("running low on memory" in cause)
     if hasattr(error, "health_check_failure"):
         return Failure("lost", f"The process of rank {rank} died.{memory}", rank)
     return Failure("transient", f"Rank {rank} could not start: {type(error).__name__}: {cause}", rank)
@@ -190,10 +183,11 @@ class _Watch:
         self.reminded = now
         free, total = ray.available_resources(), ray.cluster_resources()
         need = " and ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
-        supply = " and ".join(
-            f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in self.resources
+        supply = " and ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in self.resources)
+        text = (
+            f"{waited:.0f} s for Ray to start {self.job.config.workers.fewest} workers with {need} each. "
+            f"The cluster has {supply} free."
         )
-        text = f"{waited:.0f} s for Ray to start {self.job.config.workers.fewest} workers with {need} each. The cluster has {supply} free."
         if limit and waited > max(limit.seconds, 3 * _REMINDER_SECONDS):
             raise AttemptFailed(Failure("lost", f"Gave up (guards.startup) after waiting {text}"))
         say(f"Waiting {text}")

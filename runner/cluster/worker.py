@@ -31,9 +31,7 @@ def work(task: dict[str, Any]) -> dict[str, Any]:
             greeting = number, f"{task['scratch']}/rendezvous-{number}"
         else:
             # Bound here, because torch's store would listen on every interface.
-            server = socket.create_server(
-                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            )
+            server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
             greeting = number, (host, server.getsockname()[1])
             listener = server.detach()
     number, rendezvous = broadcast_from_rank_zero(greeting)

@@ -20,9 +20,7 @@ def check(config: Config, run: RunDir) -> Config:
     """Refuse other settings under the same name. Returns the config with its time fixed at the run's start."""
     if not run.exists:
         if set(run.store.names()) - {"claims"}:
-            raise ConfigError(
-                f"{run.store.label} holds files that are not a run. Choose another name or storage."
-            )
+            raise ConfigError(f"{run.store.label} holds files that are not a run. Choose another name or storage.")
         return config
     if changes := identity.difference(run.record["identity"], config.identity, config.per_machine):
         if _never_trained(run):
@@ -61,9 +59,7 @@ def report_changes(config: Config, run: RunDir) -> None:
 def report_code_changes(config: Config, run: RunDir) -> None:
     records = (attempt.store.get_record("code.json") for attempt in reversed(Attempt.all(run.store)))
     files = next(filter(None, records), {}).get("files", {})
-    if edited := [
-        name for name, old in files.items() if user_code.checksum(config.file.parent / name) != old
-    ]:
+    if edited := [name for name, old in files.items() if user_code.checksum(config.file.parent / name) != old]:
         warn(f"The code has changed since this run last started: {', '.join(edited)}.")
 
 
@@ -72,9 +68,7 @@ def register(config: Config, run: RunDir) -> None:
     lengths = run.record["lengths"] if run.exists else []
     if not lengths or lengths[-1]["length"] != str(config.train.length):
         if lengths:
-            say(
-                f"train.length changes from {lengths[-1]['length']} to {config.train.length} at step {run.step}."
-            )
+            say(f"train.length changes from {lengths[-1]['length']} to {config.train.length} at step {run.step}.")
         lengths = [*lengths, {"step": run.step, "length": str(config.train.length)}]
     values = config.to_dict()
     del values["storage"]  # the run may be moved
@@ -89,9 +83,7 @@ def register(config: Config, run: RunDir) -> None:
         "source": {
             "config": os.path.relpath(config.file, config.launch),
             "launch": str(config.launch),
-            "launch_from_run": None
-            if is_uri(config.location)
-            else os.path.relpath(config.launch, config.location),
+            "launch_from_run": None if is_uri(config.location) else os.path.relpath(config.launch, config.location),
         },
     }
     run.store.put_record("run.json", run.record)
@@ -109,9 +101,7 @@ def recall(run: RunDir) -> Config:
     document, created = Document(values, {(): Origin(f"{run.store.label}/config.yaml")}), datetime.now()
     for launch in launches:
         file = Path(os.path.abspath(launch / source["config"]))
-        config = Config(
-            settings, staged, run.record["identity"], document, file, file.parent, launch, created
-        )
+        config = Config(settings, staged, run.record["identity"], document, file, file.parent, launch, created)
         if launch.is_dir() and not targets.check_main(config.main, config.home, config.folders):
             return config
     raise ConfigError(

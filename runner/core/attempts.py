@@ -76,9 +76,7 @@ class Attempt:
     def pulses(self) -> dict[int, dict[str, Any]]:
         """What each rank's watchdog last reported."""
         names = [name for name in self.store.names() if name.startswith("pulse-")]
-        return dict(
-            sorted((pulse["rank"], pulse) for pulse in filter(None, map(self.store.get_record, names)))
-        )
+        return dict(sorted((pulse["rank"], pulse) for pulse in filter(None, map(self.store.get_record, names))))
 
     def stacks(self, rank: int) -> str:
         return (self.store.get(f"stacks-{rank}.txt") or b"").decode(errors="replace")

@@ -57,9 +57,7 @@ class Config:
     def folders(self) -> list[Path]:
         """Where the user's modules are looked for, in order."""
         script = targets.script(self.settings.main, self.home)
-        return list(
-            dict.fromkeys([*([script.parent] if script else []), self.home, self.file.parent, self.launch])
-        )
+        return list(dict.fromkeys([*([script.parent] if script else []), self.home, self.file.parent, self.launch]))
 
     def at_time(self, now: datetime) -> "Config":
         """The same config with ${now:...} fixed at an earlier start."""
@@ -68,9 +66,7 @@ class Config:
 
     def replace(self, **settings: Any) -> "Config":
         """A copy with some settings changed. A section takes a dict of the keys to change."""
-        return dataclasses.replace(
-            self, settings=SCHEMA.validate_python(layers.merge(self.to_dict(), settings))
-        )
+        return dataclasses.replace(self, settings=SCHEMA.validate_python(layers.merge(self.to_dict(), settings)))
 
 
 def load(path: str | os.PathLike[str], overrides: layers.Overrides = ()) -> Config:
@@ -81,9 +77,7 @@ def load(path: str | os.PathLike[str], overrides: layers.Overrides = ()) -> Conf
         raise ConfigError(f"{file}: no such config file.{hint}")
     document, home = layers.stack(file, overrides)
     _settle_words(document)
-    config = _build(
-        document, Path(os.path.abspath(file)), Path(os.path.abspath(home)), Path.cwd(), datetime.now()
-    )
+    config = _build(document, Path(os.path.abspath(file)), Path(os.path.abspath(home)), Path.cwd(), datetime.now())
     config_checks.check(config)
     return config
 
@@ -107,11 +101,7 @@ def _settle_words(document: Document) -> None:
 
 def _build(document: Document, file: Path, home: Path, launch: Path, now: datetime) -> Config:
     raw = {"train": {}} | document.value
-    raw = {
-        name: value
-        for name, value in raw.items()
-        if value is not None or name not in Settings.__dataclass_fields__
-    }
+    raw = {name: value for name, value in raw.items() if value is not None or name not in Settings.__dataclass_fields__}
     resolved = resolve(_with_defaults(raw), document.place, now)
     for key in _TEXT_SETTINGS:
         if key in resolved.outside and isinstance(value := fetch(resolved.values, key), int | float):
@@ -124,25 +114,19 @@ def _build(document: Document, file: Path, home: Path, launch: Path, now: dateti
     values["main"] = targets.relative_main(settings.main, home, file.parent)
     essence = identity.of(values, resolved.outside)
     if settings.name is None:
-        settings = dataclasses.replace(
-            settings, name=f"{file.stem.replace('@', '-')}-{identity.digest(essence)}"
-        )
+        settings = dataclasses.replace(settings, name=f"{file.stem.replace('@', '-')}-{identity.digest(essence)}")
     staged = _stage_params(_with_defaults(raw), settings, document, now)
     return Config(settings, staged, essence, document, file, home, launch, now)
 
 
 def _with_defaults(raw: dict[str, Any]) -> dict[str, Any]:
     """So that ${seed} and ${workers.count} resolve even where no file sets them."""
-    defaults = SCHEMA.dump_python(
-        SCHEMA.validate_python({"main": "?", "train": {"length": "1ep"}}), by_alias=True
-    )
+    defaults = SCHEMA.dump_python(SCHEMA.validate_python({"main": "?", "train": {"length": "1ep"}}), by_alias=True)
     del defaults["main"], defaults["name"], defaults["train"]["length"]
     return layers.merge(defaults, raw) | {name: value for name, value in raw.items() if value == "???"}
 
 
-def _stage_params(
-    raw: dict[str, Any], settings: Settings, document: Document, now: datetime
-) -> list[dict[Any, Any]]:
+def _stage_params(raw: dict[str, Any], settings: Settings, document: Document, now: datetime) -> list[dict[Any, Any]]:
     """Each stage is resolved afresh, so values derived from a staged one follow it."""
     staged = [settings.params]
     written = raw["stages"] if isinstance(raw["stages"], list) else []
@@ -158,8 +142,6 @@ def _check_staged_keys(params: dict[Any, Any], changes: dict[Any, Any], key: Key
     for name, value in changes.items():
         if name not in params:
             hint = nearest(str(name), params)
-            raise ConfigError(
-                f"{document.place((*key, name))}: a stage sets '{name}', which params lacks.{hint}"
-            )
+            raise ConfigError(f"{document.place((*key, name))}: a stage sets '{name}', which params lacks.{hint}")
         if isinstance(value, dict) and isinstance(params[name], dict):
             _check_staged_keys(params[name], value, (*key, name), document)

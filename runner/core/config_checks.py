@@ -22,14 +22,8 @@ def check(config: "Config") -> None:
         _check_lightning_params(config)
     for key, value in leaves(config.params, ("params",), lists=True):
         # Only a warning, since it may be a folder for output.
-        if (
-            isinstance(value, str)
-            and value.startswith(("./", "../"))
-            and not os.path.exists(config.launch / value)
-        ):
-            warn(
-                f"{config.document.place(key)}: '{dotted(key)}' is {value}, which does not exist in {config.launch}."
-            )
+        if isinstance(value, str) and value.startswith(("./", "../")) and not os.path.exists(config.launch / value):
+            warn(f"{config.document.place(key)}: '{dotted(key)}' is {value}, which does not exist in {config.launch}.")
 
 
 def _check_code(config: "Config") -> None:
@@ -43,17 +37,14 @@ def _check_code(config: "Config") -> None:
 
 def _check_lightning_params(config: "Config") -> None:
     params, place = config.settings.params, config.document.place
+    written = str(config.document.value)
     for name in params.keys() - {"model", "data", "trainer"}:
         # Other keys are welcome as sources for ${...}, unless they look like a slip.
-        if "Did you mean" in (
-            hint := nearest(str(name), {"model", "data", "trainer"} - params.keys(), "params.")
-        ):
-            if f"params.{name}" not in str(config.document.value):
-                raise ConfigError(f"{place(('params', name))}: unknown key 'params.{name}'.{hint}")
+        hint = nearest(str(name), {"model", "data", "trainer"} - params.keys(), "params.")
+        if "Did you mean" in hint and f"{name}}}" not in written and f"{name}." not in written:
+            raise ConfigError(f"{place(('params', name))}: unknown key 'params.{name}'.{hint}")
     if not isinstance(params.get("model"), dict) or "_target_" not in params["model"]:
-        raise ConfigError(
-            f"{place(('params', 'model'))}: {LIGHTNING_MAIN} needs 'params.model' with a '_target_'."
-        )
+        raise ConfigError(f"{place(('params', 'model'))}: {LIGHTNING_MAIN} needs 'params.model' with a '_target_'.")
     for name in params.get("trainer") or ():
         if problem := trainer_args.refusal(name):
             raise ConfigError(f"{place(('params', 'trainer', name))}: {problem}")
@@ -74,7 +65,8 @@ def _check_combinations(config: "Config") -> None:
     if train.batch_size and train.batch_size < workers.most:
         refuse(
             ("train", "batch_size"),
-            f"'train.batch_size' is {train.batch_size}, the global batch, which is too small to give each of {workers.most} workers a sample.",
+            f"'train.batch_size' is {train.batch_size}, the global batch, which is too small to give each of "
+            f"{workers.most} workers a sample.",
         )
     if settings.guards.patience and not settings.validate.metric:
         refuse(("guards", "patience"), "'guards.patience' needs 'validate.metric', the score to watch.")

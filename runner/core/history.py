@@ -19,9 +19,7 @@ class Writer:
 
     def __init__(self, store: Store, attempt: int, resumed_from: int | None) -> None:
         self._store = store
-        self._stem = (
-            f"history/attempt-{attempt:04d}-after-{'start' if resumed_from is None else resumed_from}"
-        )
+        self._stem = f"history/attempt-{attempt:04d}-after-{'start' if resumed_from is None else resumed_from}"
         self._rows: list[dict[str, Any]] = []
         self._count = 0
         self._lock = threading.Lock()
@@ -45,9 +43,7 @@ class Writer:
 def horizon(store: Store) -> Callable[[int], float]:
     """A function from an attempt to its last step that still counts: later attempts redid the rest."""
     starts = {attempt: start for attempt, start, _, _ in _segments(store)}
-    return lambda attempt: min(
-        (start for later, start in starts.items() if later > attempt), default=math.inf
-    )
+    return lambda attempt: min((start for later, start in starts.items() if later > attempt), default=math.inf)
 
 
 def read(store: Store) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 from runner.core.tree import Key, dotted, fetch, leaves
 
 # Left out of the identity, so that a setting added by a later release renames no run.
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "train.batch_size": None,
     "train.micro_batch": None,
     "train.epoch_steps": None,
@@ -66,9 +66,7 @@ def _without(flat: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 def _canonical(value: Any) -> str:
     """The same text for 1 and 1.0, and for any order of keys."""
-    same = json.loads(
-        json.dumps(value), parse_float=lambda x: int(float(x)) if float(x) % 1 == 0 else float(x)
-    )
+    same = json.loads(json.dumps(value), parse_float=lambda x: int(float(x)) if float(x) % 1 == 0 else float(x))
     return json.dumps(same, sort_keys=True)
 
 

@@ -38,9 +38,7 @@ def merge(base: Any, top: Any) -> Any:
     return base if top == "???" else top
 
 
-def _files(
-    path: Path, chain: tuple[Path, ...], found: list[tuple[Path, Document]]
-) -> list[tuple[Path, Document]]:
+def _files(path: Path, chain: tuple[Path, ...], found: list[tuple[Path, Document]]) -> list[tuple[Path, Document]]:
     layer = yaml_file.read_file(path, str(path))
     if not isinstance(layer.value, dict | None):
         raise ConfigError(f"{path}:1: a config holds keys and values, such as 'main: train.py:main'.")

@@ -35,9 +35,7 @@ class Writer:
             data = self._stored + "".join(pending).encode(errors="replace")
             self._store.put(_name(self._rank, self._part), data, durable=False)
             del self._pending[: len(pending)]
-            self._part, self._stored = (
-                (self._part + 1, b"") if len(data) >= PART_BYTES else (self._part, data)
-            )
+            self._part, self._stored = (self._part + 1, b"") if len(data) >= PART_BYTES else (self._part, data)
 
 
 class Follower:

@@ -80,9 +80,7 @@ def _picture(data: Any) -> PIL.Image.Image:
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
     if not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (3, 4))):
-        raise ConfigError(
-            f"A picture has shape HW, CHW or HWC with 1, 3 or 4 channels, not {_array(data).shape}."
-        )
+        raise ConfigError(f"A picture has shape HW, CHW or HWC with 1, 3 or 4 channels, not {_array(data).shape}.")
     if pixels.dtype.kind in "fb":
         pixels = np.nan_to_num(pixels.astype(np.float32) * 255).round()
     return PIL.Image.fromarray(pixels.clip(0, 255).astype(np.uint8))

@@ -77,9 +77,7 @@ class Params(MutableMapping[Any, Any]):
         return Params, (self._live, self._key)
 
     def _refuse(self, name: Any, value: Any = None) -> NoReturn:
-        raise TypeError(
-            f"cfg is read-only: change '{name}' in the config or a stage, or copy it with to_dict()"
-        )
+        raise TypeError(f"cfg is read-only: change '{name}' in the config or a stage, or copy it with to_dict()")
 
     __setattr__ = __setitem__ = __delattr__ = __delitem__ = _refuse
 
@@ -141,9 +139,7 @@ def note_reads(record: Any, live: Live, key: Key = ()) -> None:
             live.reads.add((*key, name))
         return kind if name == "__class__" else value
 
-    noting = type(
-        kind.__name__, (kind,), {"__getattribute__": read, "__slots__": (), "__module__": kind.__module__}
-    )
+    noting = type(kind.__name__, (kind,), {"__getattribute__": read, "__slots__": (), "__module__": kind.__module__})
     object.__setattr__(record, "__class__", noting)
 
 

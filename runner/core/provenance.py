@@ -23,9 +23,7 @@ def collect(folder: Path) -> dict[str, Any]:
 
 def _git(folder: Path, *args: str) -> str | None:
     try:
-        done = subprocess.run(
-            ["git", *args], cwd=folder, capture_output=True, timeout=20, stdin=subprocess.DEVNULL
-        )
+        done = subprocess.run(["git", *args], cwd=folder, capture_output=True, timeout=20, stdin=subprocess.DEVNULL)
     except (OSError, subprocess.TimeoutExpired):
         return None
     return done.stdout.decode(errors="replace") if done.returncode == 0 else None

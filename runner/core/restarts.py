@@ -45,9 +45,7 @@ class Restarts:
         self.used += failure.kind not in _FREE
         final = failure.kind in _FINAL or repeated or self.used > self.budget
         if final and failure.kind not in _FINAL and not repeated:
-            spent = (
-                f"The run is out of restarts: workers.restarts allows {self.budget} with no new checkpoint."
-            )
+            spent = f"The run is out of restarts: workers.restarts allows {self.budget} with no new checkpoint."
             failure = dataclasses.replace(failure, message=f"{spent} {failure.message}")
         failure = dataclasses.replace(failure, final=final)
         if attempt:

@@ -25,9 +25,7 @@ class RunDir:
         if not run.exists:
             parent = Path(location).parent if os.sep in str(location) else Path("runs")
             others = [] if is_uri(str(location)) else [str(file.parent) for file in parent.glob("*/run.json")]
-            raise ConfigError(
-                f"{run.store.label} is not a run directory.{nearest(str(location), sorted(others))}"
-            )
+            raise ConfigError(f"{run.store.label} is not a run directory.{nearest(str(location), sorted(others))}")
         return run
 
     @classmethod

@@ -13,7 +13,7 @@ _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _LOOKALIKES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
-def read(text: str) -> None | bool | int | float | str:
+def read(text: str) -> bool | int | float | str | None:
     """YAML 1.2's rules rather than 1.1's: `1e-3` is a number, while `no`, `1:30` and dates are text."""
     if text.lower() in _CONSTANTS:
         return _CONSTANTS[text.lower()]

@@ -70,9 +70,7 @@ def _worker_count(value: Any) -> int | tuple[int, int]:
 
 def _run_name(value: Any) -> Any:
     if value is not None and not re.fullmatch(r"(?!\.)[^/\\@?#\x00-\x1f]{1,120}", str(value)):
-        raise ValueError(
-            "expected a folder name of at most 120 characters, with no / \\ @ ? # or leading dot"
-        )
+        raise ValueError("expected a folder name of at most 120 characters, with no / \\ @ ? # or leading dot")
     return value
 
 
@@ -80,18 +78,14 @@ _AS_TEXT = PlainSerializer(lambda period: "never" if period is None else str(per
 Count = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Size = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 OptionalSize = Annotated[Size | None, BeforeValidator(_nothing)]
-OptionalAmount = Annotated[
-    Annotated[float, Field(gt=0), BeforeValidator(_number)] | None, BeforeValidator(_nothing)
-]
+OptionalAmount = Annotated[Annotated[float, Field(gt=0), BeforeValidator(_number)] | None, BeforeValidator(_nothing)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[str], BeforeValidator(_listed)]
 Work = Annotated[Period, PlainValidator(Period.parse), _AS_TEXT]
 Moment = Annotated[Period, PlainValidator(partial(Period.parse, zero=True)), _AS_TEXT]
 WorkOrNever = Annotated[Period | None, PlainValidator(_period_or_never), _AS_TEXT]
 AnyOrNever = Annotated[Period | None, PlainValidator(partial(_period_or_never, time=True)), _AS_TEXT]
-TimeOrNever = Annotated[
-    Period | None, PlainValidator(partial(_period_or_never, work=False, time=True)), _AS_TEXT
-]
+TimeOrNever = Annotated[Period | None, PlainValidator(partial(_period_or_never, work=False, time=True)), _AS_TEXT]
 _AS_IS = PlainSerializer(lambda value: list(value) if isinstance(value, tuple) else value)
 
 
@@ -130,7 +124,7 @@ class Init:
 
 @dataclass(frozen=True, config=STRICT)
 class Validate:
-    every: WorkOrNever = Period.parse("1ep")  # noqa: RUF009
+    every: WorkOrNever = Period.parse("1ep")
     at_start: bool = False
     metric: Text | None = None
     mode: Annotated[Literal["min", "max"] | None, BeforeValidator(_word)] = None
@@ -143,7 +137,7 @@ class Validate:
 
 @dataclass(frozen=True, config=STRICT)
 class Checkpoint:
-    every: AnyOrNever = Period.parse("10min", time=True)  # noqa: RUF009
+    every: AnyOrNever = Period.parse("10min", time=True)
     keep_last: Size = 2
     keep_best: Count = 1
     keep_every: WorkOrNever = None
@@ -152,8 +146,8 @@ class Checkpoint:
 
 @dataclass(frozen=True, config=STRICT)
 class Guards:
-    hang: TimeOrNever = Period.parse("5min", time=True)  # noqa: RUF009
-    startup: TimeOrNever = Period.parse("30min", time=True)  # noqa: RUF009
+    hang: TimeOrNever = Period.parse("5min", time=True)
+    startup: TimeOrNever = Period.parse("30min", time=True)
     nonfinite: Count = 10
     bad_batches: Count = 0
     patience: OptionalSize = None
@@ -179,7 +173,7 @@ class Workers:
 
 @dataclass(frozen=True, config=STRICT)
 class Log:
-    every: AnyOrNever = Period.parse("20steps")  # noqa: RUF009
+    every: AnyOrNever = Period.parse("20steps")
     wandb: dict[str, Any] | None = None
     tensorboard: bool = False
 

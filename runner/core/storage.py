@@ -164,12 +164,12 @@ class RemoteStore(Store):
 
         self.location = location
         try:
-            self.fs, self.root = opened or pyarrow.fs.FileSystem.from_uri(location)
+            self.fs, root = opened or pyarrow.fs.FileSystem.from_uri(location)
         except (OSError, pyarrow.ArrowException) as error:
             raise ConfigError(
                 f"Cannot open the storage {self.label}: {str(error).replace(location, self.label)}"
             ) from None
-        self.root = self.root.rstrip("/")
+        self.root: str = root.rstrip("/")
 
     def child(self, name: str) -> Store:
         base, mark, query = self.location.partition("?")

@@ -25,8 +25,4 @@ _OWNED = {
 
 
 def refusal(name: str) -> str | None:
-    return (
-        f"The trainer argument '{name}' is the runner's to set. Use {_OWNED[name]}."
-        if name in _OWNED
-        else None
-    )
+    return f"The trainer argument '{name}' is the runner's to set. Use {_OWNED[name]}." if name in _OWNED else None

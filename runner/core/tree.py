@@ -12,7 +12,7 @@ def dotted(key: Key) -> str:
 
 def leaves(value: Any, key: Key = (), *, lists: bool = False) -> Iterator[tuple[Key, Any]]:
     """Every value that holds no other. A list counts as one value unless `lists` is set."""
-    if value and (isinstance(value, dict) or (lists and isinstance(value, list))):
+    if (isinstance(value, dict) or (lists and isinstance(value, list))) and value:
         for name, child in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(child, (*key, name), lists=lists)
     else:

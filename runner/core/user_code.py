@@ -68,9 +68,7 @@ def checksum(file: Path) -> str:
 
 def _modules(folders: list[Path]) -> dict[str, Path]:
     # Through __dict__, since some libraries' lazy modules import on any attribute access.
-    files = {
-        name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())
-    }
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     starts = tuple(map(str, folders))
     near = {
         name: Path(file)
@@ -113,9 +111,7 @@ def _resolve(name: str) -> Any:
     return found
 
 
-def _check_arguments(
-    name: str, target: Any, args: tuple[Any, ...], values: dict[str, Any], later: bool
-) -> None:
+def _check_arguments(name: str, target: Any, args: tuple[Any, ...], values: dict[str, Any], later: bool) -> None:
     try:
         signature = inspect.signature(target)
     except (TypeError, ValueError):

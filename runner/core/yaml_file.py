@@ -37,7 +37,7 @@ class Document:
 class _Loader(yaml.BaseLoader):
     """Leaves untagged scalars untyped, for `scalars.read`."""
 
-    DEFAULT_SCALAR_TAG = "?"
+    DEFAULT_SCALAR_TAG = "?"  # type: ignore[misc]
 
 
 def read_file(path: Path, label: str) -> Document:

@@ -56,9 +56,7 @@ def resume(config: Config) -> None:
                 "Something that changes during training was not given to run.keep: an optimizer, a scheduler, "
                 "a generator, an average or a counter."
             )
-        say(
-            f"The resume is exact: {len(straight[-1]['sums'])} kept values agree at all {len(straight)} steps."
-        )
+        say(f"The resume is exact: {len(straight[-1]['sums'])} kept values agree at all {len(straight)} steps.")
         _compare_histories(*(RunDir.open(Path(folder, name)).metrics() for name in ("straight", "killed")))
 
 
@@ -85,13 +83,13 @@ def _first_difference(straight: list[dict[str, Any]], killed: list[dict[str, Any
 
 def _compare_histories(straight: list[dict[str, Any]], killed: list[dict[str, Any]]) -> None:
     one, other = (
-        {(row["step"], key): repr(value) for row in rows for key, value in row.items()}
-        for rows in (straight, killed)
+        {(row["step"], key): repr(value) for row in rows for key, value in row.items()} for rows in (straight, killed)
     )
     for step, key in sorted(one | other):
         if one.get((step, key)) != other.get((step, key)):
             warn(
-                f"'{key}' at step {step} was logged as {one.get((step, key))}, and after a resume as {other.get((step, key))}. "
+                f"'{key}' at step {step} was logged as {one.get((step, key))}, and after a resume as "
+                f"{other.get((step, key))}. "
                 "Unless it measures time, it comes from something that was not given to run.keep."
             )
             return

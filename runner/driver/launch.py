@@ -104,7 +104,8 @@ class Launch:
         if complete := admission.is_complete(self.config, stored):
             admission.report_changes(self.config, stored)
             say(
-                f"Run '{stored.name}' already finished at step {stored.step}. Raise train.length to go on, or use --fresh."
+                f"Run '{stored.name}' already finished at step {stored.step}. "
+                "Raise train.length to go on, or use --fresh."
             )
         return complete
 
@@ -112,9 +113,7 @@ class Launch:
         with claim.Claim(self.store).held():
             pass  # refuses a run that is live
         taken = open_store(self.config.storage_location).names()
-        name = next(
-            name for count in itertools.count(1) if (name := f"{self.store.name}.old-{count}") not in taken
-        )
+        name = next(name for count in itertools.count(1) if (name := f"{self.store.name}.old-{count}") not in taken)
         say(f"The earlier run is now {open_store(self.store.set_aside(name)).label}.")
 
     def _train(self, stopper: Stopper) -> None:
@@ -143,11 +142,7 @@ class Launch:
             stopper.notify, stopper.requested = bool, True
             self._write_status(
                 status
-                | {
-                    "reason": RunDir(self.store).progress.get("ended")
-                    if status["state"] == "finished"
-                    else None
-                },
+                | {"reason": RunDir(self.store).progress.get("ended") if status["state"] == "finished" else None},
                 stopper,
             )
         self._report(status["state"], time.monotonic() - started)
@@ -176,9 +171,7 @@ class Launch:
     def _report(self, state: str, seconds: float) -> None:
         stored = RunDir(self.store)
         if state == "stopped":
-            saved = [f"Saved at step {each.step}" for each in stored.checkpoints[-1:]] or [
-                "Nothing is saved yet"
-            ]
+            saved = [f"Saved at step {each.step}" for each in stored.checkpoints[-1:]] or ["Nothing is saved yet"]
             say(f"Stopped. {saved[0]}; the same command continues.")
             return
         reason = f", because {stored.status['reason']}" if stored.status["reason"] else ""

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -36,11 +35,7 @@ class Stopper:
 
     def poll(self) -> None:
         """From another thread: turn a request in the run directory into the same stop as a signal's."""
-        if (
-            not self.requested
-            and not self._asked_by_file
-            and claim.stop_requested(self.claim.store, self.claim.id)
-        ):
+        if not self.requested and not self._asked_by_file and claim.stop_requested(self.claim.store, self.claim.id):
             self._asked_by_file = True
             if self._listening:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
@@ -59,8 +54,5 @@ class Stopper:
             raise Stopped
         with contextlib.suppress(StorageError):
             claim.request_stop(self.claim.store, self.claim.id)
-        with contextlib.suppress(OSError, AttributeError):  # not print: the main thread may be inside it
-            os.write(
-                sys.__stderr__.fileno(),
-                b"\nStopping: saving at the next step. Ctrl-C again leaves at once.\n",
-            )  # type: ignore[union-attr]
+        with contextlib.suppress(OSError):  # not print, which the main thread may be inside
+            os.write(2, b"\nStopping: saving at the next step. Ctrl-C again leaves at once.\n")

@@ -26,9 +26,7 @@ def evaluate(reference: str) -> dict[str, Any]:
     admission.report_code_changes(config, run)
     config = config.replace(workers={"gpus": 0 if config.workers.gpus == 0 else "auto"})
     try:
-        return {"step": manifest.step} | local.inspect(
-            Job(config, run.store.location, "eval", checkpoint=manifest)
-        )
+        return {"step": manifest.step} | local.inspect(Job(config, run.store.location, "eval", checkpoint=manifest))
     except AttemptFailed as error:
         raise launch.as_error(error.failure) from None
 
@@ -36,9 +34,7 @@ def evaluate(reference: str) -> dict[str, Any]:
 def export(reference: str, output: Path, only: str | None = None) -> int:
     """Returns the step of the checkpoint that was exported."""
     if output.suffix not in _EXPORTS:
-        raise ConfigError(
-            f"Cannot tell a format from '{output.name}'. End the name with {', '.join(_EXPORTS)}."
-        )
+        raise ConfigError(f"Cannot tell a format from '{output.name}'. End the name with {', '.join(_EXPORTS)}.")
     run, manifest = RunDir.open_checkpoint(reference)
     from runner.worker.export import export as write
 
@@ -58,8 +54,7 @@ def stop(run: RunDir) -> None:
         if time.monotonic() - reminded > _REMINDER_SECONDS:
             reminded = time.monotonic()
             phases = ", ".join(
-                f"rank {each['rank']}: {each['phase']} for {each['age']:.0f} s"
-                for each in run.summary()["ranks"]
+                f"rank {each['rank']}: {each['phase']} for {each['age']:.0f} s" for each in run.summary()["ranks"]
             )
             say(f"Waiting for the run to reach its next step and save ({phases or 'no worker is running'}).")
     say(f"Run '{run.name}' is {run.state} at step {run.step}.")
@@ -72,16 +67,12 @@ def stacks(run: RunDir) -> dict[int, str]:
         attempt, token = attempts[-1], uuid.uuid4().hex
         attempt.ask("stacks", token)
         deadline = time.monotonic() + _STACKS_SECONDS + run.store.poll_seconds
-        while time.monotonic() < deadline and any(
-            each["answered"] != token for each in attempt.pulses().values()
-        ):
+        while time.monotonic() < deadline and any(each["answered"] != token for each in attempt.pulses().values()):
             time.sleep(run.store.poll_seconds)
         silent = "Its watchdog does not answer.\n"
         return {
             rank: attempt.stacks(rank) if each["answered"] == token else silent
             for rank, each in attempt.pulses().items()
         }
-    stored = (
-        {rank: text for rank in each.pulses() if (text := each.stacks(rank))} for each in reversed(attempts)
-    )
+    stored = ({rank: text for rank in each.pulses() if (text := each.stacks(rank))} for each in reversed(attempts))
     return next(filter(None, stored), {})

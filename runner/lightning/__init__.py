@@ -10,7 +10,5 @@ if TYPE_CHECKING:
 
 def main(run: "Run", cfg: Any) -> None:
     """Builds `params.model`, `params.data` and `params.trainer`, and fits."""
-    model, data, trainer = (
-        instantiate(cfg[name]) if name in cfg else None for name in ("model", "data", "trainer")
-    )  # noqa: SIM401
+    model, data, trainer = (instantiate(cfg[name]) if name in cfg else None for name in ("model", "data", "trainer"))
     run.fit(model, data, **trainer or {})

@@ -43,9 +43,7 @@ class Bridge:
             "val": val_dataloaders,
             "test": test_dataloaders,
         }
-        self.attributes = Attributes(
-            module, loop.group.device, self._own_callbacks, vars(pl.LightningModule())
-        )
+        self.attributes = Attributes(module, loop.group.device, self._own_callbacks, vars(pl.LightningModule()))
         self.scores: dict[str, float] = {}  # of the evaluation under way
         self.replicated = False  # every rank is evaluating the whole set
         self.fitting = False
@@ -103,11 +101,13 @@ class Bridge:
         if size and not self._announced:
             self._announced = True
             say(
-                f"The global batch is {size}, which is {size / workers:g} per device. The loader's batch_size is {source.batch_size}."
+                f"The global batch is {size}, which is {size / workers:g} per device. "
+                f"The loader's batch_size is {source.batch_size}."
             )
             if workers > 1 and not loop.settings.train.batch_size:
                 warn(
-                    f"train.batch_size is not set, so the loader's {size} is the global batch. Plain Lightning would use {size * workers}."
+                    f"train.batch_size is not set, so the loader's {size} is the global batch. "
+                    f"Plain Lightning would use {size * workers}."
                 )
         return feed.expected_steps(source, loop.settings)
 
@@ -124,9 +124,7 @@ class Bridge:
         self.loop.stepped = True
 
     def prepare_backward(self, loss: torch.Tensor) -> torch.Tensor:
-        return (
-            self._averager.prepare(loss, self.micro_weight, last=self.last_micro) if self._averager else loss
-        )
+        return self._averager.prepare(loss, self.micro_weight, last=self.last_micro) if self._averager else loss
 
     def guard_callback(self) -> Any:
         loop = self.loop
@@ -185,8 +183,7 @@ class Bridge:
 
     def _has(self, step: str, split: str) -> bool:
         hooked = any(
-            self._overrides(owner, f"{split}_dataloader")
-            for owner in (self.datamodule or self.module, self.module)
+            self._overrides(owner, f"{split}_dataloader") for owner in (self.datamodule or self.module, self.module)
         )
         return self._overrides(self.module, step) and (hooked or self.loaders[split] is not None)
 

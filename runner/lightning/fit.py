@@ -93,9 +93,7 @@ def _arguments(bridge: Bridge, given: dict[str, Any]) -> dict[str, Any]:
 def _listed(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(value.values())
-    return (
-        [] if isinstance(value, bool | None) else list(value) if isinstance(value, list | tuple) else [value]
-    )
+    return [] if isinstance(value, bool | None) else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _plugins(pl: Any, precision: str, device: str) -> list[Any]:

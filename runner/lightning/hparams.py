@@ -22,19 +22,16 @@ def made_plain(checkpoint: dict[str, Any]) -> dict[str, Any]:
                     checkpoint[key][name] = _plain(values[name])
                 except TypeError as error:
                     warn(
-                        f"The hyperparameter '{name}' holds {error}, so checkpoints leave it out. Pass it to load_from_checkpoint."
+                        f"The hyperparameter '{name}' holds {error}, so checkpoints leave it out. "
+                        "Pass it to load_from_checkpoint."
                     )
     return checkpoint
 
 
 def _plain(value: Any) -> Any:
-    if type(value) in (type(None), bool, int, float, str, torch.dtype, torch.device) or isinstance(
-        value, torch.Tensor
-    ):
+    if type(value) in (type(None), bool, int, float, str, torch.dtype, torch.device) or isinstance(value, torch.Tensor):
         return value
-    if isinstance(value, argparse.Namespace) or (
-        dataclasses.is_dataclass(value) and not isinstance(value, type)
-    ):
+    if isinstance(value, argparse.Namespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
         value = vars(value)
     if isinstance(value, Mapping):
         return {key: _plain(value[key]) for key in value}

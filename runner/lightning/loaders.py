@@ -36,9 +36,7 @@ class WholeSet(StandIn):
     def __init__(self, loader: Any, loop: Loop) -> None:
         source = Source.of(loader)
         size = loop.settings.validate.batch_size or source.batch_size or 1
-        self._batches = Batches(
-            source, size, order.derive(loop.settings.seed, "evaluation"), loop.group, divide=False
-        )
+        self._batches = Batches(source, size, order.derive(loop.settings.seed, "evaluation"), loop.group, divide=False)
         self._open: list[Generator[Any, None, None]] = []
         super().__init__(loader, None if self._batches.plan is None else len(self._batches.plan))
 

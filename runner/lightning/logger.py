@@ -23,9 +23,7 @@ class Experiment:
         if self._bridge.trainer.sanity_checking:
             return
         for key, value in values.items():
-            if isinstance(value, Media | numbers.Real) or (
-                isinstance(value, torch.Tensor) and value.numel() == 1
-            ):
+            if isinstance(value, Media | numbers.Real) or (isinstance(value, torch.Tensor) and value.numel() == 1):
                 self._bridge.loop.log({key: value} if key != "step" else {})
             else:
                 warn(f"The history cannot hold '{key}', a {type(value).__name__}, and leaves it out.")
@@ -33,9 +31,7 @@ class Experiment:
     def add_scalar(self, tag: str, scalar_value: Any, *args: Any, **kwargs: Any) -> None:
         self.log({tag: scalar_value})
 
-    def add_image(
-        self, tag: str, img_tensor: Any, *args: Any, dataformats: str = "CHW", **kwargs: Any
-    ) -> None:
+    def add_image(self, tag: str, img_tensor: Any, *args: Any, dataformats: str = "CHW", **kwargs: Any) -> None:
         pixels = torch.as_tensor(img_tensor)
         self.log({tag: Image(pixels.permute(2, 0, 1) if dataformats == "HWC" else pixels)})
 
@@ -62,9 +58,7 @@ def make_logger(bridge: "Bridge") -> Any:
         def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
             captions = kwargs.get("caption") or [None] * len(images)
             names = [key] if len(images) == 1 else [f"{key}/{at}" for at in range(len(images))]
-            self.experiment.log(
-                {name: Image(*each) for name, *each in zip(names, images, captions, strict=True)}
-            )
+            self.experiment.log({name: Image(*each) for name, *each in zip(names, images, captions, strict=True)})
 
         def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
             """The run's config is their record."""

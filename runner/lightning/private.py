@@ -39,9 +39,7 @@ def take_over(bridge: "Bridge") -> None:
     _surround(trainer, "_run_sanity_check", before=bridge.attributes.mark)
 
 
-def _surround(
-    owner: Any, method: str, before: Callable[[], object] = bool, after: Callable[[], object] = bool
-) -> None:
+def _surround(owner: Any, method: str, before: Callable[[], object] = bool, after: Callable[[], object] = bool) -> None:
     inner = getattr(owner, method)
 
     def outer() -> None:

@@ -32,6 +32,9 @@ def take_over(bridge: "Bridge", loops: Iterable[Any]) -> None:
 class _Results(_Base):
     bridge: "Bridge"
 
+    def log_unshared(self, *args: Any, **options: Any) -> None:
+        super().log(*args, **options)
+
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         bridge, loop = self.bridge, self.bridge.loop
         options["prog_bar"] = False  # it would read the value back from the device at every step
@@ -39,7 +42,8 @@ class _Results(_Base):
         if not in_step:
             if options["on_step"] and not options["on_epoch"] and not self.training:
                 warn(
-                    f"'{name}' is logged for each evaluation batch only, which the history leaves out. Pass on_epoch=True."
+                    f"'{name}' is logged for each evaluation batch only, which the history leaves out. "
+                    "Pass on_epoch=True."
                 )
             return super().log(fx, name, value, **options)
         # Lightning's own sync weighs all ranks alike, and needs as many micro-batches on each.
@@ -63,9 +67,7 @@ class _Connector(_Base):
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         bridge = self.bridge
-        if (
-            self._first_loop_iter is None
-        ):  # an epoch's or an evaluation's values; a step's come through _Results
+        if self._first_loop_iter is None:  # an epoch's or an evaluation's values; a step's come through _Results
             values = {key: value for key, value in metrics.items() if key != "step" and value.numel() == 1}
             if bridge.replicated:
                 bridge.scores |= dict(
@@ -84,13 +86,9 @@ class _Connector(_Base):
         if group.world_size > 1 and not self.trainer.sanity_checking:
             results.metrics(on_step=False)
             entries = {
-                key: each
-                for key, each in results.valid_items()
-                if each.is_tensor and each._computed is not None
+                key: each for key, each in results.valid_items() if each.is_tensor and each._computed is not None
             }
-            ranks = group.exchange(
-                "joining scores", {key: float(each._computed) for key, each in entries.items()}
-            )
+            ranks = group.exchange("joining scores", {key: float(each._computed) for key, each in entries.items()})
             for key, entry in entries.items():
                 entry._computed = entry._computed.new_tensor(
                     mean([Entry(0, rank[key], 1) for rank in ranks if key in rank])
@@ -111,20 +109,13 @@ def join_epoch_sums(bridge: "Bridge", results: Any) -> None:
         and not each.has_reset
         and not each.meta.fx.startswith("on_train_epoch")
     }
-    sums = {
-        key: (float(each.value), float(getattr(each, "cumulated_batch_size", 1)))
-        for key, each in entries.items()
-    }
+    sums = {key: (float(each.value), float(getattr(each, "cumulated_batch_size", 1))) for key, each in entries.items()}
     ranks = group.exchange("joining an epoch's values", sums)
     for key, entry in entries.items():
         values, counts = zip(*(rank[key] for rank in ranks if key in rank), strict=True)
         meta = entry.meta
-        total = (
-            max(values) if meta.is_max_reduction else min(values) if meta.is_min_reduction else sum(values)
-        )
-        entry._computed = entry.value.new_tensor(
-            total / (sum(counts) or math.nan) if meta.is_mean_reduction else total
-        )
+        total = max(values) if meta.is_max_reduction else min(values) if meta.is_min_reduction else sum(values)
+        entry._computed = entry.value.new_tensor(total / (sum(counts) or math.nan) if meta.is_mean_reduction else total)
 
 
 class LoggedValues:
@@ -146,9 +137,7 @@ class LoggedValues:
                 "last": each._forward_cache,
             }
             for each in trainer.fit_loop.epoch_loop._results.values()
-            if not each.has_reset
-            and not each.meta.fx.startswith("on_train_epoch")
-            and each.meta.fx != "on_train_start"
+            if not each.has_reset and not each.meta.fx.startswith("on_train_epoch") and each.meta.fx != "on_train_start"
         ]
         return {
             "running": running,
@@ -167,12 +156,8 @@ class LoggedValues:
         )
         for each in state["running"]:
             options, value = each["options"], each["value"]
-            value = (
-                bridge.module.get_submodule(options["metric_attribute"])
-                if value is None
-                else value.to(device)
-            )
-            super(_Results, results).log(each["fx"], each["name"], value, batch_size=1, **options)
+            value = bridge.module.get_submodule(options["metric_attribute"]) if value is None else value.to(device)
+            results.log_unshared(each["fx"], each["name"], value, batch_size=1, **options)
             entry = results[f"{each['fx']}.{each['name']}"]
             entry.value, entry._forward_cache = (
                 value,

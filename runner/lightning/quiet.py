@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 # Advice about what the runner has taken over.
-_MOOT = ".*(sync_dist=True|does not have many workers|smaller than the logging interval|GPU available but not used|LeafSpec|no `val_dataloader`)"
+_MOOT = (
+    ".*(sync_dist=True|does not have many workers|smaller than the logging interval|GPU available but not "
+    "used|LeafSpec|no `val_dataloader`)"
+)
 
 
 @contextlib.contextmanager

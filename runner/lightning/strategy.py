@@ -44,9 +44,7 @@ class _OnRunner(_Strategy):
     def process_dataloader(self, dataloader: Any) -> Any:
         if self.loading_training_data:
             return StandIn(dataloader, self.bridge.adopt(dataloader))
-        is_loader = (
-            isinstance(dataloader, torch.utils.data.DataLoader) and dataloader.batch_sampler is not None
-        )
+        is_loader = isinstance(dataloader, torch.utils.data.DataLoader) and dataloader.batch_sampler is not None
         return WholeSet(dataloader, self.bridge.loop) if is_loader else dataloader
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:

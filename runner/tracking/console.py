@@ -87,11 +87,7 @@ class Console:
             self._failure_shown = True
             if not failure.final:
                 cause = failure.detail.splitlines()[-1:] if failure.kind == "transient" else []
-                warn(
-                    " ".join(
-                        [f"Attempt {self.attempt.number} ended.", failure.message, *cause, "Restarting."]
-                    )
-                )
+                warn(" ".join([f"Attempt {self.attempt.number} ended.", failure.message, *cause, "Restarting."]))
         if not failure and (progress := self.attempt.progress).get("training"):
             self._show_progress(progress)
 

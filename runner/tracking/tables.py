@@ -60,10 +60,7 @@ def run(stored: RunDir) -> str:
         ]
         parts.append(table(("rank", "host", "pid", "step", "phase", "for"), rows))
     if summary["failures"]:
-        rows = [
-            (each["attempt"], each["kind"], each["message"].splitlines()[0])
-            for each in summary["failures"][-10:]
-        ]
+        rows = [(each["attempt"], each["kind"], each["message"].splitlines()[0]) for each in summary["failures"][-10:]]
         parts.append(table(("attempt", "ended by", "message"), rows))
     return "\n\n".join([*parts, *filter(None, [summary["error"]])])
 
@@ -75,5 +72,5 @@ def history(rows: list[dict[str, Any]]) -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, dict):
-        return value.get("path", value["type"])
+        return str(value.get("path", value["type"]))
     return number(value)

@@ -38,8 +38,6 @@ def verdict(me: Sighting, others: list[Sighting], silent: list[int]) -> tuple[in
         return None
     everyone = sorted([me, *others], key=lambda each: (each.waiting, each.collectives, each.rank))
     if not everyone[0].waiting:
-        return everyone[
-            0
-        ].rank, f"made no progress for {everyone[0].age:.0f} s, in the phase '{everyone[0].phase}'"
+        return everyone[0].rank, f"made no progress for {everyone[0].age:.0f} s, in the phase '{everyone[0].phase}'"
     counts = ", ".join(f"rank {each.rank} in its collective {each.collectives}" for each in everyone)
     return None, f"waited for the others for {me.age:.0f} s ({counts}). Every rank must make the same calls"

@@ -35,11 +35,7 @@ def trigger() -> int | None:
 def launch() -> None:
     """For the command line only: a user's own script may not be safe to run twice."""
     global _trigger
-    if (
-        _trigger is not None
-        or platform.libc_ver()[0] != "glibc"
-        or platform.machine() not in ("x86_64", "aarch64")
-    ):
+    if _trigger is not None or platform.libc_ver()[0] != "glibc" or platform.machine() not in ("x86_64", "aarch64"):
         return
     libc = ctypes.CDLL(None)
     libc.malloc.restype = libc.strdup.restype = ctypes.c_void_p

@@ -25,6 +25,7 @@ DUMP_SIGNAL, INTERRUPT_SIGNAL = signal.SIGUSR2, signal.SIGUSR1
 END_OF_DUMP = "(end of stacks)\n"
 WAITING = "(waiting for other ranks)\n"
 _INTERVAL = 0.1
+_LEAVE_SECONDS = 2.0
 _SILENCE_SECONDS = 10.0
 _INTERRUPT_SECONDS = 8.0  # enough for a DataLoader to give up on a blocked process
 
@@ -59,7 +60,12 @@ class Sidecar:
 
     def watch(self) -> None:
         last = time.monotonic()
+        interrupts: list[float] = []
+        signal.signal(signal.SIGINT, lambda *_: interrupts.append(time.monotonic()))
         while self._worker_lives(_INTERVAL):
+            # A worker that is stuck in native code cannot act on a second Ctrl-C, so we do it.
+            if self.orders.interrupt and len(interrupts) > 1 and last > interrupts[1] + _LEAVE_SECONDS:
+                return self.worker.kill()
             # Time in which we were suspended too, by Ctrl-Z or a closed lid, is no hang.
             passed, last = min(time.monotonic() - last, 2.0), time.monotonic()
             self.now += passed
@@ -83,9 +89,7 @@ class Sidecar:
         limit = orders.hang if pulse.warm and pulse.phase is not Phase.FINISHING else orders.startup
         overdue = -1e9 if limit is None or pulse.phase is Phase.DEBUGGER else self.age - limit
         waiting = pulse.phase is Phase.COLLECTIVE or WAITING in (self.stacks or "")
-        return Sighting(
-            orders.rank, str(pulse.phase), self.age, overdue, pulse.collectives, waiting, self.frozen
-        )
+        return Sighting(orders.rank, str(pulse.phase), self.age, overdue, pulse.collectives, waiting, self.frozen)
 
     def _answer(self) -> None:
         if (token := self.attempt.asked("stacks")) != self.answered:
@@ -129,9 +133,7 @@ class Sidecar:
             if self.now - self.heard[rank][1] > _SILENCE_SECONDS:
                 silent.append(rank)
             elif rank in pulses:
-                others.append(
-                    Sighting(**{f.name: pulses[rank][f.name] for f in dataclasses.fields(Sighting)})
-                )
+                others.append(Sighting(**{f.name: pulses[rank][f.name] for f in dataclasses.fields(Sighting)}))
             else:
                 others.append(Sighting(rank, "start-up", 0, -1, 0, False))
         return others, silent

@@ -56,18 +56,14 @@ class Attributes:
         for key, value in (unchanged | state["changed"]).items():
             path, _, name = key.rpartition(":")
             if path in owners:
-                _assign(
-                    owners[path], name, _placed(value, self.device if key in on_gpu else torch.device("cpu"))
-                )
+                _assign(owners[path], name, _placed(value, self.device if key in on_gpu else torch.device("cpu")))
 
     def _owners(self) -> dict[str, Any]:
         return dict(self.module.named_modules()) | self.others()
 
     def _plain(self) -> Iterator[tuple[str, Any]]:
         for path, owner in self._owners().items():
-            loose = {
-                name: owner._buffers.get(name) for name in getattr(owner, "_non_persistent_buffers_set", ())
-            }
+            loose = {name: owner._buffers.get(name) for name in getattr(owner, "_non_persistent_buffers_set", ())}
             # torch's own layers keep nothing but caches of their weights in other attributes.
             stock = type(owner).__module__.startswith("torch.")
             for name, value in (getattr(owner, "__dict__", {}) | loose).items():
@@ -102,9 +98,7 @@ def _is_plain(value: Any) -> bool:
         return all(type(key) in _SCALARS and _is_plain(item) for key, item in value.items())
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf"
-    return type(value) in _SCALARS or (
-        type(value) is torch.Tensor and not (value.is_leaf and value.requires_grad)
-    )
+    return type(value) in _SCALARS or (type(value) is torch.Tensor and not (value.is_leaf and value.requires_grad))
 
 
 def _placed(value: Any, device: torch.device) -> Any:

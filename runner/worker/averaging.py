@@ -43,7 +43,7 @@ def _weighted_sum(state: tuple[Group, Guards], bucket: dist.GradBucket) -> torch
 class _Holder(nn.Module):
     """Lets DDP manage an optimizer's parameters while the user's networks stay unwrapped."""
 
-    def __init__(self, parameters: list[nn.Parameter], sparse: list[nn.Module]) -> None:
+    def __init__(self, parameters: list[nn.Parameter], sparse: Iterable[nn.Module]) -> None:
         super().__init__()
         # DDP expects a sparse gradient only from a parameter that it finds inside an embedding.
         self.sparse = nn.ModuleList(sparse)
@@ -62,16 +62,9 @@ class Averager:
     ) -> None:
         self.parameters, self.guards = parameters, guards
         ours = set(parameters)
-        layers = (
-            layer
-            for module in modules
-            for layer in module.modules()
-            if getattr(layer, "sparse", None) is True
-        )
+        layers = (layer for module in modules for layer in module.modules() if getattr(layer, "sparse", None) is True)
         sparse = [
-            layer
-            for layer in layers
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.weight in ours
+            layer for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.weight in ours
         ]
         self._dense = [p for p in parameters if all(p is not layer.weight for layer in sparse)] or parameters
         self._ddp = Parallel(_Holder(parameters, sparse), group, guards) if group.world_size > 1 else None

@@ -45,18 +45,13 @@ def split(batch: Any, size: int, micro_batch: int | None, stacked: bool) -> list
     if micro_batch is None or size <= micro_batch:
         return [(batch, size)]
     starts = range(0, size, micro_batch)
-    return [
-        (_cut(batch, slice(at, at + micro_batch), size, stacked), min(micro_batch, size - at))
-        for at in starts
-    ]
+    return [(_cut(batch, slice(at, at + micro_batch), size, stacked), min(micro_batch, size - at)) for at in starts]
 
 
 def _cut(batch: Any, part: slice, size: int, stacked: bool, depth: int = 0) -> Any:
     if isinstance(batch, torch.Tensor | np.ndarray):
         if batch.ndim and len(batch) != size:
-            raise _unsplittable(
-                f"a tensor of shape {tuple(batch.shape)}, not one row for each of its {size} samples"
-            )
+            raise _unsplittable(f"a tensor of shape {tuple(batch.shape)}, not one row for each of its {size} samples")
         return batch[part] if batch.ndim else batch
     if isinstance(batch, list | tuple) and len(batch) == size and not hasattr(batch, "_fields"):
         # It is either the fields of the batch, as [x, y], or one item for each sample, as a list of images.
@@ -76,9 +71,7 @@ def _has_rows(item: Any, size: int) -> bool:
         return item.ndim > 0 and len(item) == size
     if isinstance(item, Mapping):
         return all(_has_rows(value, size) for value in item.values())
-    return isinstance(item, list | tuple) and (
-        len(item) == size or all(_has_rows(each, size) for each in item)
-    )
+    return isinstance(item, list | tuple) and (len(item) == size or all(_has_rows(each, size) for each in item))
 
 
 def _unsplittable(what: str) -> ConfigError:

@@ -30,9 +30,7 @@ class Boundary:
         resumed = loop.session.resumed if loop.job.mode == "train" else None
         self.saver = Saver(loop.session.attempt, self.settings, self.group, self.recorder, resumed)
         self.scoreboard = Scoreboard.restored(self.settings.validate, saved and saved["scoreboard"])
-        self.latest: dict[str, tuple[int, float]] = (
-            saved["latest"] if saved else {}
-        )  # each key's step and value
+        self.latest: dict[str, tuple[int, float]] = saved["latest"] if saved else {}  # each key's step and value
         self.evaluating = self.has_stopped = False
         self._validated: int = saved["validated"] if saved else -1
         self._unjudged = False
@@ -138,11 +136,14 @@ class Boundary:
         if values:
             is_best = board.best and board.best["step"] == loop.clock.step
             say(
-                f"step {loop.clock.step}  epoch {float(loop.clock.position.epochs):.4g}  {describe_values(values)}{'  (best)' * bool(is_best)}"
+                f"step {loop.clock.step}  epoch {float(loop.clock.position.epochs):.4g}  "
+                f"{describe_values(values)}{'  (best)' * bool(is_best)}"
             )
         patience = self.settings.guards.patience
         if patience and board.stale >= patience and not loop.over:
-            loop.ended = f"'{board.metric}' did not improve in {patience} validation{'s' * (patience > 1)} (guards.patience)"
+            loop.ended = (
+                f"'{board.metric}' did not improve in {patience} validation{'s' * (patience > 1)} (guards.patience)"
+            )
             self._log(None)
         return score is not None and self.saver.is_among_best(score)
 

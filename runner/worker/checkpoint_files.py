@@ -33,9 +33,7 @@ def write(store: Store, manifest: Manifest, items: dict[str, Item], group: Group
         mine |= _differences(states, items, group, manifest.step)
     written = {}
     for name, content in mine.items():
-        suffix = (
-            f".rank-{group.rank}.pt" if group.rank else ".ckpt" if items[name].kind == "lightning" else ".pt"
-        )
+        suffix = f".rank-{group.rank}.pt" if group.rank else ".ckpt" if items[name].kind == "lightning" else ".pt"
         with store.writer(f"{manifest.folder}/{name}{suffix}") as file:
             written[name] = (
                 name + suffix,
@@ -50,17 +48,11 @@ def write(store: Store, manifest: Manifest, items: dict[str, Item], group: Group
 
 def _differences(states: dict[str, Any], items: dict[str, Item], group: Group, step: int) -> dict[str, Any]:
     """What this rank holds that rank 0 does not."""
-    sums = {
-        name: {key: serial.checksum(part) for key, part in _parts(state)} for name, state in states.items()
-    }
+    sums = {name: {key: serial.checksum(part) for key, part in _parts(state)} for name, state in states.items()}
     group.pulse.tick()
     theirs = group.from_main(f"saving {', '.join(sorted(states))}", sums)
-    changed = {
-        name: [key for key in sums[name] if sums[name][key] != theirs[name].get(key)] for name in states
-    }
-    drifted = [
-        dotted((name, *key)) for name in states for key in changed[name] if key in items[name].replicated
-    ]
+    changed = {name: [key for key in sums[name] if sums[name][key] != theirs[name].get(key)] for name in states}
+    drifted = [dotted((name, *key)) for name in states for key in changed[name] if key in items[name].replicated]
     for rank, names in enumerate(group.exchange("comparing replicas", drifted[:1])):
         if names:
             raise ConfigError(
@@ -68,11 +60,7 @@ def _differences(states: dict[str, Any], items: dict[str, Item], group: Group, s
                 "different models. Step through run.update, or call the module that run.parallel(module) returns."
             )
     own = {name: {"whole": states[name]} for name in states if sums[name].keys() != theirs[name].keys()}
-    parts = {
-        name: {"parts": {key: fetch(states[name], key) for key in keys}}
-        for name, keys in changed.items()
-        if keys
-    }
+    parts = {name: {"parts": {key: fetch(states[name], key) for key in keys}} for name, keys in changed.items() if keys}
     return parts | own | {name: {"whole": states[name]} for name, keys in changed.items() if () in keys}
 
 
@@ -113,9 +101,7 @@ def _save(state: Any, file: IO[bytes], tick: Callable[[], None]) -> dict[str, An
     return {"bytes": measured.size, "sha256": measured.digest.hexdigest()}
 
 
-def read(
-    store: Store, manifest: Manifest, rank: int = 0, kinds: Iterable[str] | None = None
-) -> dict[str, Item]:
+def read(store: Store, manifest: Manifest, rank: int = 0, kinds: Iterable[str] | None = None) -> dict[str, Item]:
     def load(file_name: str) -> Any:
         with store.reader(f"{manifest.folder}/{file_name}") as file:
             return torch.load(file, map_location="cpu", weights_only=True)
@@ -134,10 +120,8 @@ def read(
 
 def weights(store: Store, manifest: Manifest) -> dict[str, torch.Tensor]:
     """Every kept module's tensors, as `name.key`. A LightningModule's have no prefix."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, item in read(store, manifest, kinds=WEIGHT_KINDS).items():
-        prefix, state = (
-            ("", item.state["state_dict"]) if item.kind == "lightning" else (f"{name}.", item.state)
-        )
+        prefix, state = ("", item.state["state_dict"]) if item.kind == "lightning" else (f"{name}.", item.state)
         tensors |= {prefix + key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
     return tensors

@@ -25,9 +25,7 @@ def begin_attempt(job: Job) -> Attempt:
     store = open_store(job.location)
     provenance = dict(job.provenance)
     diff = provenance.pop("diff", "")
-    attempt = Attempt.begin(
-        store, {"started": time.time(), **provenance, "run": store.get_record("run.json")}
-    )
+    attempt = Attempt.begin(store, {"started": time.time(), **provenance, "run": store.get_record("run.json")})
     if diff:
         attempt.store.put("changes.diff", diff.encode())
     return attempt
@@ -82,9 +80,7 @@ class Worker:
         group = Group(self.place, torch_setup.choose_device(self.place, config.workers.gpus), pulse)
         seed_all(group.device, config.seed, "import")
         main = user_code.import_main(config)
-        self.loop = loop = Loop(
-            Session(job, group, self.attempt, self.recorder, lessons), params.declared_class(main)
-        )
+        self.loop = loop = Loop(Session(job, group, self.attempt, self.recorder, lessons), params.declared_class(main))
         stack.callback(loop.close)
         inspection.attach(loop)
         try:

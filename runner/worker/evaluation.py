@@ -44,8 +44,7 @@ class Batches:
         else:
             starts = itertools.accumulate(map(len, self.plan), initial=0)
             requests = [
-                loading.Request(indices, self.seed, start)
-                for indices, start in zip(self.plan, starts, strict=False)
+                loading.Request(indices, self.seed, start) for indices, start in zip(self.plan, starts, strict=False)
             ]
             loaded = loading.load(self.source, requests[slice(*turns)])
         with contextlib.closing(loaded):
@@ -69,7 +68,8 @@ class Batches:
                 if number == 0 and shards_itself(self.group, chunk):
                     if not self.divided:
                         raise ConfigError(
-                            "Under Lightning every rank validates the whole set, so an iterable validation set must not shard itself by rank."
+                            "Under Lightning every rank validates the whole set, so an iterable validation set must "
+                            "not shard itself by rank."
                         )
                     first, stride = 0, 1
                 if not chunk:
@@ -91,9 +91,7 @@ class Evaluation:
     def __call__(self) -> dict[str, float]:
         loop, group = self.loop, self.loop.group
         size = loop.settings.validate.batch_size or self.source.batch_size or loop.evaluation_batch_size()
-        data = Batches(
-            self.source, size, order.derive(loop.settings.seed, "evaluation", self.name), group, divide=True
-        )
+        data = Batches(self.source, size, order.derive(loop.settings.seed, "evaluation", self.name), group, divide=True)
         for metric in self.metrics.values():
             metric.to(group.device).reset()
         with torch.no_grad(), _evaluating(loop.state.modules.values(), loop.averagers.wrappers):
@@ -117,15 +115,13 @@ class Evaluation:
                 output = self.fn(batches.to_device(loaded.batch, loop.group.device))
             if not isinstance(output, Mapping) and not (self.metrics and not isinstance(output, float)):
                 raise ConfigError(
-                    f"The function of '{self.name}' must return a dict, such as {{'acc': value}}, not a {type(output).__name__}."
+                    f"The function of '{self.name}' must return a dict, such as {{'acc': value}}, not a "
+                    f"{type(output).__name__}."
                 )
             for key, value in output.items() if isinstance(output, Mapping) else ():
                 is_pair = isinstance(value, tuple | list) and len(value) == 2
                 rows.append((key, 1 if is_pair else loaded.size))
-                numbers += [
-                    scalar(f"{self.name}/{key}", each)
-                    for each in (value if is_pair else (value, loaded.size))
-                ]
+                numbers += [scalar(f"{self.name}/{key}", each) for each in (value if is_pair else (value, loaded.size))]
             seen += 1
         numbers, sums = to_numbers(numbers), defaultdict(list)
         for (key, factor), value, count in zip(rows, numbers[::2], numbers[1::2], strict=True):
@@ -145,9 +141,7 @@ def _ratios(ranks: list[dict[str, list[tuple[float, float]]]]) -> dict[str, floa
 
 def _flatten(key: str, result: Any) -> dict[str, float]:
     if isinstance(result, Mapping):
-        return {
-            name: value for part in result for name, value in _flatten(f"{key}/{part}", result[part]).items()
-        }
+        return {name: value for part in result for name, value in _flatten(f"{key}/{part}", result[part]).items()}
     values = torch.as_tensor(result).flatten().tolist() if not isinstance(result, tuple | list) else result
     if isinstance(result, tuple | list) or len(values) != 1:
         return _flatten(key, dict(enumerate(values)))

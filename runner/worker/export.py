@@ -24,14 +24,8 @@ def export(store: Store, manifest: Manifest, output: Path, only: str | None) -> 
                 shutil.copyfileobj(source, file)
         elif output.suffix == ".safetensors":
             # Tied weights share memory, which the format cannot express.
-            tensors = {
-                key: each.contiguous().clone() for key, each in _weights(store, manifest, only).items()
-            }
-            file.write(
-                safetensors.torch.save(
-                    tensors, {"run": store.name, "step": str(manifest.step), "format": "pt"}
-                )
-            )
+            tensors = {key: each.contiguous().clone() for key, each in _weights(store, manifest, only).items()}
+            file.write(safetensors.torch.save(tensors, {"run": store.name, "step": str(manifest.step), "format": "pt"}))
         else:
             torch.save(_weights(store, manifest, only), file)
 
@@ -40,9 +34,7 @@ def _weights(store: Store, manifest: Manifest, only: str | None) -> dict[str, to
     weights = checkpoint_files.weights(store, manifest)
     if only:
         modules = dict.fromkeys(key.partition(".")[0] for key in weights)
-        weights = {
-            key.removeprefix(f"{only}."): each for key, each in weights.items() if key.startswith(f"{only}.")
-        }
+        weights = {key.removeprefix(f"{only}."): each for key, each in weights.items() if key.startswith(f"{only}.")}
         if not weights:
             raise ConfigError(f"The checkpoint has no module '{only}'.{nearest(only, modules)}")
     if not weights:

@@ -7,10 +7,9 @@ from pathlib import Path
 from runner.core.attempts import Failure
 from runner.core.errors import ConfigError, Diverged, RunnerError, StorageError
 
-_OURS = str(Path(__file__).parents[1])
-_ECHO = re.compile(
-    r"gloo|NCCL|Connection (closed|reset) by (remote )?peer|ProcessGroup|TCPStore", re.IGNORECASE
-)
+_OURS = f"{Path(__file__).parents[1]}/"
+_STANDARD = str(Path(traceback.__file__).parent)
+_ECHO = re.compile(r"gloo|NCCL|Connection (closed|reset) by (remote )?peer|ProcessGroup|TCPStore", re.IGNORECASE)
 _MEMORY = re.compile(r"out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED", re.IGNORECASE)
 _PASSING = re.compile(r"DataLoader (worker|timed out)|CUDA error: (?!device-side assert)")
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
@@ -31,9 +30,7 @@ def classify(error: BaseException, rank: int, step: int, where: str, micro_size:
     ):
         if auto and micro_size > 1:
             half = -(-micro_size // 2)
-            message = (
-                f"Out of memory {at} with micro-batches of {micro_size}. From this step on they hold {half}."
-            )
+            message = f"Out of memory {at} with micro-batches of {micro_size}. From this step on they hold {half}."
             return Failure("memory", message, rank, step, micro_batch=half)
         hint = (
             "Even one sample at a time does not fit"
@@ -52,34 +49,32 @@ def classify(error: BaseException, rank: int, step: int, where: str, micro_size:
             step,
         )
     if runtime and (type(error).__name__.startswith("Dist") or _ECHO.search(text)):
-        return Failure(
-            "peer", f"Rank {rank} lost touch with another {where}: {text.splitlines()[0][:300]}", rank, step
-        )
-    passing = (isinstance(error, OSError) and not isinstance(error, _LASTING)) or (
-        runtime and _PASSING.search(text)
-    )
+        return Failure("peer", f"Rank {rank} lost touch with another {where}: {text.splitlines()[0][:300]}", rank, step)
+    passing = (isinstance(error, OSError) and not isinstance(error, _LASTING)) or (runtime and _PASSING.search(text))
     return Failure("transient" if passing else "bug", f"{type(error).__name__} {at}:", rank, step, trace)
 
 
 def _users_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in report.stack if not _is_plumbing(frame.filename)]
-    # An error that was raised in our own code is our bug, and its report needs our frames.
+    frames, called_by_us = [], True
+    for frame in report.stack:
+        # What lies between the runner and the user's next frame is plumbing: Lightning's loops, say.
+        called_by_us = frame.filename.startswith(_OURS) or (called_by_us and _is_library(frame.filename))
+        frames += [] if called_by_us else [frame]
+    # An error that was raised in our own code, or that no code of the user's led to, needs every frame.
     raiser = report.stack[-1].filename
-    if frames and (not raiser.startswith(_OURS) or raiser.endswith("params.py")):
+    if frames and (not called_by_us or raiser.endswith("params.py")):
         report.stack = traceback.StackSummary.from_list(frames)
+    elif frames and not raiser.startswith(_OURS):
+        report.stack = traceback.StackSummary.from_list([*frames, report.stack[-1]])
     return "".join(report.format())
 
 
-def _is_plumbing(file: str) -> bool:
-    return file.startswith((_OURS, "<frozen importlib")) or bool(
-        re.search(r"/(pytorch_lightning|lightning)/.*(loops|trainer|strategies|plugins)/", file)
-    )
+def _is_library(file: str) -> bool:
+    return file.startswith(("<frozen", _STANDARD)) or "site-packages" in file
 
 
 def _call_site(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    users = [
-        frame for frame in frames if not _is_plumbing(frame.filename) and "/lib/python" not in frame.filename
-    ]
+    users = [frame for frame in frames if not frame.filename.startswith(_OURS) and not _is_library(frame.filename)]
     return f"(at {Path(users[-1].filename).name}:{users[-1].lineno})" if users else ""

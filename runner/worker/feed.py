@@ -60,7 +60,8 @@ class Feed(ABC):
         if size < self.group.world_size:
             hint = "Set train.drop_last=true" if size < self.batch_size else "Raise train.batch_size"
             raise ConfigError(
-                f"A batch of {size} cannot give each of {self.group.world_size} workers a sample. {hint}, or use fewer workers."
+                f"A batch of {size} cannot give each of {self.group.world_size} workers a sample. "
+                f"{hint}, or use fewer workers."
             )
 
 
@@ -70,7 +71,8 @@ def batch_size(source: Source, settings: Settings) -> int | None:
     if source.batch_sampler is not None:
         if size:
             raise ConfigError(
-                f"The batch sampler {type(source.batch_sampler).__name__} forms the global batches, so train.batch_size cannot be set."
+                f"The batch sampler {type(source.batch_sampler).__name__} forms the global batches, so "
+                "train.batch_size cannot be set."
             )
         return None
     if not (size := size or source.batch_size):
@@ -86,9 +88,7 @@ def expected_steps(source: Source, settings: Settings) -> int | None:
         return len(source.batch_sampler) if hasattr(source.batch_sampler, "__len__") else None
     samples = source.dataset if source.sampler is None else source.sampler
     return (
-        max(1, order.batch_count(len(samples), size, settings.train.drop_last))
-        if hasattr(samples, "__len__")
-        else None
+        max(1, order.batch_count(len(samples), size, settings.train.drop_last)) if hasattr(samples, "__len__") else None
     )
 
 
@@ -113,9 +113,7 @@ class IndexedFeed(Feed):
         loaded, offset = next(self._loaded), self.cursor.offset
         self.cursor.offset += 1
         self.spent = self.cursor.offset == self.steps
-        return Share(
-            loaded.batch, loaded.size, int(self._starts[offset + 1] - self._starts[offset]), loaded.fault
-        )
+        return Share(loaded.batch, loaded.size, int(self._starts[offset + 1] - self._starts[offset]), loaded.fault)
 
     def pause(self) -> None:
         if self._loaded is not None:
@@ -143,15 +141,11 @@ class IndexedFeed(Feed):
         self.steps = len(self._starts) - 1
         if not self.steps:
             hint = " Lower train.batch_size, or set train.drop_last=false." if len(self._order) else ""
-            raise ConfigError(
-                f"The training set has {len(self._order)} samples, too few for one batch.{hint}"
-            )
+            raise ConfigError(f"The training set has {len(self._order)} samples, too few for one batch.{hint}")
         self._refuse_small(int(np.diff(self._starts).min()))
 
     def _requests(self, offset: int) -> Iterator[loading.Request]:
         seed = order.derive(self.settings.seed, "sample", self.cursor.lap)
-        for start, stop in zip(
-            self._starts[offset:-1].tolist(), self._starts[offset + 1 :].tolist(), strict=True
-        ):
+        for start, stop in zip(self._starts[offset:-1].tolist(), self._starts[offset + 1 :].tolist(), strict=True):
             mine = order.share(stop - start, self.group.rank, self.group.world_size)
             yield loading.Request(self._order[start:stop][mine].tolist(), seed, start + mine.start)

@@ -28,9 +28,7 @@ def _meet(place: Place) -> dist.Store:
         store.set_timeout(_TIMEOUT)
         return store
     host, port = place.rendezvous
-    return dist.TCPStore(
-        host, port, place.world_size, place.rank == 0, _TIMEOUT, master_listen_fd=place.listener
-    )
+    return dist.TCPStore(host, port, place.world_size, place.rank == 0, _TIMEOUT, master_listen_fd=place.listener)
 
 
 class Group:
@@ -65,9 +63,7 @@ class Group:
         purposes, values = zip(*map(pickle.loads, parts), strict=True)
         if len(set(purposes)) > 1:
             doing = "; ".join(f"rank {rank} is {each}" for rank, each in enumerate(purposes))
-            raise ConfigError(
-                f"The ranks have parted ways: {doing}. Every rank must make the same calls on `run`."
-            )
+            raise ConfigError(f"The ranks have parted ways: {doing}. Every rank must make the same calls on `run`.")
         return list(values)
 
     def from_main(self, purpose: str, value: T) -> T:
@@ -113,7 +109,7 @@ class _Gather(torch.autograd.Function):
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         # The objective is the weighted sum of the ranks' losses. Averaging applies our weight again later.
         total = (gradient * ctx.weight).contiguous()
         with ctx.group.pulse.during(Phase.COLLECTIVE):

@@ -39,9 +39,7 @@ class Guards:
 
     def watch(self, modules: Iterable[nn.Module]) -> None:
         layers = (layer for module in modules for layer in module.modules())
-        self._norm_layers = [
-            layer for layer in layers if isinstance(getattr(layer, "running_var", None), torch.Tensor)
-        ]
+        self._norm_layers = [layer for layer in layers if isinstance(getattr(layer, "running_var", None), torch.Tensor)]
 
     def begin_step(self, step: int, epoch: int, fault: str | None) -> None:
         self._step, self._epoch, self.spoiled = step, epoch, False
@@ -82,14 +80,8 @@ class Guards:
 
         `scale` is fp16's loss scale: an overflow that lowering it may cure is skipped, but not counted.
         """
-        parameters = [
-            p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
-        ]
-        grads = [
-            p.grad.coalesce().values() if p.grad.is_sparse else p.grad
-            for p in parameters
-            if p.grad is not None
-        ]
+        parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+        grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
         if not grads:  # an optimizer that this step's loss does not reach
             return torch.zeros(())
         norm = nn.utils.get_total_norm([g.float() if g.dtype == torch.float16 else g for g in grads])
@@ -132,9 +124,7 @@ class Guards:
 
     def check_learned(self) -> None:
         if self.tally.skipped and not self.tally.applied:
-            raise Diverged(
-                f"Training diverged: all {self.tally.skipped} steps were skipped, so nothing was learned."
-            )
+            raise Diverged(f"Training diverged: all {self.tally.skipped} steps were skipped, so nothing was learned.")
 
     def state_dict(self) -> dict[str, int]:
         return asdict(self.tally)
@@ -170,9 +160,7 @@ class Guards:
 
     def _running_statistics(self) -> list[torch.Tensor]:
         return [
-            getattr(layer, name).view(-1)
-            for layer in self._norm_layers
-            for name in ("running_mean", "running_var")
+            getattr(layer, name).view(-1) for layer in self._norm_layers for name in ("running_mean", "running_var")
         ]
 
     def _undo_statistics(self, bad: torch.Tensor) -> None:

@@ -24,9 +24,7 @@ def attach(loop: Loop) -> None:
 def evaluate(loop: Loop) -> dict[str, Any]:
     boundary = loop.boundary
     if not (boundary.validations or boundary.tests):
-        raise ConfigError(
-            "There is nothing to evaluate: main declares no validation or test before its first batch."
-        )
+        raise ConfigError("There is nothing to evaluate: main declares no validation or test before its first batch.")
     return boundary.score(boundary.validations) | boundary.score(boundary.tests)
 
 
@@ -43,11 +41,7 @@ def count(loop: Loop) -> dict[str, Any]:
 
 
 def _print_norms(loop: Loop) -> None:
-    named = {
-        f"{name}.{key}": p
-        for name, module in loop.state.modules.items()
-        for key, p in module.named_parameters()
-    }
+    named = {f"{name}.{key}": p for name, module in loop.state.modules.items() for key, p in module.named_parameters()}
     width = max(map(len, named), default=0)
     lines = [f"{f'step {loop.clock.step}':<{width + 2}}  {'weight norm':>12}  {'grad norm':>12}"]
     for name, parameter in named.items():
@@ -59,9 +53,7 @@ def _print_norms(loop: Loop) -> None:
 def _trace(loop: Loop) -> None:
     assert loop.job.trace
     states = {name: module.state_dict() for name, module in loop.state.modules.items()}
-    states |= {
-        name: kept.get() for name, kept in loop.state.kept.items() if name not in states and "." not in name
-    }
+    states |= {name: kept.get() for name, kept in loop.state.kept.items() if name not in states and "." not in name}
     sums = {dotted(key): serial.checksum(value) for key, value in leaves(states)}
     with open(loop.job.trace, "a") as file:
         file.write(json.dumps({"step": loop.clock.step, "epoch": loop.clock.epoch, "sums": sums}) + "\n")

@@ -70,13 +70,15 @@ class IterableFeed(Feed):
         self._refuse_small(self.batch_size)
         if not source.stateful:
             warn(
-                f"{type(source.dataset).__name__} has no state_dict, so a resume reads it again from its start, and is exact only if it repeats itself."
+                f"{type(source.dataset).__name__} has no state_dict, so a resume reads it again from its start, and "
+                "is exact only if it repeats itself."
             )
             self._replay()
         self._ahead = self._read(cursor.offset)
         if self._ahead is None:
             raise ConfigError(
-                f"{type(source.dataset).__name__} ended before batch {cursor.offset + 1} of {self.batch_size} samples was full, in lap {cursor.lap}."
+                f"{type(source.dataset).__name__} ended before batch {cursor.offset + 1} of {self.batch_size} samples "
+                f"was full, in lap {cursor.lap}."
             )
 
     def _replay(self) -> None:
@@ -103,8 +105,6 @@ class IterableFeed(Feed):
         total = sum(counts) if cursor.sharded else min(counts)
         if total < (self.batch_size if self.train.drop_last else group.world_size) or not min(counts):
             if max(counts) and (not self.train.drop_last or max(counts) - min(counts) > 1):
-                warn(
-                    "The ranks end each epoch together, when the first has too few samples. The rest are left out."
-                )
+                warn("The ranks end each epoch together, when the first has too few samples. The rest are left out.")
             return None
         return samples if cursor.sharded else samples[order.share(total, group.rank, group.world_size)], total

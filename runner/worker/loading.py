@@ -45,8 +45,7 @@ class _Reader:
             # The user's loop still gets a batch, so that its schedulers advance. The update is skipped.
             for shift in range(1, _STAND_INS + 1) if self.tolerant else ():
                 others = [
-                    (index + shift * len(request.indices) + shift) % len(self.dataset)
-                    for index in request.indices
+                    (index + shift * len(request.indices) + shift) % len(self.dataset) for index in request.indices
                 ]
                 with contextlib.suppress(Exception):
                     batch = self._read(request._replace(indices=others))
@@ -63,9 +62,7 @@ class _Reader:
         return self.collate(samples)
 
 
-def load(
-    source: Source, requests: Iterable[Request], *, tolerant: bool = False
-) -> Generator[Loaded, None, None]:
+def load(source: Source, requests: Iterable[Request], *, tolerant: bool = False) -> Generator[Loaded, None, None]:
     reader = _Reader(source.dataset, source.collate, tolerant)
     if source.workers:
         yield from _in_processes(source, reader, 0, sampler=requests, batch_size=None, collate_fn=_unchanged)

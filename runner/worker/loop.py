@@ -288,13 +288,12 @@ class Loop:
             name = type(source.dataset).__name__
             if source.workers:
                 warn(
-                    f"{name} has state, which loader processes would each change a copy of, so it is read in the worker itself."
+                    f"{name} has state, which loader processes would each change a copy of, so it is read in the "
+                    "worker itself."
                 )
                 source.workers = 0
             if not source.iterable and not self.state.holds(source.dataset):
-                warn(
-                    f"{name} has a state_dict, but was not given to run.keep, so a resume will lose its state."
-                )
+                warn(f"{name} has a state_dict, but was not given to run.keep, so a resume will lose its state.")
         if not (source.iterable and self.feed and self.feed.source.dataset is source.dataset):
             if self.feed and not self.cursor.offset:
                 self.cursor.state = None
@@ -307,7 +306,8 @@ class Loop:
             steps = min(steps or DEBUG_STEPS, DEBUG_STEPS)
         if self.clock.offset and steps != self.clock.epoch_steps and self.job.mode == "train":
             raise ConfigError(
-                f"This epoch had {self.clock.epoch_steps} steps when it was saved, and now has {steps}. Has the data changed?"
+                f"This epoch had {self.clock.epoch_steps} steps when it was saved, and now has {steps}. "
+                "Has the data changed?"
             )
         self.clock.epoch_steps, self._batch_size = steps, self.feed.batch_size
 
@@ -316,7 +316,5 @@ class Loop:
         if limit != "auto":
             return limit
         # A function of the step, so that steps done again after running out of memory keep their bits.
-        learned = (
-            each.micro_batch for each in self.session.lessons if (each.step or 0) <= self.clock.step + 1
-        )
+        learned = (each.micro_batch for each in self.session.lessons if (each.step or 0) <= self.clock.step + 1)
         return min(filter(None, learned), default=None)

@@ -66,9 +66,7 @@ class Meter:
         return {key: list(map(tuple, entries)) for key, entries in _read_back(self.windows).items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.windows = defaultdict(
-            list, {key: [Entry(*each) for each in entries] for key, entries in state.items()}
-        )
+        self.windows = defaultdict(list, {key: [Entry(*each) for each in entries] for key, entries in state.items()})
 
 
 def scalar(key: str, value: Any) -> torch.Tensor | float:
@@ -81,7 +79,8 @@ def scalar(key: str, value: Any) -> torch.Tensor | float:
     if not isinstance(value, numbers.Real):
         shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
         raise ConfigError(
-            f"Cannot log '{key}', a {type(value).__name__}{shape}. Log one number, or a runner.Image, Video or Histogram."
+            f"Cannot log '{key}', a {type(value).__name__}{shape}. "
+            "Log one number, or a runner.Image, Video or Histogram."
         )
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 
@@ -94,9 +93,7 @@ def to_numbers(values: list[Any]) -> list[Any]:
         if isinstance(value, torch.Tensor):
             alike[value.device, value.dtype].append(index)
     for indices in alike.values():
-        for index, number in zip(
-            indices, torch.stack([values[index] for index in indices]).tolist(), strict=True
-        ):
+        for index, number in zip(indices, torch.stack([values[index] for index in indices]).tolist(), strict=True):
             values[index] = int(number) if isinstance(number, bool) else number
     return values
 
@@ -112,20 +109,16 @@ def mean(entries: list[Entry], *, skip_nonfinite: bool = False) -> Any:
         entries = good
     if all(entry.value == entries[0].value for entry in entries):
         return entries[0].value
-    return math.fsum(entry.value * entry.weight for entry in entries) / math.fsum(
-        entry.weight for entry in entries
-    )
+    return math.fsum(entry.value * entry.weight for entry in entries) / math.fsum(entry.weight for entry in entries)
 
 
 def _read_back(entries: dict[str, list[Entry]]) -> dict[str, list[Entry]]:
     values = iter(to_numbers([entry.value for each in entries.values() for entry in each]))
-    return {
-        key: [entry._replace(value=next(values)) for entry in each] for key, each in entries.items() if each
-    }
+    return {key: [entry._replace(value=next(values)) for entry in each] for key, each in entries.items() if each}
 
 
 def _joined(ranks: Iterable[dict[str, list[Entry]]]) -> dict[str, list[Entry]]:
-    joined = defaultdict(list)
+    joined: dict[str, list[Entry]] = defaultdict(list)
     for entries in ranks:
         for key, each in entries.items():
             joined[key] += each

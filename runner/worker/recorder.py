@@ -41,8 +41,8 @@ class Recorder:
         try:
             # Inside the driver, output also goes straight to the terminal. Elsewhere the driver follows the log.
             with (
-                contextlib.redirect_stdout(_Tee(sys.stdout, self.log, echo=not self.alone)),  # type: ignore[type-var]
-                contextlib.redirect_stderr(_Tee(sys.stderr, self.log, echo=not self.alone)),  # type: ignore[type-var]
+                contextlib.redirect_stdout(_Tee(sys.stdout, self.log, echo=not self.alone)),
+                contextlib.redirect_stderr(_Tee(sys.stderr, self.log, echo=not self.alone)),
             ):
                 yield self
         finally:
@@ -73,11 +73,7 @@ class Recorder:
 
     def check_current(self) -> None:
         latest = Attempt.latest(self.attempt.run)
-        if (
-            claim.is_lost(self.attempt.run, self.job.claim)
-            or not latest
-            or latest.number != self.attempt.number
-        ):
+        if claim.is_lost(self.attempt.run, self.job.claim) or not latest or latest.number != self.attempt.number:
             raise Superseded("This worker no longer holds the run: a newer attempt or command has taken it.")
 
     def _serve(self, done: threading.Event) -> None:
@@ -88,9 +84,7 @@ class Recorder:
                 self.log.flush()
                 self.flush_progress()
                 # Each flush is a file, so a long run flushes less often.
-                if time.monotonic() - self._history_sent > min(
-                    60, max(2, (self._history_sent - self._started) / 20)
-                ):
+                if time.monotonic() - self._history_sent > min(60, max(2, (self._history_sent - self._started) / 20)):
                     self.flush_history()
 
     def _listen(self) -> None:

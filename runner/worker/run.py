@@ -76,9 +76,7 @@ class Run:
             loop.between_steps()
         loop.seed("after the epoch", loop.clock.epoch)
 
-    def update(
-        self, opt: Optimizer | Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any
-    ) -> torch.Tensor:
+    def update(self, opt: Optimizer | Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
         """One optimizer step on `loss_fn(batch)`, which is a mean loss or a dict with "loss" and more to log.
 
         A list of optimizers shares one backward pass and one clip. Returns this worker's loss, detached.
@@ -105,9 +103,7 @@ class Run:
     ) -> None:
         boundary = self._loop.boundary
         if not isinstance(name, str) or not callable(fn):
-            raise ConfigError(
-                "Expected a name, the data and a function, as in run.validate('val', data, fn)."
-            )
+            raise ConfigError("Expected a name, the data and a function, as in run.validate('val', data, fn).")
         if name in boundary.validations | boundary.tests and not (self._loop.started and name in scorers):
             raise ConfigError(f"There is already a validation or test named '{name}'.")
         scorers[name] = Evaluation(self._loop, name, Source.of(data), fn, metrics or {})
@@ -132,7 +128,8 @@ class Run:
         """All ranks' rows in rank order, with gradients, for a loss that needs the whole batch."""
         if self._loop.boundary.evaluating:
             raise ConfigError(
-                "run.gather cannot be used in validation, where ranks have different numbers of batches. Pass metrics= instead."
+                "run.gather cannot be used in validation, where ranks have different numbers of batches. "
+                "Pass metrics= instead."
             )
         if self._update.active and self._loop.is_split:
             raise ConfigError("run.gather cannot see the whole batch while train.micro_batch splits it.")

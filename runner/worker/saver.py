@@ -36,9 +36,7 @@ class Saver:
     def is_among_best(self, score: float) -> bool:
         validate, count = self.settings.validate, self.settings.checkpoint.keep_best
         candidate = Manifest("", 2**62, 0, 0, {validate.metric or "": score})
-        return (
-            candidate in checkpoints.ranked([*self.kept, candidate], validate.metric, validate.mode)[:count]
-        )
+        return candidate in checkpoints.ranked([*self.kept, candidate], validate.metric, validate.mode)[:count]
 
     def save(self, step: int, items: dict[str, Item], scores: dict[str, float], pinned: bool) -> None:
         self._repeat = self._repeat + 1 if step == self._last_step else 0
@@ -56,9 +54,7 @@ class Saver:
             except StorageError as error:
                 self.store.delete(manifest.folder)
                 last = f"The checkpoint of step {self.kept[-1].step} is intact. " if self.kept else ""
-                raise StorageError(
-                    f"{error} {last}Once that is mended, the same command continues."
-                ) from None
+                raise StorageError(f"{error} {last}Once that is mended, the same command continues.") from None
             self._retain(manifest)
 
     def _retain(self, newest: Manifest) -> None:
@@ -82,5 +78,6 @@ def refuse_nonfinite(modules: dict[str, torch.nn.Module], step: int) -> None:
         finite = torch.stack([p.detach().isfinite().all().to(named[0][1].device) for _, p in named]).tolist()
         if not all(finite):
             raise Diverged(
-                f"Training diverged: '{named[finite.index(False)][0]}' is not finite at step {step}, so it was not saved."
+                f"Training diverged: '{named[finite.index(False)][0]}' is not finite at step {step}, so it was not "
+                "saved."
             )

@@ -39,15 +39,9 @@ def encode(value: Any, where: str) -> Any:
     if kind in _SAFE:
         return value
     if isinstance(value, torch.Tensor):
-        return (
-            value.detach().as_subclass(torch.Tensor)
-            if kind is not torch.Tensor or value.requires_grad
-            else value
-        )
+        return value.detach().as_subclass(torch.Tensor) if kind is not torch.Tensor or value.requires_grad else value
     if kind in (list, tuple, set):
-        return kind(
-            item if type(item) in _SAFE else encode(item, f"{where}.{at}") for at, item in enumerate(value)
-        )
+        return kind(item if type(item) in _SAFE else encode(item, f"{where}.{at}") for at, item in enumerate(value))
     if isinstance(value, collections.defaultdict) and value.default_factory in _FACTORIES.values():
         return _tagged("defaultdict", value.default_factory.__name__, encode(dict(value), where))  # type: ignore[union-attr]
     if isinstance(value, Mapping):
@@ -59,9 +53,7 @@ def encode(value: Any, where: str) -> Any:
         return plain
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
         data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-        return _tagged(
-            "array" if isinstance(value, np.ndarray) else "scalar", data, value.dtype.str, value.shape
-        )
+        return _tagged("array" if isinstance(value, np.ndarray) else "scalar", data, value.dtype.str, value.shape)
     if kind is bytes:
         return _tagged("bytes", base64.b64encode(value).decode())
     if kind is collections.deque:

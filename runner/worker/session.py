@@ -45,7 +45,8 @@ class Session:
         self.attempt.store.put_record("hardware.json", hardware)
         workers = f"{hardware['workers']} worker{'s' * (hardware['workers'] > 1)}"
         say(
-            f"Training on {workers}: {hardware['device']}, {hardware['threads']} thread{'s' * (hardware['threads'] > 1)} each."
+            f"Training on {workers}: {hardware['device']}, {hardware['threads']} "
+            f"thread{'s' * (hardware['threads'] > 1)} each."
         )
         if not resumed:
             if self.attempt.number > 1:

@@ -33,14 +33,8 @@ class Signals:
         now, request = time.monotonic(), self.recorder.save_request
         save = request != self._served or _elapsed(self.settings.checkpoint.every, now - self._saved)
         news = self.recorder.stop_requested, save, _elapsed(self.settings.log.every, now - self._logged)
-        stride = (
-            int(_ASK_SECONDS * self._stride / max(now - self._asked, 1e-9))
-            if self.group.world_size > 1
-            else 1
-        )
-        news, self._stride = self.group.from_main(
-            "between steps", (news, min(max(stride, 1), _MOST_STEPS_BETWEEN))
-        )
+        stride = int(_ASK_SECONDS * self._stride / max(now - self._asked, 1e-9)) if self.group.world_size > 1 else 1
+        news, self._stride = self.group.from_main("between steps", (news, min(max(stride, 1), _MOST_STEPS_BETWEEN)))
         self._asked, self._countdown, self._served = now, self._stride, request
         self._logged = now if news[2] else self._logged
         return News(*news)

@@ -50,14 +50,14 @@ class Source:
                 )
             if type(data).__iter__ is not torch_data.DataLoader.__iter__:
                 warn(
-                    f"{type(data).__name__}.__iter__ is not called: the runner reads the loader's data set and collate_fn."
+                    f"{type(data).__name__}.__iter__ is not called: "
+                    "the runner reads the loader's data set and collate_fn."
                 )
             source = cls(data.dataset, data, data.num_workers)
         elif isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data):
             source = cls(Tensors(data, tuple))
         elif isinstance(data, list | tuple | dict) and any(
-            isinstance(item, torch_data.DataLoader)
-            for item in (data.values() if isinstance(data, dict) else data[:8])
+            isinstance(item, torch_data.DataLoader) for item in (data.values() if isinstance(data, dict) else data[:8])
         ):
             raise ConfigError(
                 "Several loaders at once are not supported. Join their data sets with StackDataset or ConcatDataset."
@@ -128,7 +128,7 @@ class Source:
                 raise ConfigError(
                     f"The sampler {name} shards by rank, and so does the runner. Give it num_replicas=1, rank=0."
                 )
-            if hasattr(each, "set_epoch"):
+            if each is not None and hasattr(each, "set_epoch"):
                 each.set_epoch(lap)
             if isinstance(generator := getattr(each, "generator", None), torch.Generator):
                 generator.manual_seed(derive(*seed, lap))

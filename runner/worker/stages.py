@@ -55,9 +55,7 @@ class Stages:
         if problem := self._futile(index):
             raise ConfigError(problem)
         changes = self._changes(self.index, index)
-        say(
-            f"Stage at step {at.step}: {', '.join(f'{dotted(key)}={value}' for key, value in changes.items())}"
-        )
+        say(f"Stage at step {at.step}: {', '.join(f'{dotted(key)}={value}' for key, value in changes.items())}")
         self.enter(index)
         return True
 
@@ -68,11 +66,7 @@ class Stages:
 
     def _changes(self, before: int, after: int) -> dict[Key, Any]:
         old = dict(leaves(self.config.staged[before]))
-        return {
-            key: value
-            for key, value in leaves(self.config.staged[after])
-            if key not in old or old[key] != value
-        }
+        return {key: value for key, value in leaves(self.config.staged[after]) if key not in old or old[key] != value}
 
     def _futile(self, index: int) -> str | None:
         def was_read(key: Key, reads: set[Key]) -> bool:

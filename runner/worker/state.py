@@ -43,11 +43,7 @@ class State:
 
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        return {
-            name: kept.target
-            for name, kept in self.kept.items()
-            if isinstance(kept.target, torch.optim.Optimizer)
-        }
+        return {name: kept.target for name, kept in self.kept.items() if isinstance(kept.target, torch.optim.Optimizer)}
 
     def holds(self, target: Any) -> bool:
         return any(kept.target is target for kept in self.kept.values())
@@ -138,9 +134,7 @@ class State:
         except (RuntimeError, ValueError, KeyError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise ConfigError(
-                f"'{name}' no longer fits its checkpoint. Has its code changed?\n{error}"
-            ) from None
+            raise ConfigError(f"'{name}' no longer fits its checkpoint. Has its code changed?\n{error}") from None
 
 
 def _accessors(name: str, target: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:

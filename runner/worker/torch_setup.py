@@ -24,9 +24,7 @@ def choose_device(place: Place, gpus: float | str) -> torch.device:
     if index is None:
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise ConfigError(
-            "This worker was given a GPU, but its build of torch cannot use it. Set workers.gpus=0."
-        )
+        raise ConfigError("This worker was given a GPU, but its build of torch cannot use it. Set workers.gpus=0.")
     torch.cuda.set_device(index)
     torch.cuda.init()
     return torch.device("cuda", index)

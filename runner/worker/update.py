@@ -23,14 +23,10 @@ class Updater:
         self._hooked: set[Optimizer] = set()
         self._unkept: dict[Optimizer, str] = {}
 
-    def __call__(
-        self, optimizers: Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any
-    ) -> torch.Tensor:
+    def __call__(self, optimizers: Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
         loop, name = self.loop, self._name(optimizers)
         if loop.share is None or self.active:
-            raise ConfigError(
-                "run.update belongs in the body of `for batch in run.batches(...)`, outside any loss_fn."
-            )
+            raise ConfigError("run.update belongs in the body of `for batch in run.batches(...)`, outside any loss_fn.")
         loop.stepped = True
         for optimizer in optimizers:
             optimizer.zero_grad(set_to_none=True)
@@ -71,9 +67,7 @@ class Updater:
         loop = self.loop
         try:
             with autocast(loop.group.device, self.train.precision), contextlib.ExitStack() as stack:
-                for (
-                    wrapper
-                ) in loop.averagers.wrappers:  # we average; a run.parallel module must not do so too
+                for wrapper in loop.averagers.wrappers:  # we average; a run.parallel module must not do so too
                     stack.enter_context(wrapper.no_sync())
                 loop.log_weight = size
                 output = loss_fn(part)
@@ -83,14 +77,10 @@ class Updater:
             return None
         values = dict(output) if isinstance(output, Mapping) else {"loss": output}
         if "loss" not in values:
-            raise ConfigError(
-                f"loss_fn returned a dict with no 'loss'. It has: {', '.join(map(str, values))}."
-            )
+            raise ConfigError(f"loss_fn returned a dict with no 'loss'. It has: {', '.join(map(str, values))}.")
         loss = values.pop("loss")
         if isinstance(loss, tuple | list) or getattr(loss, "numel", lambda: 1)() != 1:
-            found = (
-                f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
-            )
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise ConfigError(
                 f"loss_fn must return the batch's mean loss as one number, or a dict with 'loss', not {found}."
             )
@@ -134,11 +124,7 @@ class Updater:
 
     def _key(self, name: str, key: str) -> str:
         """Losses are told apart by their optimizer's name only where there are several."""
-        return (
-            f"{name}/{key}"
-            if len(self.loop.state.optimizers) + len(self._unkept) > name.count("+") + 1
-            else key
-        )
+        return f"{name}/{key}" if len(self.loop.state.optimizers) + len(self._unkept) > name.count("+") + 1 else key
 
     def _scaler(self, name: str) -> torch.amp.GradScaler | None:
         if self.train.precision == "fp16" and name not in self._scalers:

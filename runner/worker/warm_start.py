@@ -48,25 +48,17 @@ class WarmStart:
         unused = [name for name in self.weights if name not in self.used]
         lines = [f"  skipped {name}: {reason}" for name, reason in self.skipped.items()]
         lines += [f"  unused {name}" for name in unused]
-        report = "".join(f"\n{line}" for line in lines[:40]) + f"\n  and {len(lines) - 40} more" * (
-            len(lines) > 40
-        )
+        report = "".join(f"\n{line}" for line in lines[:40]) + f"\n  and {len(lines) - 40} more" * (len(lines) > 40)
         if not self.loaded:
-            raise ConfigError(
-                f"{self.label} has no tensor whose name and shape match a kept module's.{report}"
-            )
+            raise ConfigError(f"{self.label} has no tensor whose name and shape match a kept module's.{report}")
         if self.init.match == "exact" and (unused or set(self.skipped.values()) - {"init.skip"}):
             raise ConfigError(
                 f"{self.label} does not match exactly. Set init.match=shape, or add to init.skip.{report}"
             )
         for pattern in self.init.skip:
             if not any(_matches(name, pattern) for name in self.skipped):
-                warn(
-                    f"The init.skip pattern '{pattern}' matches no tensor. Names look like '{self.loaded[0]}'."
-                )
-        say(
-            f"Warm start from {self.label}: loaded {len(self.loaded)} tensors, skipped {len(self.skipped)}.{report}"
-        )
+                warn(f"The init.skip pattern '{pattern}' matches no tensor. Names look like '{self.loaded[0]}'.")
+        say(f"Warm start from {self.label}: loaded {len(self.loaded)} tensors, skipped {len(self.skipped)}.{report}")
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -65,7 +65,7 @@ def fault(step, where="step", as_rank=None):
     for file in sorted(Path().glob(f"fault-{where}-{step}-{rank() if as_rank is None else as_rank}-*"))[:1]:
         action = file.read_text()
         file.unlink()
-        return _ACTIONS.get(action, lambda: action)()  # noqa: B023
+        return _ACTIONS.get(action, lambda: action)()
 
 
 def _hold_the_gil():

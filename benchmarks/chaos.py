@@ -1,0 +1,202 @@
+"""Injects faults into real commands at seeded random instants, and compares each run with an undisturbed twin.
+
+python benchmarks/chaos.py [--short] [--seed N]
+"""
+
+import argparse
+import collections
+import contextlib
+import json
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+sys.path[:0] = [str(Path(__file__).parents[1] / "tests" / folder) for folder in ("", "lab")]
+from harness import LAB, Lab, assert_same_run, wait_for
+
+from runner.core.attempts import Attempt
+from runner.tracking.tables import table
+
+HANG_SECONDS = 3
+STEPS_A_FAULT = 12
+KINDS = [
+    "SIGKILL of a worker",
+    "SIGKILL of the driver",
+    "SIGKILL during a save",
+    "SIGKILL during start-up",
+    "SIGSTOP",
+    "a sleeping rank",
+    "SIGTERM",
+    "a damaged checkpoint",
+]
+# Each entry is a trainer, a worker count, how many runs, and how many faults in each.
+FULL = [("raw", 1, 5, 16), ("lightning", 1, 5, 16), ("raw", 3, 2, 13), ("lightning", 3, 2, 13)]
+SHORT = [("raw", 1, 1, 8), ("lightning", 1, 1, 4), ("raw", 2, 1, 3)]
+
+
+class Victim:
+    """One run, and the command that is training it."""
+
+    def __init__(self, lab, trainer, workers, steps, rng):
+        self.lab, self.workers, self.steps, self.rng = lab, workers, steps, rng
+        self.options = [
+            *(f"workers.count={workers}", f"train.length={steps}steps", f"guards.hang={HANG_SECONDS}s"),
+            *("params.size=84", "params.loaders=1", "params.delay=0.02", "train.batch_size=11"),
+            *("checkpoint.every=0.15s", "validate.every=5steps", "workers.restarts=99"),
+        ]
+        self.command = ["train", LAB / f"{trainer}.yaml", *self.options]
+        self.hang_costs = []
+        self.driver = None
+
+    def start(self):
+        self.driver = self.lab.start(*self.command)
+
+    def steps_begun(self):
+        """The number of each step that rank 0 has begun, in order. A line may still be half written."""
+        with contextlib.suppress(json.JSONDecodeError):
+            return [step for step, _, _ in self.lab.notes("batch", 0)]
+        return self.steps_begun()
+
+    def wait_until(self, condition):
+        wait_for(lambda: condition() or self.driver.poll() is not None, 300)
+        assert self.driver.poll() is None, f"The command ended by itself:\n{self.driver.output()}"
+
+    def wait_for_new_attempt(self, after):
+        def stepping():
+            attempt = Attempt.latest(self.lab.run.store) if (self.lab.folder / "runs/run/run.json").exists() else None
+            return attempt and attempt.number > after and attempt.progress.get("training")
+
+        self.wait_until(stepping)
+        begun = len(self.steps_begun())
+        self.wait_until(lambda: len(self.steps_begun()) > begun + 1)
+
+    def inject(self, kind, step):
+        """Returns whether the fault landed as its kind says."""
+        self.wait_until(lambda: self.steps_begun()[-1] >= step)
+        time.sleep(self.rng.uniform(0, 0.04))
+        attempt, rank, landed = Attempt.latest(self.lab.run.store), self.rng.randrange(self.workers), True
+        worker = psutil.Process(wait_for(lambda: attempt.pulses().get(rank))["pid"])
+        if kind in ("SIGSTOP", "a sleeping rank"):
+            self.hang(kind, worker, rank, attempt)
+            return True
+        if kind == "SIGTERM":
+            self.driver.terminate()
+            self.ended(143)
+        elif kind == "SIGKILL during a save":
+            landed = self.kill_in_save(psutil.Process(attempt.pulses()[0]["pid"]))
+        elif kind == "SIGKILL of a worker":
+            self.kill(worker)
+        else:
+            self.kill(psutil.Process(self.driver.pid))
+        if kind == "a damaged checkpoint":
+            landed = self.damage()
+        if kind == "SIGKILL during start-up":
+            self.start()
+            time.sleep(self.rng.uniform(0.1, 2.5 if self.workers == 1 else 12))
+            self.kill(psutil.Process(self.driver.pid))
+            attempt = Attempt.latest(self.lab.run.store)
+        if self.driver.poll() is not None:
+            self.start()
+        self.wait_for_new_attempt(attempt.number)
+        return landed
+
+    def hang(self, kind, worker, rank, attempt):
+        if kind == "SIGSTOP":
+            worker.suspend()
+        else:
+            self.lab.plan("sleep", step=self.steps_begun()[-1] + 3, rank=rank)
+            self.wait_until(lambda: not list(self.lab.folder.glob("fault-*")))
+        began = time.monotonic()
+        self.wait_for_new_attempt(attempt.number)
+        self.hang_costs.append(time.monotonic() - began - HANG_SECONDS)
+        assert (attempt.failure.kind, attempt.failure.rank) == ("hang", rank), attempt.failure
+
+    def kill(self, process):
+        process.kill()
+        if process.pid == self.driver.pid:
+            self.ended(-signal.SIGKILL)
+
+    def kill_in_save(self, process):
+        folder = self.lab.folder / "runs/run/checkpoints"
+        before = set(os.listdir(folder)) if folder.exists() else set()
+        while not (new := set(os.listdir(folder) if folder.exists() else ()) - before):
+            assert self.driver.poll() is None
+        process.kill()
+        landed = not (folder / new.pop() / "manifest.json").exists()
+        if process.pid == self.driver.pid:
+            self.ended(-signal.SIGKILL)
+        return landed
+
+    def damage(self):
+        for newest in self.lab.run.checkpoints[-1:]:
+            file = self.lab.run.dir / newest.folder / self.rng.choice([*newest.files, "manifest.json"])
+            data = file.read_bytes()
+            at = self.rng.randrange(len(data) - 3)
+            harm = self.rng.choice([data[:at], data[:at] + bytes([data[at] ^ 255]) + data[at + 1 :], None])
+            file.unlink() if harm is None else file.write_bytes(harm)
+            return True
+        return False
+
+    def ended(self, status):
+        assert self.driver.wait(300) == status, self.driver.output()
+        wait_for(lambda: not self.lab.processes(), 30)
+
+
+def kinds_in_turn(rng):
+    while True:
+        yield from rng.sample(KINDS, len(KINDS))
+
+
+def torment(folder, trainer, workers, runs, faults, rng, kinds):
+    """Returns the kinds of the faults that landed, and what each hang cost."""
+    steps, landed, costs = STEPS_A_FAULT * (faults + 3), [], []
+    twin = Victim(Lab(folder / "twin"), trainer, workers, steps, rng)
+    twin.start()
+    twin.ended(0)
+    for number in range(runs):
+        victim = Victim(Lab(folder / f"run-{number}"), trainer, workers, steps, rng)
+        try:
+            victim.start()
+            victim.wait_for_new_attempt(0)
+            for step in sorted(rng.randrange(2, steps - 4 * STEPS_A_FAULT) for _ in range(faults)):
+                kind = next(kinds)
+                landed.append(kind if victim.inject(kind, step) else "SIGKILL of a worker")
+            victim.ended(0)
+        finally:
+            for process in victim.lab.processes():
+                process.kill()
+        assert_same_run(victim.lab.run, twin.lab.run)
+        costs += victim.hang_costs
+        print(f"{trainer} on {workers}: run {number + 1} of {runs} equals its twin after {faults} faults", flush=True)
+    return landed, costs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--short", action="store_true", help="a few faults of each kind, as in CI")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    os.environ.pop("RAY_ADDRESS", None)
+    rng, counts, hangs = random.Random(arguments.seed), {}, []
+    kinds = kinds_in_turn(rng)
+    with tempfile.TemporaryDirectory(prefix="chaos-") as root:
+        for trainer, workers, runs, faults in SHORT if arguments.short else FULL:
+            name = f"{trainer}, {'in process' if workers == 1 else f'{workers} on Ray'}"
+            (folder := Path(root, f"{trainer}-{workers}")).mkdir()
+            landed, costs = torment(folder, trainer, workers, runs, faults, rng, kinds)
+            counts[name] = collections.Counter(landed)
+            hangs += [(name, len(costs), f"{statistics.median(costs):.1f} s", f"{max(costs):.1f} s")] if costs else []
+    rows = [(kind, *(each[kind] for each in counts.values())) for kind in KINDS]
+    print(table(("fault", *counts), [*rows, ("all", *(each.total() for each in counts.values()))]), end="\n\n")
+    print(table(("from a hang to the next step, less guards.hang", "hangs", "median", "worst"), hangs))
+
+
+if __name__ == "__main__":
+    main()
