@@ -109,14 +109,15 @@ def check(config: str, overrides: tuple[str, ...], build: bool, resume: bool) ->
 
 @commands.command("eval")
 @click.argument("run", metavar="RUN[@best|@last|@STEP]")
+@_overrides
 @_json
-def evaluate(run: str, as_json: bool) -> None:
+def evaluate(run: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Score a checkpoint on the run's validations and tests. The default is its best."""
     from runner.driver import stored
     from runner.tracking.tables import table, to_json
 
     with contextlib.redirect_stdout(sys.stderr):
-        values = stored.evaluate(run)
+        values = stored.evaluate(run, overrides)
     click.echo(to_json(values) if as_json else table((), [(key, f"{value:.10g}") for key, value in values.items()]))
 
 

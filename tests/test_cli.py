@@ -97,6 +97,8 @@ def test_eval_repeats_a_checkpoints_scores_and_leaves_the_run_alone(lab, trainer
     for which, step in (("", stored.best["step"]), ("@last", 12), ("@6", 6)):
         values = json.loads(run("eval", f"../runs/run{which}", "--json"))
         assert (values["step"], values["val/loss"]) == (step, scores[step])
+    size = "params.val_size=5" if trainer == "raw" else "params.data.val_size=5"
+    assert json.loads(run("eval", "../runs/run", size, "--json"))["val/index"] == 2
     assert {file: file.stat().st_mtime_ns for file in stored.dir.rglob("*")} == before
 
 

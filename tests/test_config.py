@@ -166,6 +166,7 @@ BAD = {
     "not a mapping": ("- 1", [], "config.yaml:1: a config holds keys and values"),
     "syntax": (f"{BASE}  x: [1\n", [], "config.yaml:9: bad YAML"),
     "tab": (f"{BASE}\tx: 1", [], "no tabs"),
+    "no-break space": (BASE.replace("main: ", "main:\u00a0"), [], "no-break spaces"),
     "bytes": (b"main: \xff\xfe\xfd", [], "not UTF-8"),
     "tag": (f"{BASE}  x: !!python/name:os.system ''", [], "tag"),
     "leading zero": (f"{BASE}  x: 010", [], "config.yaml:8: 'params.x' is 010, which is ambiguous. Write 10 or '010'."),

@@ -1,20 +1,15 @@
 """Reaching Ray: the one that is already connected, the one that RAY_ADDRESS names, or an embedded one."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import secrets
-import shutil
 import signal
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
-
+from runner.cluster import reaper
 from runner.core.errors import ConfigError
 from runner.core.settings import Settings
 
@@ -24,7 +19,6 @@ _EMBEDDED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_TOKEN": _TOKEN,  # or Ray would write one to the user's home
 }
-_PREFIX = "runner-ray-"
 
 
 def names_cluster() -> bool:
@@ -40,6 +34,8 @@ def connected(settings: Settings) -> Iterator[bool]:
         # Our watchdog comes first, and the driver watches for drained nodes itself.
         "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": str(max(limits) + 60 if len(limits) == 2 else 10**7),
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+        # An elastic run may ask for nodes that have just gone, and asks for fewer only after this.
+        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10" if settings.workers.fewest < settings.workers.most else "60",
         "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
         "RAY_CHDIR_TO_TRIAL_DIR": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -51,10 +47,12 @@ def connected(settings: Settings) -> Iterator[bool]:
             stack.enter_context(_environment(_EMBEDDED))
         import ray
 
+        from runner.cluster import private
+
         if not ray.is_initialized():
-            folder = stack.enter_context(_scratch()) if embedded else None
-            stack.callback(_shut_down, set(psutil.Process().children(recursive=True)) if embedded else None)
-            with _keeping_signal_handlers():
+            folder = stack.enter_context(reaper.scratch()) if embedded else None
+            stack.callback(ray.shutdown)
+            with _keeping_signal_handlers(), private.without_broadcast_errors():
                 _start_embedded(settings, folder) if folder else _join()
         yield embedded
 
@@ -77,7 +75,7 @@ def _join() -> None:
         raise ConfigError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
 
 
-def _start_embedded(settings: Settings, folder: Path) -> None:
+def _start_embedded(settings: Settings, folder: str) -> None:
     import ray
 
     from runner.cluster import private
@@ -92,19 +90,8 @@ def _start_embedded(settings: Settings, folder: Path) -> None:
             include_dashboard=False,
             logging_level=logging.ERROR,
             log_to_driver=False,
-            _temp_dir=str(folder),
+            _temp_dir=folder,
         )
-
-
-def _shut_down(others: set[psutil.Process] | None) -> None:
-    """`others` are the children that this process had before it started an embedded Ray."""
-    import ray
-
-    ours = [] if others is None else [each for each in psutil.Process().children(recursive=True) if each not in others]
-    ray.shutdown()
-    for process in ours:  # workers outlive their raylet for a moment, or for ever if they are frozen
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
 
 
 @contextlib.contextmanager
@@ -127,22 +114,3 @@ def _keeping_signal_handlers() -> Iterator[None]:
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
-
-
-@contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    """A folder for Ray's sockets and logs. It is locked while in use, so a killed command's can be cleared."""
-    root = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
-    root = root if len(str(root)) <= 20 else Path("/tmp")  # a socket's path has a limit of 107 bytes
-    for stale in root.glob(f"{_PREFIX}*/in-use"):
-        with contextlib.suppress(OSError), stale.open() as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(stale.parent)
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root))
-    with (folder / "new").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        (folder / "new").rename(folder / "in-use")
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)

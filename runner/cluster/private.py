@@ -30,6 +30,11 @@ def starting_on_loopback() -> Iterator[None]:
         yield
 
 
+def without_broadcast_errors() -> contextlib.AbstractContextManager[Any]:
+    """For `ray.init`. A driver would print pages of any dying node's log, even in another job."""
+    return mock.patch.object(ray._private.worker, "listen_error_messages", lambda *args: None)
+
+
 def scratch() -> str:
     """This node's session folder, which goes when the cluster does."""
     node: Any = ray._private.worker._global_node

@@ -181,11 +181,12 @@ class _Watch:
         if now - self.reminded < _REMINDER_SECONDS:
             return
         self.reminded = now
+        count = self.job.config.workers.fewest
         free, total = ray.available_resources(), ray.cluster_resources()
         need = " and ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
         supply = " and ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in self.resources)
         text = (
-            f"{waited:.0f} s for Ray to start {self.job.config.workers.fewest} workers with {need} each. "
+            f"{waited:.0f} s for Ray to start {count} worker{'s' * (count > 1)} with {need} each. "
             f"The cluster has {supply} free."
         )
         if limit and waited > max(limit.seconds, 3 * _REMINDER_SECONDS):

@@ -1,18 +1,24 @@
 """Deciding what a command means for a run directory: start, continue, leave alone or refuse."""
 
+import copy
 import os
 from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
 
-from runner.core import history, identity, targets, user_code, yaml_file
+import yaml
+from pydantic import ValidationError
+
+from runner.core import history, identity, layers, targets, user_code, validation, yaml_file
 from runner.core.attempts import Attempt
 from runner.core.config import SCHEMA, Config
 from runner.core.errors import ConfigError
 from runner.core.messages import say, warn
 from runner.core.periods import Position
 from runner.core.rundir import RunDir
+from runner.core.settings import Settings
 from runner.core.storage import is_uri
+from runner.core.tree import Key
 from runner.core.yaml_file import Document, Origin
 
 
@@ -90,15 +96,22 @@ def register(config: Config, run: RunDir) -> None:
     run.store.put("config.yaml", yaml_file.dump(values).encode())
 
 
-def recall(run: RunDir) -> Config:
-    """The config that a run last started with, its code found from here, from the run or where it was."""
-    source, values = run.record["source"], run.config
+def recall(run: RunDir, overrides: layers.Overrides = ()) -> Config:
+    """The config that a run last started with, its code found from where it was, from the run or from here."""
+    source = run.record["source"]
     launches = [Path(source["launch"]), Path.cwd()]
     if source["launch_from_run"] and not is_uri(run.store.location):
         launches.insert(1, Path(os.path.abspath(Path(run.store.location) / source["launch_from_run"])))
-    staged = yaml_file.parse(run.record["staged"], "run.json").value
-    settings = SCHEMA.validate_python(values | {"params": staged[0]})
-    document, created = Document(values, {(): Origin(f"{run.store.label}/config.yaml")}), datetime.now()
+    origin: dict[Key, Origin] = {(): Origin(f"{run.store.label}/config.yaml")}
+    staged = yaml.safe_load(run.record["staged"])
+    documents = [Document(copy.deepcopy(run.config) | {"params": each}, dict(origin)) for each in staged]
+    for document in reversed(documents):
+        layers.override(document, overrides)
+    staged, values, created = [each.value["params"] for each in documents], document.value, datetime.now()
+    try:
+        settings = SCHEMA.validate_python(values)
+    except ValidationError as error:
+        raise validation.explain(error, Settings, document.place) from None
     for launch in launches:
         file = Path(os.path.abspath(launch / source["config"]))
         config = Config(settings, staged, run.record["identity"], document, file, file.parent, launch, created)

@@ -26,9 +26,13 @@ def stack(path: Path, overrides: Overrides) -> tuple[Document, Path]:
         merged.origins |= {key: origin for key, origin in layer.origins.items() if key}
         home = file.parent if "main" in layer.value else home
     main = merged.value.get("main")
-    for name, layer in _parse_overrides(overrides):
-        _override(merged, name, layer)
+    override(merged, overrides)
     return merged, home if merged.value.get("main") == main else path.parent
+
+
+def override(document: Document, overrides: Overrides) -> None:
+    for name, layer in _parse_overrides(overrides):
+        _override(document, name, layer)
 
 
 def merge(base: Any, top: Any) -> Any:
@@ -75,9 +79,9 @@ def _parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Document]]:
         for name, value in overrides.items():
             yield name, Document(_plain(value, name), {(): Origin(f"override '{name}'")})
         return
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        name, equals, text = override.partition("=")
-        place, word = f"override '{override}'", text.strip()
+    for typed in [overrides] if isinstance(overrides, str) else overrides:
+        name, equals, text = typed.partition("=")
+        place, word = f"override '{typed}'", text.strip()
         if not equals or not name.strip("+ "):
             raise ConfigError(f"{place}: expected key=value, such as params.lr=3e-4.")
         if word.startswith(("[", "{", "'", '"')):

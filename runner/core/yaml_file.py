@@ -56,7 +56,7 @@ def parse(source: bytes | str, label: str, *, lines: bool = True) -> Document:
     try:
         node = yaml.compose(source, Loader=_Loader)
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(f"{builder.at(error.problem_mark)}: {_explain(error)}.") from None
+        raise ConfigError(f"{builder.at(error.problem_mark)}: {_explain(error, source)}.") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{label}: not UTF-8 text: {str(error).splitlines()[0]}.") from None
     except RecursionError:
@@ -65,12 +65,14 @@ def parse(source: bytes | str, label: str, *, lines: bool = True) -> Document:
     return Document(builder.build(node, ()) if node else None, builder.origins)
 
 
-def _explain(error: yaml.MarkedYAMLError) -> str:
+def _explain(error: yaml.MarkedYAMLError, source: bytes | str) -> str:
     text = f"bad YAML: {error.problem}"
     if error.context and error.context_mark:
         text += f" ({error.context} from line {error.context_mark.line + 1})"
     if "'\\t'" in text:
         text += ". YAML allows no tabs here; use spaces"
+    if "\u00a0".encode() in (source if isinstance(source, bytes) else source.encode()):
+        text += ". The text has no-break spaces, as a web page gives; make them plain ones"
     if "flow" in text and "'{'" in text:
         text += ". Inside [...] or {...}, put quotes around ${...}"
     return text

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,12 @@ _STACKS_SECONDS = 5.0
 _REMINDER_SECONDS = 10.0
 
 
-def evaluate(reference: str) -> dict[str, Any]:
+def evaluate(reference: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """The validations and tests of a checkpoint, in this process. The run is left as it is."""
     from runner.driver import launch, local
 
     run, manifest = RunDir.open_checkpoint(reference)
-    config = admission.recall(run)
+    config = admission.recall(run, list(overrides))
     admission.report_code_changes(config, run)
     config = config.replace(workers={"gpus": 0 if config.workers.gpus == 0 else "auto"})
     try:

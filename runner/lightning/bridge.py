@@ -43,7 +43,7 @@ class Bridge:
             "val": val_dataloaders,
             "test": test_dataloaders,
         }
-        self.attributes = Attributes(module, loop.group.device, self._own_callbacks, vars(pl.LightningModule()))
+        self.attributes = Attributes(module, self._own_callbacks, vars(pl.LightningModule()))
         self.scores: dict[str, float] = {}  # of the evaluation under way
         self.replicated = False  # every rank is evaluating the whole set
         self.fitting = False

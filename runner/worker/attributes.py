@@ -1,6 +1,5 @@
 """The state that `state_dict` leaves out: frozen layers, modes, counters and running metrics."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,11 +22,10 @@ class Attributes:
     def __init__(
         self,
         module: nn.Module,
-        device: torch.device,
         others: Callable[[], dict[str, Any]] = dict,
         ignore: Iterable[str] = (),
     ) -> None:
-        self.module, self.device, self.others = module, device, others
+        self.module, self.others = module, others
         self.ignore = {*vars(nn.Module()), *ignore} - {"training"}
         self.initial: dict[str, Any] | None = None
 
@@ -40,23 +38,19 @@ class Attributes:
         initial = self.initial or {}
         changed = {key: value for key, value in self._plain() if _summary(value) != initial.get(key, _ABSENT)}
         frozen = [name for name, parameter in self.module.named_parameters() if not parameter.requires_grad]
-        return {
-            "changed": changed,
-            "frozen": frozen,
-            "on_gpu": [key for key in changed if _on_gpu(changed[key])],
-        }
+        return {"changed": changed, "frozen": frozen}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.initial is None:
             return
-        frozen, on_gpu, owners = set(state["frozen"]), set(state["on_gpu"]), self._owners()
+        frozen, owners = set(state["frozen"]), self._owners()
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(name not in frozen)
         unchanged = {key: value for key, value in self.initial.items() if type(value) in _SCALARS}
         for key, value in (unchanged | state["changed"]).items():
             path, _, name = key.rpartition(":")
             if path in owners:
-                _assign(owners[path], name, _placed(value, self.device if key in on_gpu else torch.device("cpu")))
+                _assign(owners[path], name, value)
 
     def _owners(self) -> dict[str, Any]:
         return dict(self.module.named_modules()) | self.others()
@@ -81,12 +75,6 @@ def _assign(owner: Any, name: str, value: Any) -> None:
         vars(owner)[name] = value
 
 
-def _on_gpu(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return any(map(_on_gpu, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, torch.Tensor) and value.is_cuda
-
-
 def _summary(value: Any) -> Any:
     return value if type(value) in _SCALARS else (serial.checksum(value),)
 
@@ -99,13 +87,3 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf"
     return type(value) in _SCALARS or (type(value) is torch.Tensor and not (value.is_leaf and value.requires_grad))
-
-
-def _placed(value: Any, device: torch.device) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.to(device, copy=True)
-    if type(value) in (list, tuple):
-        return type(value)(_placed(item, device) for item in value)
-    if type(value) is dict:
-        return {key: _placed(item, device) for key, item in value.items()}
-    return copy.copy(value)

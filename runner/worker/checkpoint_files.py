@@ -16,11 +16,12 @@ from runner.worker import serial
 from runner.worker.group import Group
 
 WEIGHT_KINDS = ("module", "lightning")
+_CPU = torch.device("cpu")
 
 
 @dataclass
 class Item:
-    kind: str  # module, lightning or other
+    kind: str  # module, lightning, optimizer or other
     state: Any
     replicated: set[Key] = field(default_factory=set)  # the parameters, which no rank may differ in
 
@@ -101,17 +102,24 @@ def _save(state: Any, file: IO[bytes], tick: Callable[[], None]) -> dict[str, An
     return {"bytes": measured.size, "sha256": measured.digest.hexdigest()}
 
 
-def read(store: Store, manifest: Manifest, rank: int = 0, kinds: Iterable[str] | None = None) -> dict[str, Item]:
-    def load(file_name: str) -> Any:
-        with store.reader(f"{manifest.folder}/{file_name}") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
+def read(
+    store: Store, manifest: Manifest, rank: int = 0, device: torch.device = _CPU, kinds: Iterable[str] | None = None
+) -> dict[str, Item]:
+    def to_device(storage: Any, saved_on: str) -> Any:
+        return storage if saved_on == "cpu" or device.type == "cpu" else storage.to(device=device)
+
+    def load(entry: dict[str, Any], rank: int) -> Any:
+        # Modules and optimizers move what they load. Other state may keep it as it comes, so it goes back to a GPU.
+        place = to_device if entry["kind"] == "other" else "cpu"
+        with store.reader(f"{manifest.folder}/{entry['files'][str(rank)]}") as file:
+            return torch.load(file, map_location=place, weights_only=True)
 
     items = {}
     for name, entry in manifest.state.items():
         if kinds is not None and entry["kind"] not in kinds:
             continue
-        own = load(entry["files"][str(rank)]) if rank and str(rank) in entry["files"] else {}
-        state = own["whole"] if "whole" in own else load(entry["files"]["0"])
+        own = load(entry, rank) if rank and str(rank) in entry["files"] else {}
+        state = own["whole"] if "whole" in own else load(entry, 0)
         for key, part in own.get("parts", {}).items():
             fetch(state, key[:-1])[key[-1]] = part
         items[name] = Item(entry["kind"], serial.decode(state))

@@ -49,9 +49,14 @@ def classify(error: BaseException, rank: int, step: int, where: str, micro_size:
             step,
         )
     if runtime and (type(error).__name__.startswith("Dist") or _ECHO.search(text)):
-        return Failure("peer", f"Rank {rank} lost touch with another {where}: {text.splitlines()[0][:300]}", rank, step)
+        return Failure("peer", f"Rank {rank} lost touch with another {where}: {_gist(text)}", rank, step)
     passing = (isinstance(error, OSError) and not isinstance(error, _LASTING)) or (runtime and _PASSING.search(text))
     return Failure("transient" if passing else "bug", f"{type(error).__name__} {at}:", rank, step, trace)
+
+
+def _gist(text: str) -> str:
+    """gloo's first sentence, without the source line that it comes from."""
+    return re.sub(r"^\[.*?\] ", "", text.splitlines()[0]).partition(". ")[0].rstrip(".")[:300] + "."
 
 
 def _users_traceback(error: BaseException) -> str:

@@ -36,7 +36,9 @@ class Session:
 
     def read(self, manifest: Manifest) -> dict[str, Item]:
         same_ranks = manifest.world_size == self.group.world_size
-        return checkpoint_files.read(self.attempt.run, manifest, self.group.rank if same_ranks else 0)
+        return checkpoint_files.read(
+            self.attempt.run, manifest, self.group.rank if same_ranks else 0, self.group.device
+        )
 
     def _announce(self) -> None:
         resumed, store = self.resumed, self.attempt.run

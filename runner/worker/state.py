@@ -15,7 +15,7 @@ from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.worker import serial
 from runner.worker.attributes import Attributes
-from runner.worker.checkpoint_files import Item
+from runner.worker.checkpoint_files import WEIGHT_KINDS, Item
 from runner.worker.warm_start import WarmStart
 
 _WRAPPERS = {"DistributedDataParallel": "module", "Parallel": "module", "OptimizedModule": "_orig_mod"}
@@ -63,10 +63,11 @@ class State:
                 self.add_module(
                     name,
                     Kept(target, target.state_dict, target.load_state_dict, "module"),
-                    Attributes(target, self.device),
+                    Attributes(target),
                 )
             else:
-                self.add(name, Kept(target, *_accessors(name, target)))
+                kind = "optimizer" if isinstance(target, torch.optim.Optimizer) else "other"
+                self.add(name, Kept(target, *_accessors(name, target), kind))
             if isinstance(target, torch.optim.Optimizer) and target.state:
                 target.load_state_dict(target.state_dict())
         # Building a scheduler sets its optimizer's rate to the first one.
@@ -101,7 +102,7 @@ class State:
     def check_storable(self) -> None:
         """Better now than at the first save."""
         for name, kept in self.kept.items():
-            if kept.kind == "other":
+            if kept.kind not in WEIGHT_KINDS:
                 serial.encode(kept.get(), name)
 
     def reload(self, items: dict[str, Item] | None = None) -> None:
@@ -121,14 +122,14 @@ class State:
     def snapshot(self) -> dict[str, Item]:
         items = dict(self.saved)
         for name, kept in self.kept.items():
-            parameters = kept.target.named_parameters(remove_duplicate=False) if kept.kind != "other" else ()
+            parameters = kept.target.named_parameters(remove_duplicate=False) if kept.kind in WEIGHT_KINDS else ()
             prefix = ("state_dict",) if kept.kind == "lightning" else ()
             items[name] = Item(kept.kind, kept.get(), {(*prefix, key) for key, _ in parameters})
         return items
 
     def _restore(self, name: str, item: Item) -> None:
         # A module copies what it loads. Anything else may keep the tensors, and then change them.
-        state = item.state if item.kind != "other" else copy.deepcopy(item.state)
+        state = item.state if item.kind in WEIGHT_KINDS else copy.deepcopy(item.state)
         try:
             self.kept[name].put(state)
         except (RuntimeError, ValueError, KeyError) as error:
