@@ -91,7 +91,7 @@ def check(config: str, overrides: tuple[str, ...], build: bool, resume: bool) ->
     from runner.tracking.tables import table
 
     loaded = load(config, overrides)
-    preflight.check_typed_params(loaded)
+    preflight.check(loaded, typed=True, resuming=False)
     if not resume:
         click.echo(yaml_file.dump(loaded.to_dict()), nl=False)
     if build:

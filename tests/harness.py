@@ -62,6 +62,7 @@ class ForkedLaunch(Launch):
         while failures := [each for each in self._attempt(job) if isinstance(each, Failure)]:
             if final := restarts.judge(failures):
                 raise AttemptFailed(final)
+            time.sleep(restarts.delay)
         return self.outcome
 
     def _attempt(self, job):

@@ -286,10 +286,32 @@ def test_the_default_name_ignores_the_environment_and_per_machine_keys(load, mon
 
 
 @pytest.mark.parametrize(
-    ("metric", "mode"), [("val/loss", "min"), ("val_rmse", "min"), ("val/acc", "max"), ("val/answer", "max")]
+    ("metric", "mode"),
+    [
+        ("val/loss", "min"),
+        ("val_rmse", "min"),
+        ("val/acc", "max"),
+        ("val/terrain_iou", "max"),
+        ("valLoss", "min"),
+        ("val/gloss_acc", "max"),
+    ],
 )
 def test_the_mode_defaults_by_the_metrics_name(load, metric, mode):
     assert load(BASE, f"validate.metric={metric}").validate.mode == mode
+
+
+def test_a_mode_that_the_name_does_not_tell_is_warned_of(load, capsys):
+    load(BASE, "validate.metric=val/abs_rel", "validate.mode=min")
+    assert capsys.readouterr().err == ""
+    load(BASE, "validate.metric=val/abs_rel")
+    assert "a higher 'val/abs_rel' is taken as better" in capsys.readouterr().err
+
+
+def test_digits_over_text_stay_text(load):
+    params = load(
+        f"{BASE}  tag: v1.9\n  code: x\n  rate: auto", "params.tag=1.10", "params.code=007", "params.rate=1e-3"
+    ).params
+    assert (params["tag"], params["code"], params["rate"]) == ("1.10", "007", 0.001)
 
 
 def test_instantiate_builds_inner_targets_and_partials():

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 import time
 
 import kit
@@ -43,13 +45,14 @@ def test_a_bug_ends_the_run_with_the_users_traceback_once(lab, trainer, ranks, c
     assert "Traceback" not in "".join(capfd.readouterr())
 
 
-def test_an_error_that_may_pass_is_retried_unless_it_repeats(lab, trainer):
-    lab.plan("network", step=6)
+def test_an_error_that_may_pass_is_retried_after_a_growing_wait(lab, trainer, monkeypatch, capsys):
+    monkeypatch.setattr("runner.core.restarts._DELAYS", (0, 0.25, 0.5))
+    lab.plan("network", step=6, times=3)
     assert_same_run(lab.train(trainer), lab.twin().train(trainer))
+    assert "a planted outage Restarting in 0.5 s." in capsys.readouterr().err
     lab.plan("network", step=14, times=9)
-    with pytest.raises(runner.RunFailed, match="a planted outage"):
-        lab.train(trainer, "train.length=4ep")
-    assert [each["kind"] for each in failures(lab.run)] == ["transient"] * 3
+    with pytest.raises(runner.RunFailed, match=r"(?s)out of restarts.*a planted outage"):
+        lab.train(trainer, "train.length=4ep workers.restarts=1")
 
 
 def test_restarts_run_out_without_progress_and_are_renewed_by_it(lab):
@@ -173,7 +176,9 @@ def paused(lab, trainer, *options):
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), ("stop", 143)])
 def test_a_stop_saves_at_the_next_step_and_leaves_nothing_behind(lab, trainer, how, status):
     driver = paused(lab, trainer)
-    stopper = lab.start("stop", "runs/run") if how == "stop" else os.killpg(driver.pid, how)
+    stopper = lab.start("stop", "runs/run") if how == "stop" else None
+    for process in [] if stopper else lab.processes():  # all of them, as a terminal or Slurm does
+        process.send_signal(how)
     wait_for(lambda: "Stopping" in driver.output())
     (lab.folder / "paused").unlink()
     assert driver.wait(60) == status
@@ -230,3 +235,62 @@ def test_a_live_run_shows_its_phase_and_stacks_and_refuses_a_second_driver(lab):
     wait_for(lambda: not lab.processes(), 10)  # it is not reaped yet, which must not keep its claim alive
     assert_same_run(lab.train("raw", "params.loaders=1"), lab.twin().train("raw"))
     driver.wait()
+
+
+def ragged(run, cfg):
+    for _ in run.batches(DataLoader([torch.ones(size) for size in range(24)], num_workers=1)):
+        pass
+
+
+def misuses_a_collective(run, cfg):
+    torch.distributed.all_gather([torch.ones(1), torch.ones(1)], torch.ones(2))
+
+
+@pytest.mark.parametrize(("main", "ranks"), [(ragged, 1), (misuses_a_collective, 2)])
+def test_a_bug_inside_a_loader_or_a_collective_is_not_retried(lab, main, ranks):
+    with pytest.raises(runner.RunFailed, match="Traceback"):
+        lab.train(main, ranks=ranks)
+    assert [each["kind"] for each in failures(lab.run)] == ["bug"]
+
+
+def test_ctrl_c_saves_although_the_pipe_after_the_command_has_closed(lab):
+    lab.plan("pause", step=4)
+    command = [sys.executable, "-m", "runner", "train", LAB / "raw.yaml", "checkpoint.every=1h"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as driver:
+        wait_for((lab.folder / "paused").exists)
+        driver.stdout.close()
+        driver.send_signal(signal.SIGINT)
+        (lab.folder / "paused").unlink()
+    assert (driver.returncode, lab.run.checkpoints[-1].step) == (130, 4)
+
+
+@pytest.mark.parametrize("how", ["SIGTERM", "stop"])
+def test_a_stop_during_a_hang_in_native_code_is_not_forgotten(lab, how):
+    lab.plan("gil", step=6)
+    driver = lab.start("train", LAB / "raw.yaml", HANG)
+    wait_for(lambda: len(lab.notes("batch")) == 6)
+    time.sleep(0.3)
+    driver.terminate() if how == "SIGTERM" else lab.command("stop", "runs/run")
+    assert driver.wait(60) == 143
+    assert (lab.run.state, len(lab.notes("batch"))) == ("stopped", 6)
+
+
+def test_a_crash_in_native_code_is_explained(lab):
+    lab.plan("crash", step=6)
+    driver = lab.start("train", LAB / "raw.yaml")
+    assert driver.wait(60) == -signal.SIGSEGV
+    wait_for(lambda: "Rank 0 crashed in native code after step 5" in driver.output(), 10)
+    assert "in string_at" in driver.output() and "crashed" in failures(lab.run)[0]["message"]
+
+
+def stalls_with_its_storage(run, cfg):
+    for _ in run.batches(kit.Points(48)):
+        if run.step == 2:
+            os.mkfifo(run.dir / "attempts/0001/request-stacks")  # reading it blocks, as on a dead mount
+            time.sleep(3600)
+
+
+def test_the_watchdog_acts_although_the_storage_hangs_too(lab, capfd):
+    with pytest.raises(runner.RunFailed, match="The worker hung"):
+        lab.train(stalls_with_its_storage, f"{HANG} workers.restarts=0")
+    assert "Rank 0 made no progress" in capfd.readouterr().err

@@ -152,3 +152,34 @@ def test_running_out_of_memory_without_auto_is_explained_and_not_retried(lab, tr
     with pytest.raises(runner.RunFailed, match=r"Out of memory on rank 0 at step 1\. Set train\.micro_batch=auto"):
         lab.train(trainer, "params.memory=4")
     assert lab.run.summary()["attempts"] == 1
+
+
+class Normalises(torch.nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.mask = torch.nn.Parameter(torch.tensor([0, -float("inf")]), requires_grad=False)
+        self.register_buffer("mean", torch.zeros(size))
+
+    def forward(self, features):
+        self.mean = 0.9 * self.mean + 0.1 * features.mean()
+        return features - self.mean[0]
+
+
+def has_a_running_buffer(run, cfg):
+    net = torch.nn.Sequential(Normalises(cfg.size), kit.network())
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    run.keep(net=net, opt=opt)
+    for batch in run.batches(kit.Points(48)):
+        run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+
+
+def test_a_skipped_step_leaves_no_nan_in_a_buffer_and_an_infinite_mask_is_no_fault(lab):
+    lab.plan("nan", step=3)
+    assert unchanged_steps(lab.train(has_a_running_buffer, EVERY_STEP, params={"size": 4})) == [3]
+
+
+def test_a_buffer_too_large_to_roll_back_is_never_saved_with_a_nan(lab):
+    lab.plan("nan", step=3)
+    with pytest.raises(runner.RunFailed, match=r"'net\.0\.mean' is not finite at step 3"):
+        lab.train(has_a_running_buffer, params={"size": 100_000})
+    assert lab.run.checkpoints[-1].step == 2

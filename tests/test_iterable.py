@@ -22,13 +22,16 @@ class Stateless(IterableDataset):
 
 
 class Stateful(Stateless):
-    position = laps = 0
+    position = laps = epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
 
     def __iter__(self):
         while self.position < len(self.points):
             self.position += 1
             kit.note("read", self.position - 1)
-            yield self.points[(self.position - 1 + 5 * self.laps) % len(self.points)]
+            yield self.points[(self.position - 1 + 5 * self.laps + self.epoch) % len(self.points)]
         self.position, self.laps = 0, self.laps + 1
 
     def state_dict(self):

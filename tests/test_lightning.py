@@ -1,10 +1,13 @@
 """Unmodified Lightning code on the runner's stream, checkpoints and history."""
 
+import collections
+import copy
 import subprocess
 import sys
 
 import kit
 import lit
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -12,6 +15,7 @@ from harness import LAB, assert_close_weights, assert_same_run, column, weights
 from pytorch_lightning import callbacks
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, WeightedRandomSampler
+from torchmetrics import SumMetric
 
 import runner
 from runner.driver import stored
@@ -310,3 +314,74 @@ REFUSALS = {
 def test_what_cannot_work_is_refused_by_name(fit, given, message):
     with pytest.raises(runner.ConfigError, match=message):
         fit(**{"module": Plain()} | given)
+
+
+class Averages(pl.Callback):
+    def on_fit_start(self, trainer, module):
+        self.average = copy.deepcopy(module.net)
+
+    def on_train_batch_end(self, trainer, module, *args):
+        self.average[0].bias.data.lerp_(module.net[0].bias.data, 0.5)
+        module.log("average", self.average[0].bias.data.sum())
+
+
+class Hoards(Plain):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.rng, self.outputs = np.random.default_rng(0), collections.defaultdict(list)
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx) * self.rng.random()
+        self.outputs["loss"].append(loss.item())
+        self.log("outputs", float(len(self.outputs["loss"])))
+        self.manual_backward(loss)
+        if batch_idx == 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+def hoards(run, cfg):
+    run.fit(Hoards(), callbacks=Averages())
+
+
+def test_state_that_lightning_would_not_save_resumes_exactly(lab):
+    for step in range(2, 7):
+        lab.plan("kill", step=step)
+    assert_same_run(lab.train(hoards, fork=True), lab.twin().train(hoards))
+
+
+class Counts(Plain):
+    def training_step(self, batch, batch_idx):
+        self.log("samples", float(len(batch[2])), reduce_fx="sum", sync_dist=True)
+        return super().training_step(batch, batch_idx)
+
+    def on_validation_epoch_start(self):
+        self.metrics, self.count = {"seen": SumMetric()}, torch.zeros(())
+
+    def validation_step(self, batch):
+        self.metrics["seen"].update(len(batch[2]))
+        self.count += len(batch[2])
+        self.log("hidden_loss", 3.0, logger=False)
+
+    def on_validation_epoch_end(self):
+        gathered = self.all_gather(self.count).view(self.trainer.world_size).sum()
+        torch.distributed.all_reduce(self.count)
+        self.log_dict({"metric": self.metrics["seen"].compute(), "reduced": self.count, "gathered": gathered})
+
+
+def counts(run, cfg):
+    run.fit(Counts())
+
+
+def test_code_that_was_written_for_ddp_counts_each_sample_once(lab):
+    run = lab.train(counts, "train.length=1ep train.micro_batch=4 validate.metric=hidden_loss", ranks=2)
+    expected = {"step": 3, "samples": 12, "metric": 21, "reduced": 21, "gathered": 21, "hidden_loss": 3}
+    assert run.metrics()[-1] == expected
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_fused_optimizer_is_clipped_under_mixed_precision(lab, precision):
+    options = f"train.precision={precision} train.clip=0.01 params.optimizer=SGD params.lr=1 train.length=2steps"
+    fused = lab.train("lightning", f"{options} params.fused=true")
+    assert_close_weights(fused, lab.twin().train("lightning", options))

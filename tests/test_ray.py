@@ -1,5 +1,6 @@
 """Real commands on an embedded Ray."""
 
+import contextlib
 import ipaddress
 import os
 import re
@@ -56,11 +57,44 @@ def test_the_two_demos_run_side_by_side_in_silence_and_on_loopback(lab):
     for demo, name in zip(demos, ("digits", "digits-lightning"), strict=True):
         assert demo.wait(300) == 0, demo.output()
         assert runner.RunDir.open(f"runs/{name}").best["value"] >= 0.97
-        ours = r"Run '|Training on 2 workers|The global batch|step \d+ |\d+% |Waiting \d+ s|Finished at step 440"
+        ours = (
+            r"Run '|Training on 2 workers|The global batch|The best checkpoint|step \d+ |\d+% |Waiting \d+ s|Finished "
+            r"at step 440"
+        )
         assert [line for line in demo.output().splitlines() if not re.match(ours, line)] == []
     assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
     assert list(home.iterdir()) == []
     os.rmdir(scratch)  # fails unless it is empty
+
+
+def test_sigterm_to_every_process_of_the_job_saves_and_a_dead_controller_is_replaced(lab):
+    def steps():
+        return len(lab.notes("batch", 0))
+
+    options = [
+        "workers.launcher=ray",
+        "train.length=500ep",
+        "params.delay=0.02",
+        "params.loaders=1",
+        "checkpoint.every=1h",
+    ]
+    driver = lab.start("train", LAB / "raw.yaml", *options, "validate.metric=null")
+    wait_for(steps)
+    (controller,) = (each for each in psutil.Process(driver.pid).children(True) if "TrainContr" in each.name())
+    controller.kill()
+    wait_for(
+        lambda: (
+            lab.run.summary()["attempts"] == 2
+            and lab.run.summary()["ranks"]
+            and lab.run.summary()["ranks"][0]["step"] > 2
+        )
+    )
+    for process in [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert driver.wait(60) == 143, driver.output()
+    assert lab.run.checkpoints[-1].step == lab.notes("batch", 0)[-1][0]
+    assert "controller died" in driver.output() and lab.processes() == []
 
 
 SCRIPT = """

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from harness import assert_same_run, column, weights
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import runner
@@ -262,3 +263,47 @@ def test_storage_that_can_neither_rename_nor_append_holds_a_run(lab, trainer):
     run = lab.train(trainer, f"storage=file://{lab.folder}/bucket", fork=True)
     assert type(run.store).__name__ == "RemoteStore"
     assert_same_run(run, lab.twin().train(trainer))
+
+
+def changes_shape(run, cfg):
+    net, head, scale = kit.network(), torch.nn.Linear(2, 2), torch.nn.Parameter(torch.ones(()))
+    opt = torch.optim.SGD([*net[2:].parameters(), scale], lr=0.1, momentum=0.9)
+    other = torch.optim.Adam(head.parameters())
+    run.keep(net=net, head=head, scale=scale, opt=opt, other=other)
+    run.every("4steps", lambda: prune.l1_unstructured(net[2], "weight", 0.2))
+    for epoch in run.epochs():
+        if epoch == 1:
+            opt.add_param_group({"params": net[0].parameters(), "lr": 0.5})
+        if (epoch == 1 or (epoch > 1 and cfg.careful)) and type(other) is torch.optim.Adam:
+            run.keep(other=(other := torch.optim.RAdam(head.parameters())))
+        for batch in run.batches(kit.Points(36)):
+            run.update([opt, other], lambda batch: kit.loss(lambda x: head(net(x)) * scale, batch, run.step + 1), batch)
+
+
+def test_new_parameter_groups_pruning_and_a_replaced_optimizer_resume_exactly(lab):
+    run = killed_at_every_step(lab, changes_shape, "train.length=3ep", steps=9, params={"careful": True})
+    assert weights(run)["scale"] != 1 and (weights(run)["net.2.weight_mask"] == 0).sum() == 92
+
+
+def test_an_optimizer_that_a_resume_does_not_replace_again_is_refused(lab, capsys):
+    lab.train(changes_shape, params={"careful": False})
+    assert "`if epoch >= N`" in capsys.readouterr().err
+    with pytest.raises(runner.ConfigError, match="'other' was a RAdam when it was saved, and is a Adam now"):
+        lab.train(changes_shape, "train.length=3ep", params={"careful": False})
+
+
+def accumulates_by_hand(run, cfg):
+    net = run.parallel(kit.network())
+    opt = torch.optim.Adam(net.parameters())
+    run.keep(net=net, opt=opt)
+    for batch in run.batches(kit.Points(48)):
+        kit.loss(net, batch, run.step + 1).backward()
+        run.log(at=run.step_in_epoch)
+        if run.step_in_epoch % 2:
+            opt.step()
+            opt.zero_grad()
+
+
+def test_gradients_that_a_loop_accumulates_by_hand_resume_exactly(lab):
+    run = killed_at_every_step(lab, accumulates_by_hand, "train.length=6steps", steps=6, ranks=2)
+    assert list(column(run, "at").values()) == [0, 1, 2, 3, 0, 1]

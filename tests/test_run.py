@@ -415,3 +415,51 @@ def test_with_a_fused_optimizer_nothing_is_read_back_between_log_periods(lab, tr
         run = lab.train(trainer, options)
     assert watcher.steps - {0} == ({5, 10} if fused else set(range(1, 11)))
     assert column(run, "skipped") == {3: 1}
+
+
+def test_a_break_from_batches_that_are_held_in_a_variable_counts_its_step(train):
+    def body(run, cfg, net, opt):
+        run.validate("val", kit.Points(4), lambda batch: {"x": 1})
+        for _ in run.epochs():
+            held = steps(run, net, opt, kit.Points(48))
+            next(held), next(held)
+
+    assert list(column(train(body, "train.length=3ep"), "val/x")) == [2, 4, 6]
+
+
+def test_tests_score_saved_weights_and_a_later_change_is_warned_of(train, capsys):
+    def body(run, cfg, net, opt):
+        run.test("test", kit.Points(4), lambda batch: {"bias": net[0].bias[0]})
+        list(steps(run, net, opt))
+        net[0].bias.data.fill_(7)
+
+    run = train(body)
+    assert column(run, "test/bias") == {4: weights(run)["net.0.bias"][0].item()}
+    assert "The weights changed after the last step" in capsys.readouterr().err
+
+
+def forgets(run, cfg):
+    net = kit.network()
+    opt = torch.optim.Adam(net.parameters())
+    run.keep(**{cfg.only: {"net": net, "opt": opt}[cfg.only]})
+    for batch in run.batches(kit.Points(24)):
+        kit.loss(net, batch, run.step + 1).backward()
+        opt.step()
+
+
+@pytest.mark.parametrize(
+    ("only", "warning"), [("net", "Adam was not given"), ("opt", "'opt' trains parameters that were not")]
+)
+def test_a_forgotten_network_or_optimizer_is_warned_of_once(lab, capsys, only, warning):
+    lab.train(forgets, params={"only": only})
+    assert capsys.readouterr().err.count(warning) == 1
+
+
+def test_determinism_that_the_user_insists_on_fails_instead_of_looping(lab, train):
+    def body(run, cfg, net, opt):
+        torch.use_deterministic_algorithms(True)
+        torch.zeros(3).put_(torch.tensor([0]), torch.ones(1))
+
+    with pytest.raises(runner.RunFailed, match="does not have a deterministic"):
+        train(body)
+    assert lab.run.summary()["attempts"] == 2

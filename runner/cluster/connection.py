@@ -6,7 +6,6 @@ import os
 import secrets
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 
 from runner.cluster import reaper
@@ -52,7 +51,7 @@ def connected(settings: Settings) -> Iterator[bool]:
         if not ray.is_initialized():
             folder = stack.enter_context(reaper.scratch()) if embedded else None
             stack.callback(ray.shutdown)
-            with _keeping_signal_handlers(), private.without_broadcast_errors():
+            with private.as_a_guest():
                 _start_embedded(settings, folder) if folder else _join()
         yield embedded
 
@@ -83,7 +82,7 @@ def _start_embedded(settings: Settings, folder: str) -> None:
     workers = settings.workers
     # Exactly what the run needs: Ray starts a process for each CPU that it is told of.
     count = max(workers.fewest, min(workers.most, int((os.cpu_count() or 1) // workers.cpus)))
-    with private.starting_on_loopback():
+    with private.starting_on_loopback(), _deaf_to_sigterm():
         ray.init(
             "local",
             num_cpus=int(-(-count * workers.cpus // 1)),
@@ -106,11 +105,10 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _keeping_signal_handlers() -> Iterator[None]:
-    """`ray.init` installs a SIGTERM handler that exits without saving."""
-    handler = signal.getsignal(signal.SIGTERM)
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Processes started here inherit the mask, so a SIGTERM for the whole job leaves Ray up until the run has saved."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         yield
     finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

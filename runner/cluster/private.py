@@ -30,9 +30,14 @@ def starting_on_loopback() -> Iterator[None]:
         yield
 
 
-def without_broadcast_errors() -> contextlib.AbstractContextManager[Any]:
-    """For `ray.init`. A driver would print pages of any dying node's log, even in another job."""
-    return mock.patch.object(ray._private.worker, "listen_error_messages", lambda *args: None)
+@contextlib.contextmanager
+def as_a_guest() -> Iterator[None]:
+    """For `ray.init`, which would exit on SIGTERM without saving, and print pages of any dying node's log."""
+    with (
+        mock.patch.object(ray._private.utils, "set_sigterm_handler", lambda handler: None),
+        mock.patch.object(ray._private.worker, "listen_error_messages", lambda *args: None),
+    ):
+        yield
 
 
 def scratch() -> str:

@@ -8,6 +8,7 @@ import contextlib
 import os
 import select
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,7 @@ def scratch() -> Iterator[str]:
 
 
 def _reap(driver: int, folder: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # when the whole job is told to end, we go last
     known: set[psutil.Process] = set()
     while os.getppid() == driver:
         with contextlib.suppress(psutil.Error):

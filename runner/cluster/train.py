@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -33,7 +34,27 @@ _SAVE_SECONDS = 120.0  # how long a resize waits for a checkpoint
 def train(job: Job, restarts: Restarts, embedded: bool, stopping: Callable[[], bool]) -> dict[str, Any]:
     resources = _resources(job.config.workers, embedded)
     watch = _Watch(job, resources)
-    with tempfile.TemporaryDirectory(prefix="runner-train-", dir=private.scratch()) as scratch:
+    while True:
+        try:
+            return _fit_once(job, resources, restarts, embedded, lambda: watch.look(stopping()))
+        except ray.train.TrainingFailedError as error:
+            cause = getattr(error, "controller_failure", error)
+            if isinstance(cause, AttemptFailed):
+                raise cause from None
+            raise AttemptFailed(Failure("lost", f"Ray Train failed: {cause}")) from None
+        except ray.exceptions.RayActorError:  # Ray restarts workers, but never its own controller
+            if final := restarts.judge([Failure("lost", "Ray Train's controller died.")]):
+                raise AttemptFailed(final) from None
+        except ray.exceptions.RayError as error:
+            raise AttemptFailed(Failure("lost", f"Ray failed: {error}")) from None
+
+
+def _fit_once(
+    job: Job, resources: dict[str, float], restarts: Restarts, embedded: bool, look: Callable[[], None]
+) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(
+        prefix="runner-train-", dir=private.scratch(), ignore_cleanup_errors=True
+    ) as scratch:
         trainer = _trainer(job, resources, restarts, scratch)
         trainer.embedded = embedded
         fit: Future[Any] = Future()
@@ -41,16 +62,8 @@ def train(job: Job, restarts: Restarts, embedded: bool, stopping: Callable[[], b
         threading.Thread(target=_fit, args=(trainer, fit), name="runner-fit", daemon=True).start()
         while not wait([fit], 0.25).done:
             with contextlib.suppress(StorageError):
-                watch.look(stopping())
-    try:
-        return fit.result().return_value
-    except ray.train.TrainingFailedError as error:
-        cause = getattr(error, "controller_failure", error)
-        raise (
-            cause if isinstance(cause, AttemptFailed) else AttemptFailed(Failure("lost", f"Ray Train failed: {cause}"))
-        ) from None
-    except ray.exceptions.RayError as error:
-        raise AttemptFailed(Failure("lost", f"Ray Train's controller was lost: {error}")) from None
+                look()
+    return fit.result().return_value
 
 
 def _fit(trainer: private.Trainer, result: Future[Any]) -> None:
@@ -75,7 +88,10 @@ def _resources(workers: Workers, embedded: bool) -> dict[str, float]:
 
 
 def _trainer(job: Job, resources: dict[str, float], restarts: Restarts, scratch: str) -> private.Trainer:
-    hooks = private.ControllerHooks(partial(_is_abandoned, job.location, job.claim), partial(_save_now, job.location))
+    hooks = private.ControllerHooks(
+        partial(_is_abandoned, job.location, job.claim),
+        partial(_before_resize, job.location, bool(job.config.checkpoint.every)),
+    )
     return private.Trainer(
         work,
         train_loop_config={"job": job, "scratch": scratch, "shares_gpu": 0 < resources.get("GPU", 0) <= 0.5},
@@ -87,7 +103,7 @@ def _trainer(job: Job, resources: dict[str, float], restarts: Restarts, scratch:
             elastic_resize_monitor_interval_s=10,
         ),
         run_config=RunConfig(  # type: ignore[arg-type]
-            name=f"runner-{job.claim}",
+            name=Path(scratch).name,
             storage_path=scratch,  # Ray insists on one. Nothing is ever reported to it.
             failure_config=FailureConfig(max_failures=-1),  # _Judge keeps the budget
             callbacks=[_Judge(restarts), hooks],  # type: ignore[list-item]
@@ -117,6 +133,7 @@ class _Judge(ray.train.UserCallback):
         failures = [_failure(rank, error) for rank, error in worker_exceptions.items()]
         if final := self.restarts.judge(failures):
             raise AttemptFailed(final)
+        time.sleep(self.restarts.delay)
 
 
 def _failure(rank: int, error: Exception) -> Failure:
@@ -135,13 +152,17 @@ def _is_abandoned(location: str, claim_id: str) -> bool:
     return False
 
 
-def _save_now(location: str) -> None:
+def _before_resize(location: str, saves: bool) -> None:
     store, deadline = open_store(location), time.monotonic() + _SAVE_SECONDS
-    if (attempt := Attempt.latest(store)) and attempt.progress.get("step"):
+    if not (attempt := Attempt.latest(store)) or attempt.failure:
+        return
+    if saves and attempt.progress.get("training"):
         before = checkpoints.catalogue(store)[-1:]
         attempt.ask("save", f"resize {time.time()}")
         while checkpoints.catalogue(store)[-1:] == before and time.monotonic() < deadline:
             time.sleep(store.poll_seconds)
+    if attempt.progress.get("progress", 0) < 1:
+        attempt.record_failure(Failure("resized", "The cluster has room for another number of workers."))
 
 
 class _Watch:

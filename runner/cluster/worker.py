@@ -1,6 +1,8 @@
 """The function that Ray Train runs on each worker."""
 
+import ctypes
 import os
+import signal
 import socket
 from typing import Any
 
@@ -46,9 +48,16 @@ def work(task: dict[str, Any]) -> dict[str, Any]:
         rendezvous,
         listener,
     )
-    # For libraries that look there.
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(place.world_size), LOCAL_RANK=str(place.local_rank))
+    _let_children_hear_sigterm()
     return Worker(job, place, Attempt(open_store(job.location), number)).run_attempt()
+
+
+def _let_children_hear_sigterm() -> None:
+    """An embedded Ray's processes block SIGTERM, and the user's subprocesses would inherit that. A handler is not inherited."""
+    if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, []):
+        libc = ctypes.CDLL(None)  # Python sets handlers only on the main thread
+        libc.signal(signal.SIGTERM, libc.getpid)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _gpu() -> int | None:

@@ -11,7 +11,7 @@ class Failure:
     """Why an attempt ended early."""
 
     # bug, usage, storage and diverged end the run; lost, peer, transient and hang are retried on the
-    # budget; preempted, memory and nondeterministic are retried for free.
+    # budget; preempted, resized, memory and nondeterministic are retried for free.
     kind: str
     message: str
     rank: int | None = None
@@ -19,6 +19,7 @@ class Failure:
     detail: str = ""  # the user's traceback, or the stuck rank's stack
     micro_batch: int | None = None  # the size to try next, after running out of memory
     final: bool = False  # the run ended with it
+    delay: float = 0  # seconds until the next attempt
 
     def __str__(self) -> str:
         return "\n".join(filter(None, [self.message, self.detail.rstrip()]))

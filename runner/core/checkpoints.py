@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from runner.core import history
-from runner.core.errors import ConfigError, StorageError
+from runner.core.errors import ConfigError, StorageError, may_pass
 from runner.core.messages import warn
 from runner.core.storage import Store
 
@@ -81,7 +81,9 @@ def damage(store: Store, manifest: Manifest, tick: Callable[[], None] = lambda: 
             return f"{name} is missing"
         except OSError as error:
             # It may be sound, and falling back would abandon it.
-            raise StorageError(f"Cannot read {manifest.folder}/{name} in {store.label}: {error}.") from None
+            raise StorageError(
+                f"Cannot read {manifest.folder}/{name} in {store.label}: {error}.", may_pass(error)
+            ) from None
         if digest.hexdigest() != expected["sha256"]:
             return f"{name} does not match its checksum"
     return None
@@ -136,4 +138,11 @@ def prune(store: Store, keep: Iterable[Manifest], attempt: int) -> None:
     for name, _, writer in _folders(store):
         if name not in names and writer <= attempt:
             store.delete(f"checkpoints/{name}/{MANIFEST}")
+            store.delete(f"checkpoints/{name}")
+
+
+def clear_partial(store: Store, attempt: int) -> None:
+    """What earlier attempts left half written, which might otherwise fill the room for the next save."""
+    for name, _, writer in _folders(store):
+        if writer < attempt and MANIFEST not in store.names(f"checkpoints/{name}"):
             store.delete(f"checkpoints/{name}")

@@ -64,8 +64,9 @@ class Claim:
     def _outlast(self, name: str, record: dict[str, Any]) -> None:
         """Remove another command's claim once it is seen to be dead."""
         alive = _is_alive(record)
-        if alive and record["machine"] != _machine():
-            left = min(EXPIRY_SECONDS, record["time"] + EXPIRY_SECONDS - time.time())
+        if record and record["machine"] != _machine():
+            # Its clock may be behind ours, so even an old claim is watched for two beats.
+            left = min(EXPIRY_SECONDS, max(2.2 * BEAT_SECONDS, record["time"] + EXPIRY_SECONDS - time.time()))
             say(f"Waiting up to {left:.0f} s for the claim of {record['host']} on this run to expire.")
             deadline, now = time.monotonic() + left, record
             while now == record and time.monotonic() < deadline:

@@ -62,7 +62,8 @@ class Config:
     def at_time(self, now: datetime) -> "Config":
         """The same config with ${now:...} fixed at an earlier start."""
         earlier = _build(self.document, self.file, self.home, self.launch, now)
-        return earlier.replace(name=self.settings.name, storage=self.settings.storage)
+        timed = {name: getattr(earlier.settings, name) for name in ("params", "stages", "init")}
+        return dataclasses.replace(earlier, settings=dataclasses.replace(self.settings, **timed))
 
     def replace(self, **settings: Any) -> "Config":
         """A copy with some settings changed. A section takes a dict of the keys to change."""

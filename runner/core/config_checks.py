@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from runner.core import targets, trainer_args
 from runner.core.errors import ConfigError, nearest
 from runner.core.messages import warn
+from runner.core.settings import direction
 from runner.core.tree import Key, dotted, fetch, leaves, within
 
 if TYPE_CHECKING:
@@ -70,6 +71,14 @@ def _check_combinations(config: "Config") -> None:
         )
     if settings.guards.patience and not settings.validate.metric:
         refuse(("guards", "patience"), "'guards.patience' needs 'validate.metric', the score to watch.")
+    if (
+        (metric := settings.validate.metric)
+        and not direction(metric)
+        and ("validate", "mode") not in config.document.origins
+    ):
+        warn(
+            f"{place(('validate', 'metric'))}: a higher '{metric}' is taken as better. Set validate.mode to max or min."
+        )
     if train.shard:
         refuse(("train", "shard"), "'train.shard' is not supported yet.")
     for (_, earlier), (index, later) in itertools.combinations(enumerate(settings.stages), 2):

@@ -1,6 +1,8 @@
 """The errors that the runner reports as a message, with no traceback of its own."""
 
 import difflib
+import errno
+import re
 from collections.abc import Iterable
 
 
@@ -19,6 +21,10 @@ class ConfigError(RunnerError):
 class StorageError(RunnerError):
     """The run directory could not be read or written."""
 
+    def __init__(self, message: str, may_pass: bool = False) -> None:
+        super().__init__(message)
+        self.may_pass = may_pass
+
 
 class Diverged(RunnerError):
     """Training has gone wrong in a way that a restart would repeat."""
@@ -30,6 +36,20 @@ class RunFailed(RunnerError):
 
 class Stopped(BaseException):
     """The run was asked to stop. No `except Exception` in a user's loop can swallow it."""
+
+
+_PASSING = ("EIO", "ESTALE", "EAGAIN", "EBUSY", "ETIMEDOUT", "ENOTCONN", "ENETDOWN", "ENETUNREACH", "EHOSTUNREACH")
+_NETWORK = re.compile(r"Connection|Timeout|URLError|NETWORK_CONNECTION|SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE")
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether an error comes from a disk or a network, and so may be gone in a moment."""
+    if not isinstance(error, OSError):
+        return False
+    # A DataLoader re-raises its process's error with the number only in the text.
+    numbers = {error.errno, *map(int, re.findall(r"\[Errno (\d+)\]", str(error)))}
+    by_name = _NETWORK.search(f"{type(error).__name__} {str(error).splitlines()[-1:]}")
+    return bool(by_name or numbers & {getattr(errno, name) for name in _PASSING})
 
 
 def nearest(word: str, options: Iterable[object], prefix: str = "") -> str:

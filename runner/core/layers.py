@@ -9,7 +9,7 @@ from runner.core import scalars, yaml_file
 from runner.core.errors import ConfigError, nearest
 from runner.core.interpolation import resolve
 from runner.core.settings import outline
-from runner.core.tree import Key, dotted, within
+from runner.core.tree import Key, dotted, fetch, within
 from runner.core.validation import unknown_key
 from runner.core.yaml_file import Document, Origin
 
@@ -126,8 +126,12 @@ def _override(merged: Document, name: str, layer: Document) -> None:
             node[slot] = {}
             merged.origins[key] = Origin(place)
         node = node[slot]
-    if isinstance(old, str) and scalars.is_padded(layer.origins[()].word or ""):
-        layer.origins[()] = Origin(place)  # it replaces text, so it is text
+    word = layer.origins[()].word
+    if word and isinstance(old, str) and "${" not in old and within(key, ("params",)):
+        # Over text, digits that a number would lose are text too: 007, or 1.10 over v1.9.
+        lossy = isinstance(layer.value, float) and str(layer.value) != word and any(map(str.isdigit, old))
+        if lossy or scalars.is_padded(word):
+            fetch(merged.value, key[:-1])[key[-1]], layer.origins[()] = word, Origin(place)
     merged.origins |= {(*key, *inner): origin for inner, origin in layer.origins.items()}
 
 

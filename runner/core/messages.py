@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Iterator
+from typing import Any, TextIO
 
 WARNING = "warning: "
 
@@ -45,3 +47,32 @@ class _Discard(io.StringIO):
 def quiet(on: bool) -> contextlib.AbstractContextManager[object]:
     """Leaves only warnings and errors. An attempt's log still gets everything."""
     return contextlib.redirect_stdout(_Discard()) if on else contextlib.nullcontext()
+
+
+class _Unbreakable:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, call: Any, *arguments: str) -> None:
+        try:
+            call(*arguments)
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def unbreakable() -> Iterator[None]:
+    """Ctrl-C ends a `tee` after the command too, and the run still has to save."""
+    with contextlib.redirect_stdout(_Unbreakable(sys.stdout)), contextlib.redirect_stderr(_Unbreakable(sys.stderr)):
+        yield

@@ -13,6 +13,7 @@ from runner.core.storage import open_store
 _BLAME = ("usage", "storage", "diverged", "bug", "memory", "nondeterministic", "transient", "lost", "peer")
 _FINAL = ("usage", "storage", "diverged", "bug")
 _FREE = ("preempted", "memory", "nondeterministic")
+_DELAYS = (0, 5, 30, 120)  # seconds before each retry of an error that may pass
 PREEMPTION = "preemption"
 
 
@@ -24,7 +25,7 @@ class Restarts:
     budget: int
     used: int = 0
     saved_step: int = -1
-    previous: Failure | None = None
+    delay: float = 0  # before the next attempt
 
     def judge(self, failures: list[Failure]) -> Failure | None:
         """Record why the latest attempt ended. Returns the failure if the run must end too."""
@@ -40,14 +41,14 @@ class Restarts:
         saved_step = max((manifest.step for manifest in checkpoints.catalogue(store)), default=-1)
         if saved_step > self.saved_step:
             self.used = 0
-        repeated = failure.kind == "transient" and failure == self.previous
-        self.saved_step, self.previous = saved_step, failure
+        self.saved_step = saved_step
+        self.delay = _DELAYS[min(self.used, len(_DELAYS) - 1)] if failure.kind == "transient" else 0
         self.used += failure.kind not in _FREE
-        final = failure.kind in _FINAL or repeated or self.used > self.budget
-        if final and failure.kind not in _FINAL and not repeated:
+        final = failure.kind in _FINAL or self.used > self.budget
+        if final and failure.kind not in _FINAL:
             spent = f"The run is out of restarts: workers.restarts allows {self.budget} with no new checkpoint."
             failure = dataclasses.replace(failure, message=f"{spent} {failure.message}")
-        failure = dataclasses.replace(failure, final=final)
+        failure = dataclasses.replace(failure, final=final, delay=self.delay)
         if attempt:
             with contextlib.suppress(StorageError):  # a full disk must not hide the cause
                 attempt.record_failure(failure)

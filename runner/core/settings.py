@@ -13,7 +13,16 @@ from pydantic.dataclasses import dataclass
 from runner.core.periods import Period
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, validate_default=True)
-_LOWER_IS_BETTER = re.compile(r"loss|err|perplexity|(?<![a-z])(r?mse|mae|nll|ppl|wer|cer|fid)(?![a-z])", re.I)
+_DIRECTIONS = {
+    "min": {"loss", "err", "error", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "ce", "bce", "wer", "cer", "fid"},
+    "max": {"acc", "accuracy", "score", "iou", "miou", "dice", "f1", "map", "auc", "auroc", "psnr", "ssim", "bleu"},
+}
+
+
+def direction(metric: str) -> str | None:
+    """Which way a metric is better, where one of the words in its name tells."""
+    words = set(re.split(r"[^a-z0-9]+", re.sub(r"([a-z]{2})([A-Z])", r"\1 \2", metric).lower()))
+    return next((mode for mode, known in _DIRECTIONS.items() if words & known), None)
 
 
 def _number(value: Any) -> Any:
@@ -132,7 +141,7 @@ class Validate:
 
     def __post_init__(self) -> None:
         if self.mode is None and self.metric:
-            object.__setattr__(self, "mode", "min" if _LOWER_IS_BETTER.search(self.metric) else "max")
+            object.__setattr__(self, "mode", direction(self.metric) or "max")
 
 
 @dataclass(frozen=True, config=STRICT)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from runner.core.errors import ConfigError, StorageError
+from runner.core.errors import ConfigError, StorageError, may_pass
 
 FORMAT = 1  # of every record, history segment and checkpoint
 
@@ -72,7 +72,9 @@ class Store(ABC):
             with self._writer(name, durable) as file:
                 yield file
         except OSError as error:
-            raise StorageError(f"Cannot write {name} in {self.label}: {error.strerror or error}.") from None
+            raise StorageError(
+                f"Cannot write {name} in {self.label}: {error.strerror or error}.", may_pass(error)
+            ) from None
 
     def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
         with self.writer(name, durable=durable) as file:
@@ -85,7 +87,9 @@ class Store(ABC):
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise StorageError(f"Cannot read {name} in {self.label}: {error.strerror or error}.") from None
+            raise StorageError(
+                f"Cannot read {name} in {self.label}: {error.strerror or error}.", may_pass(error)
+            ) from None
 
     def put_record(self, name: str, record: dict[str, Any], *, durable: bool = True) -> None:
         self.put(name, json.dumps({"format": FORMAT, **record}, indent=1).encode() + b"\n", durable=durable)
@@ -143,7 +147,7 @@ class LocalStore(Store):
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
-            raise StorageError(f"Cannot list {self.child(folder).label}: {error.strerror}.") from None
+            raise StorageError(f"Cannot list {self.child(folder).label}: {error.strerror}.", may_pass(error)) from None
 
     def delete(self, name: str) -> None:
         shutil.rmtree(self.root / name, ignore_errors=True)
@@ -193,7 +197,7 @@ class RemoteStore(Store):
         except NotADirectoryError:
             return []
         except OSError as error:
-            raise StorageError(f"Cannot list {self.child(folder).label}: {error}") from None
+            raise StorageError(f"Cannot list {self.child(folder).label}: {error}", may_pass(error)) from None
 
     def delete(self, name: str) -> None:
         path = f"{self.root}/{name}"

@@ -15,11 +15,11 @@ from runner.core.config import Config, load
 from runner.core.errors import ConfigError, RunFailed, RunnerError, Stopped, StorageError
 from runner.core.job import Job
 from runner.core.layers import Overrides
-from runner.core.messages import say
+from runner.core.messages import say, warn
 from runner.core.restarts import Restarts
 from runner.core.rundir import RunDir
 from runner.core.storage import open_store
-from runner.driver import local, preflight
+from runner.driver import handover, local, preflight
 from runner.driver.stopping import Stopper
 from runner.tracking.console import Console
 from runner.tracking.tables import best_text
@@ -40,7 +40,9 @@ def train(
 
     Raises ConfigError or RunFailed. After Ctrl-C or SIGTERM it saves, then raises KeyboardInterrupt or SystemExit.
     """
-    with messages.scope(), messages.quiet(quiet):
+    with messages.scope(), messages.unbreakable(), messages.quiet(quiet):
+        if earlier := handover.receive():
+            return Launch(earlier.job.config, earlier=earlier).run()
         if not isinstance(config, Config):
             config = load(config, overrides)
         elif overrides:
@@ -65,9 +67,10 @@ def _for_debugging(config: Config, folder: str) -> Config:
 
 
 class Launch:
-    def __init__(self, config: Config, *, in_process: bool = False, **job_options: Any) -> None:
-        self.handover = local.Handover.receive()
-        self.config = config.replace(name=self.handover.name) if self.handover else config
+    def __init__(
+        self, config: Config, *, in_process: bool = False, earlier: handover.Handover | None = None, **job_options: Any
+    ) -> None:
+        self.config, self.earlier = config, earlier
         self.job_options = job_options
         workers = config.workers
         wants_ray = workers.most > 1 or workers.launcher == "ray" or connection.names_cluster()
@@ -75,12 +78,12 @@ class Launch:
         self.store = open_store(self.config.location)
 
     def run(self, fresh: bool = False) -> RunDir:
-        if fresh and not self.handover and RunDir(self.store).exists:
-            preflight.check(self.config, self.on_ray, resuming=False)
+        if fresh and RunDir(self.store).exists:
+            preflight.check(self.config, typed=self.on_ray, resuming=False)
             self._set_aside()
         if self._admit():
             return RunDir(self.store)
-        preflight.check(self.config, self.on_ray, resuming=bool(checkpoints.catalogue(self.store)))
+        preflight.check(self.config, typed=self.on_ray, resuming=bool(checkpoints.catalogue(self.store)))
         with contextlib.ExitStack() as stack:
             try:
                 held = stack.enter_context(claim.Claim(self.store).held())
@@ -149,8 +152,14 @@ class Launch:
 
     def _attempts(self, job: Job, stopper: Stopper) -> dict[str, Any]:
         restarts = Restarts(job.location, self.config.workers.restarts)
-        if self.handover:
-            self.handover.settle(restarts)
+        if self.earlier:
+            restarts = self.earlier.restarts
+            if final := restarts.judge([local.HUNG]):
+                raise AttemptFailed(final)
+            warn(f"{RunDir(self.store).summary()['failures'][-1]['message']} The command has restarted itself.")
+            if self.earlier.stopped or self.earlier.signal:
+                stopper.signal = self.earlier.signal
+                raise Stopped
         if not self.on_ray:
             return local.train(job, restarts, stopper)
         stopper.notify = lambda: True  # leaving Ray half started would leave its processes behind

@@ -6,17 +6,18 @@ from runner.core.errors import ConfigError
 from runner.driver import child
 
 
-def check(config: Config, on_ray: bool, *, resuming: bool) -> None:
+def check(config: Config, *, typed: bool, resuming: bool) -> None:
+    """`typed` where the class of `cfg` would otherwise be checked late, or never."""
     if config.init.source and not resuming:
         try:
             origins.find(str(config.init.source))
         except ConfigError as error:
             raise ConfigError(f"{config.document.place(('init', 'from'))}: init.from: {error}") from None
-    if on_ray:
-        check_typed_params(config)
+    if typed:
+        _check_typed_params(config)
 
 
-def check_typed_params(config: Config) -> None:
+def _check_typed_params(config: Config) -> None:
     """A class for `cfg` can only be checked by importing it, and with it torch. So another process does that."""
     if targets.annotates_cfg(config.main, config.home, config.folders):
         # Any other fault is the workers' to report: they may have what this machine lacks.

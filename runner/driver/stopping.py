@@ -43,7 +43,7 @@ class Stopper:
                 self.requested = True
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid:  # a loader process that has not left our group yet
+        if os.getpid() != self._pid:  # a loader process that has just been forked
             return
         if self.requested:
             if number == signal.SIGINT:  # schedulers may repeat SIGTERM; only a person means "now"

@@ -48,10 +48,12 @@ def stop(run: RunDir) -> None:
     if not (holder := claim.holder(run.store)):
         say(f"Run '{run.name}' is not running: it is {run.state}.")
         return
-    claim.request_stop(run.store, holder)
     reminded = time.monotonic()
-    while claim.holder(run.store) == holder:
+    while holder:
+        if not claim.stop_requested(run.store, holder):  # a command that restarts itself has a new claim
+            claim.request_stop(run.store, holder)
         time.sleep(run.store.poll_seconds)
+        holder = claim.holder(run.store)
         if time.monotonic() - reminded > _REMINDER_SECONDS:
             reminded = time.monotonic()
             phases = ", ".join(

@@ -10,7 +10,8 @@ from runner.core.errors import ConfigError
 from runner.core.messages import say, warn
 from runner.lightning import hparams, private
 from runner.lightning.quiet import quiet
-from runner.worker import averaging, evaluation, feed
+from runner.worker import averaging, feed
+from runner.worker.accessors import Gradients
 from runner.worker.attributes import Attributes
 from runner.worker.loop import Loop
 from runner.worker.source import Source
@@ -20,6 +21,7 @@ NAME = "lightning"
 _UNSUPPORTED = {
     "GradientAccumulationScheduler": "the global batch is fixed; use train.micro_batch",
     "StochasticWeightAveraging": "it adds an epoch of its own; use WeightAveraging",
+    "ModelPruning": "it keeps state that no checkpoint has, so a resume would train other weights",
     "BatchSizeFinder": "use train.micro_batch=auto",
     "LearningRateFinder": "it runs the training loop a second time; sweep the rate instead",
     "OnExceptionCheckpoint": "the runner saves on a stop, and a failed step is not safe to save",
@@ -43,7 +45,7 @@ class Bridge:
             "val": val_dataloaders,
             "test": test_dataloaders,
         }
-        self.attributes = Attributes(module, self._own_callbacks, vars(pl.LightningModule()))
+        self.attributes = Attributes(module, self._own_callbacks, self._managed, vars(pl.LightningModule()))
         self.scores: dict[str, float] = {}  # of the evaluation under way
         self.replicated = False  # every rank is evaluating the whole set
         self.fitting = False
@@ -78,8 +80,8 @@ class Bridge:
                     raise ConfigError(f"The callback {type(callback).__name__} is not supported: {reason}.")
         state, boundary = self.loop.state, self.loop.boundary
         state.add_module(NAME, Kept(self.module, self._dump, self._restore, "lightning"), self.attributes)
-        logs = private.LoggedValues(self)
-        state.add(f"{NAME}.logged", Kept(logs, logs.state_dict, logs.load_state_dict))
+        state.track(f"{NAME}.logged", private.LoggedValues(self))
+        state.track(f"{NAME}.gradients", Gradients(lambda: self.trainer.optimizers, self.loop.guards.stepped))
         if self._has("validation_step", "val"):
             boundary.validations[NAME] = lambda: self._score("val")
         elif self._overrides(self.module, "validation_step"):
@@ -145,10 +147,9 @@ class Bridge:
     @contextlib.contextmanager
     def replicating(self) -> Iterator[None]:
         """Each rank evaluates as a single process would, so an unmodified module's scores are exact."""
-        held = (value for callback in self.trainer.callbacks for value in vars(callback).values())
         self.replicated = True
         try:
-            with evaluation.unsynchronized([self.module, *held]):
+            with self.loop.group.alone():
                 yield
         finally:
             self.replicated = False
@@ -180,6 +181,10 @@ class Bridge:
             for at, each in enumerate(callbacks)
             if not type(each).__module__.startswith(self.pl.__name__)
         }
+
+    def _managed(self) -> list[Any]:
+        schedulers = (config.scheduler for config in self.trainer.lr_scheduler_configs)
+        return [*self.trainer.optimizers, *schedulers, *self.trainer.callbacks, self.datamodule]
 
     def _has(self, step: str, split: str) -> bool:
         hooked = any(

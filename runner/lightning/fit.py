@@ -100,8 +100,21 @@ def _plugins(pl: Any, precision: str, device: str) -> list[Any]:
     # Named, so that Lightning does not take a SLURM or torchrun environment for its own.
     plugins = [importlib.import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment()]
     if precision != "fp32":
-        plugins.append(pl.plugins.MixedPrecision("bf16-mixed" if precision == "bf16" else "16-mixed", device))
+        plugins.append(_mixed_precision(pl)("bf16-mixed" if precision == "bf16" else "16-mixed", device))
     return plugins
+
+
+def _mixed_precision(pl: Any) -> type:
+    class MixedPrecision(pl.plugins.MixedPrecision):
+        def clip_gradients(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            """Lightning refuses to clip for a fused optimizer, whose gradients it leaves scaled."""
+            clips = args[0] if args else kwargs.get("clip_val")
+            if clips and self.scaler and any(group.get("fused") for group in optimizer.param_groups):
+                self.scaler.unscale_(optimizer)
+            pl.plugins.Precision.clip_gradients(self, optimizer, *args, **kwargs)
+
+    MixedPrecision.__qualname__ = "MixedPrecision"  # the key of its state in a checkpoint
+    return MixedPrecision
 
 
 def _length(length: Period) -> dict[str, int]:

@@ -53,6 +53,13 @@ class _Results(_Base):
         cache, meta = entry._forward_cache, entry.meta
         if not meta.on_step or not isinstance(cache, torch.Tensor):
             return None
+        if loop.is_split and entry.is_tensor and not meta.is_mean_reduction:  # a sum or an extreme of all the parts
+            step, earlier = getattr(entry, "so_far", (None, None))
+            cache = meta.reduce_fx(torch.stack([earlier, cache])) if step == loop.clock.step else cache
+            entry.so_far, entry._forward_cache = (loop.clock.step, cache), cache
+            if not bridge.last_micro:
+                return None
+            sync = options["sync_dist"] and not options["rank_zero_only"]
         if sync and entry.is_tensor:
             operation = "sum" if meta.is_mean_reduction else meta.reduce_fx.__name__
             weight = loop.group.weight if meta.is_mean_reduction else 1
@@ -79,6 +86,12 @@ class _Connector(_Base):
             bridge.muted = True
             super().log_metrics(metrics, step)
             bridge.muted = False
+
+    def log_eval_end_metrics(self, metrics: dict[str, Any]) -> None:
+        """The ranking metric is needed even if it was logged with `logger=False`."""
+        goal = self.bridge.loop.settings.validate.metric
+        hidden = self.trainer._results.metrics(on_step=False)["callback"]
+        super().log_eval_end_metrics(metrics | ({goal: hidden[goal]} if goal in hidden and goal not in metrics else {}))
 
     def update_eval_epoch_metrics(self) -> Any:
         """Ranks that evaluate the same samples normally agree. Where they do not, all see the mean."""

@@ -73,7 +73,7 @@ class _AmongRanks(_Strategy):
 
     root_device = property(lambda self: self.bridge.loop.group.device)
     global_rank = property(lambda self: self.bridge.loop.group.rank)
-    world_size = property(lambda self: self.bridge.loop.group.world_size)
+    world_size = property(lambda self: 1 if self.bridge.replicated else self.bridge.loop.group.world_size)
     local_rank = property(lambda self: self.bridge.loop.group.place.local_rank)
     node_rank = property(lambda self: self.bridge.loop.group.place.node_rank)
 
@@ -93,8 +93,6 @@ class _AmongRanks(_Strategy):
         votes = self.bridge.loop.group.exchange("deciding with the others", bool(decision))
         return False not in votes if all else True in votes
 
-    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        return tensor if self.bridge.replicated else super().reduce(tensor, *args, **kwargs)
-
-    def all_gather(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return tensor.unsqueeze(0) if self.bridge.replicated else super().all_gather(tensor, *args, **kwargs)
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        group = self.bridge.loop.group
+        return group.exchange("in a broadcast", obj if group.rank == src else None)[src]

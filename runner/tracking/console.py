@@ -86,8 +86,9 @@ class Console:
         if (failure := self.attempt.failure) and not self._failure_shown:
             self._failure_shown = True
             if not failure.final:
+                restart = f"Restarting in {failure.delay:g} s." if failure.delay else "Restarting."
                 cause = failure.detail.splitlines()[-1:] if failure.kind == "transient" else []
-                warn(" ".join([f"Attempt {self.attempt.number} ended.", failure.message, *cause, "Restarting."]))
+                warn(" ".join([f"Attempt {self.attempt.number} ended.", failure.message, *cause, restart]))
         if not failure and (progress := self.attempt.progress).get("training"):
             self._show_progress(progress)
 

@@ -2,7 +2,7 @@
 
 A worker that is also the driver has no parent to restart it, and one that is stuck in native code
 runs no signal handler, nor any thread if it holds the GIL. So a native thread waits on a pipe and
-then calls execv. It runs no Python: the two libc calls are chained with makecontext.
+then calls execv. It runs no Python: the libc calls are chained with makecontext.
 """
 
 import ctypes
@@ -55,6 +55,7 @@ def launch() -> None:
     argv = memory(8 * (len(words) + 1))
     ctypes.memmove(argv, (ctypes.c_void_p * (len(words) + 1))(*words, None), 8 * (len(words) + 1))
     restart = call(libc.execv, [ctypes.c_void_p(words[0]), argv], None)
+    restart = call(libc.chdir, [ctypes.c_void_p(libc.strdup(os.getcwdb()))], restart)
     wait_on, _trigger = os.pipe()
     # A signal would end the read early, so the thread blocks them all until it calls execv.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

@@ -9,8 +9,11 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
@@ -25,6 +28,7 @@ DUMP_SIGNAL, INTERRUPT_SIGNAL = signal.SIGUSR2, signal.SIGUSR1
 END_OF_DUMP = "(end of stacks)\n"
 WAITING = "(waiting for other ranks)\n"
 _INTERVAL = 0.1
+_STORAGE_SECONDS = 8.0
 _LEAVE_SECONDS = 2.0
 _SILENCE_SECONDS = 10.0
 _INTERRUPT_SECONDS = 8.0  # enough for a DataLoader to give up on a blocked process
@@ -55,6 +59,7 @@ class Sidecar:
         self.ticks, self.age, self.now, self.last_report = -1, 0.0, 0.0, -math.inf
         self.stacks: str | None = None  # taken since the last sign of life
         self.frozen = False
+        self.errand: threading.Thread | None = None
         self.answered: str | None = None
         self.heard: dict[int, tuple[float, float]] = {}  # each rank's last report, and when we first saw it
 
@@ -74,8 +79,7 @@ class Sidecar:
                 self.ticks, self.age, self.stacks, self.frozen = self.pulse.ticks, 0.0, None, False
             if self.now - self.last_report >= max(0.5, self.attempt.store.poll_seconds):
                 self.last_report = self.now
-                with contextlib.suppress(StorageError):
-                    self._answer()
+                self._with_storage(self._answer)
                 if hang := self._examine():
                     return self._end(hang)
         self._keep_last_words()
@@ -83,6 +87,21 @@ class Sidecar:
     def _worker_lives(self, seconds: float) -> bool:
         closed = select.select([sys.stdin], [], [], seconds)[0]
         return not closed and os.getppid() == self.orders.pid
+
+    def _with_storage(self, work: Callable[[], object]) -> bool:
+        """Returns whether it got done. A mount that hangs the worker must not hang its watchdog too."""
+        done = threading.Event()
+
+        def attempt() -> None:
+            with contextlib.suppress(StorageError, psutil.NoSuchProcess, BrokenPipeError):
+                work()
+                done.set()
+
+        if not (self.errand and self.errand.is_alive()):
+            self.errand = threading.Thread(target=attempt, daemon=True)
+            self.errand.start()
+            self.errand.join(_STORAGE_SECONDS)
+        return done.is_set()
 
     def _sighting(self) -> Sighting:
         pulse, orders = self.pulse, self.orders
@@ -122,9 +141,8 @@ class Sidecar:
         return Failure("hang", message, rank, step, self.stacks.split("\n\n")[0] if rank == me.rank else "")
 
     def _others(self) -> tuple[list[Sighting], list[int]]:
-        pulses = {}
-        with contextlib.suppress(StorageError):
-            pulses = self.attempt.pulses()
+        pulses: dict[int, dict[str, Any]] = {}
+        self._with_storage(lambda: pulses.update(self.attempt.pulses()))
         others, silent = [], []
         for rank in sorted(set(range(self.orders.world_size)) - {self.orders.rank}):
             stamp = pulses[rank]["time"] if rank in pulses else 0.0
@@ -165,11 +183,14 @@ class Sidecar:
     def _store_stacks(self, text: str) -> None:
         self.attempt.store.put(f"stacks-{self.orders.rank}.txt", text.encode(), durable=False)
 
+    def _record(self, hang: Failure) -> None:
+        self.attempt.record_hang(hang, self.orders.rank)
+        self._store_stacks(self.stacks or "")
+        self._await_other_stacks()
+
     def _end(self, hang: Failure) -> None:
-        with contextlib.suppress(StorageError):
-            self.attempt.record_hang(hang, self.orders.rank)
-            self._store_stacks(self.stacks or "")
-            self._await_other_stacks()
+        if not self._with_storage(lambda: self._record(hang)):
+            print(f"{hang}\nThe run's storage does not answer either.", file=sys.stderr)
         if self.orders.interrupt:
             self.worker.send_signal(INTERRUPT_SIGNAL)
             if not self._worker_lives(_INTERRUPT_SECONDS):
@@ -196,8 +217,17 @@ class Sidecar:
         """After a crash in native code, faulthandler has left the stacks in the dump."""
         text = self._read_dump(max(0, os.fstat(self.orders.dump).st_size - (1 << 20)), 0)
         if "Fatal Python error" in text:
-            with contextlib.suppress(StorageError):
-                self._store_stacks(text[text.rindex("Fatal Python error") :])
+            text, orders = text[text.rindex("Fatal Python error") :], self.orders
+            message = f"Rank {orders.rank} crashed in native code after step {self.pulse.step}."
+            self._with_storage(lambda: self._store_stacks(text))
+            if not orders.node:  # it was the driver too, so nobody else is left to tell
+                stack = text[text.find("Current thread") :].split("\n\n")[0]
+                self._with_storage(
+                    lambda: self.attempt.record_failure(Failure("lost", message, 0, detail=stack, final=True))
+                )
+                print(
+                    f"{message} {text.splitlines()[0]}\n{stack}\nThe same command continues the run.", file=sys.stderr
+                )
 
 
 def main() -> None:

@@ -52,7 +52,7 @@ def watched(attempt: Attempt, guards: Guards, rank: int, world_size: int, node: 
         )  # fmt: skip
         faulthandler.register(sidecar.DUMP_SIGNAL, dump)
         stack.callback(faulthandler.unregister, sidecar.DUMP_SIGNAL)
-        if node:
+        if node or not faulthandler.is_enabled():
             faulthandler.enable(dump)
             stack.callback(faulthandler.disable)
         if interrupt:

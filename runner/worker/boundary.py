@@ -9,7 +9,9 @@ from runner.core.messages import say, warn
 from runner.core.periods import Period, Position
 from runner.tracking.text import describe_values
 from runner.watchdog.pulse import Phase
-from runner.worker.saver import Saver, refuse_nonfinite
+from runner.worker import serial
+from runner.worker.buffers import Soundness
+from runner.worker.saver import Saver
 from runner.worker.scores import Scoreboard
 from runner.worker.signals import Signals
 
@@ -34,6 +36,8 @@ class Boundary:
         self.evaluating = self.has_stopped = False
         self._validated: int = saved["validated"] if saved else -1
         self._unjudged = False
+        self._soundness = Soundness()
+        self._final_weights: int | None = None
         self._reviewed = self._crossed = loop.clock.position
         self._saved_as_final = bool(saved) and loop.over and self._validated == loop.clock.step
         self._publish()
@@ -74,6 +78,7 @@ class Boundary:
     def end_set_up(self) -> None:
         if self.loop.job.mode == "train":
             self.loop.state.check_storable()
+            self._soundness.mark(self.loop.state.modules)
             self._publish()
             if self.group.is_main:
                 self.loop.session.attempt.store.put_record(
@@ -93,6 +98,11 @@ class Boundary:
         if not (loop.over and self._saved_as_final):
             loop.ended = loop.ended or (None if loop.over else "the loop ended before train.length")
             self.cross()
+        if self._final_weights not in (None, self._weights()):
+            warn(
+                "The weights changed after the last step. No checkpoint or test has that change: "
+                "save it yourself, or make it inside the loop."
+            )
         self._log(None)
         if self.tests:
             self._test()
@@ -168,27 +178,31 @@ class Boundary:
     def _save(self, pinned: bool) -> None:
         loop = self.loop
         self._log(())
-        refuse_nonfinite(loop.state.modules, loop.clock.step)
+        self._soundness.check(loop.state.modules, loop.clock.step)
         if loop.over:
             loop.guards.check_learned()
         self._saved_as_final = loop.over
         if self.settings.checkpoint.every:
             scores = self._values_now() if self._validated == loop.clock.step else {}
-            self.saver.save(loop.clock.step, loop.snapshot(), scores, pinned)
+            self.saver.save(loop.clock.step, loop.snapshot(), scores, pinned, loop.guards.tally.streak > 0)
+            self._final_weights = self._weights() if loop.over else None
         self.signals.note_save()
+
+    def _weights(self) -> int:
+        return serial.checksum(list(self.loop.state.parameters.values()))
 
     def _test(self) -> None:
         loop, store = self.loop, self.saver.store
         self.group.exchange("waiting for the last checkpoint", None)
-        best = checkpoints.first_sound(store, self.saver.ranked) if self.group.is_main else None
-        step = loop.clock.step
-        if best := self.group.from_main("choosing the best checkpoint", best):
-            loop.go_back_to(loop.session.read(best))
-            step = best.step
+        ranked, step = self.saver.ranked, loop.clock.step
+        chosen = checkpoints.first_sound(store, ranked + self.saver.kept[-1:]) if self.group.is_main else None
+        if chosen := self.group.from_main("choosing the best checkpoint", chosen):
+            loop.go_back_to(loop.session.read(chosen))
+            step = chosen.step
         values = self.score(self.tests)
         self._record(step, values)  # with the weights that earned them
         self.latest |= {key: (step, value) for key, value in values.items()}
-        say(f"Tested the {'best' if best else 'last'} weights, of step {step}: {describe_values(values)}")
+        say(f"Tested the {'best' if chosen in ranked else 'last'} weights, of step {step}: {describe_values(values)}")
 
     def _publish(self) -> None:
         if self.group.is_main:

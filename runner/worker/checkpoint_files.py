@@ -21,7 +21,7 @@ _CPU = torch.device("cpu")
 
 @dataclass
 class Item:
-    kind: str  # module, lightning, optimizer or other
+    kind: str  # module, lightning, parameter, optimizer or other
     state: Any
     replicated: set[Key] = field(default_factory=set)  # the parameters, which no rank may differ in
 
@@ -129,7 +129,10 @@ def read(
 def weights(store: Store, manifest: Manifest) -> dict[str, torch.Tensor]:
     """Every kept module's tensors, as `name.key`. A LightningModule's have no prefix."""
     tensors: dict[str, torch.Tensor] = {}
-    for name, item in read(store, manifest, kinds=WEIGHT_KINDS).items():
+    for name, item in read(store, manifest, kinds=(*WEIGHT_KINDS, "parameter")).items():
+        if item.kind == "parameter":
+            tensors[name] = item.state
+            continue
         prefix, state = ("", item.state["state_dict"]) if item.kind == "lightning" else (f"{name}.", item.state)
         tensors |= {prefix + key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
     return tensors

@@ -37,6 +37,7 @@ class Worker:
     place: Place
     attempt: Attempt
     loop: "Loop | None" = None
+    lenient: bool = False  # about operations with no deterministic form
 
     def __post_init__(self) -> None:
         self.recorder = Recorder(self.job, self.attempt, self.place.rank, alone=bool(self.place.node))
@@ -75,8 +76,8 @@ class Worker:
 
         job, config = self.job, self.job.config
         lessons = [failure for each in Attempt.all(self.attempt.run) if (failure := each.failure)]
-        lenient = job.mode != "train" or any(each.kind == "nondeterministic" for each in lessons)
-        stack.enter_context(torch_setup.configured(config.settings, lenient=lenient, debug=job.debug))
+        self.lenient = job.mode != "train" or any(each.kind == "nondeterministic" for each in lessons)
+        stack.enter_context(torch_setup.configured(config.settings, lenient=self.lenient, debug=job.debug))
         group = Group(self.place, torch_setup.choose_device(self.place, config.workers.gpus), pulse)
         seed_all(group.device, config.seed, "import")
         main = user_code.import_main(config)
@@ -84,7 +85,7 @@ class Worker:
         stack.callback(loop.close)
         inspection.attach(loop)
         try:
-            main(Run(loop), loop.stages.cfg)
+            main(Run(loop, stack), loop.stages.cfg)
             if not loop.started:
                 raise ConfigError(
                     f"'{config.main}' returned without training: loop over run.batches(...), or call run.fit(...)."
@@ -110,5 +111,15 @@ class Worker:
         if loop and loop.started:
             step = loop.attempted_step
             where = f"at step {step}"
-        auto = self.job.config.train.micro_batch == "auto"
-        return failures.classify(error, self.place.rank, step, where, loop.micro_size if loop else 0, auto)
+        train, place = self.job.config.train, self.place
+        scene = failures.Scene(
+            place.rank,
+            step,
+            where,
+            has_peers=place.world_size > 1,
+            new_process=bool(place.node),
+            micro_size=loop.micro_size if loop else 0,
+            may_halve=train.micro_batch == "auto",
+            may_relax=train.deterministic and not self.lenient,
+        )
+        return failures.classify(error, scene)

@@ -100,7 +100,7 @@ class Evaluation:
             if not any(count for _, count in ranks):
                 raise ConfigError(f"The data set of '{self.name}' is empty.")
             values = _ratios([sums for sums, _ in ranks])
-            with contextlib.nullcontext() if data.divided else unsynchronized(self.metrics.values()):
+            with contextlib.nullcontext() if data.divided else group.alone():
                 for key, metric in self.metrics.items():
                     values |= _flatten(key, metric.compute())
         return {f"{self.name}/{key}": value for key, value in values.items()}
@@ -162,21 +162,3 @@ def _evaluating(modules: Iterable[nn.Module], wrappers: Iterable[Any]) -> Iterat
     finally:
         for layer, training in modes.items():
             layer.training = training
-
-
-@contextlib.contextmanager
-def unsynchronized(owners: Iterable[Any]) -> Iterator[None]:
-    """For torchmetrics objects that have seen the whole set on every rank."""
-    parts = (part for owner in owners if isinstance(owner, nn.Module) for part in owner.modules())
-    before = {
-        id(part): (part, vars(part)["distributed_available_fn"])
-        for part in parts
-        if "distributed_available_fn" in vars(part)
-    }
-    for part, _ in before.values():
-        vars(part)["distributed_available_fn"] = bool
-    try:
-        yield
-    finally:
-        for part, function in before.values():
-            vars(part)["distributed_available_fn"] = function

@@ -1,8 +1,10 @@
 """The ranks of one attempt, and how they agree."""
 
+import contextlib
 import os
 import pickle
 import sys
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -46,6 +48,9 @@ class Group:
                 )
                 # Agreement has a group of its own on the CPU, so it never waits for the device.
                 self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+                self._solo, _ = dist.new_subgroups(1, _TIMEOUT)
+            # For libraries that look there.
+            os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.world_size), LOCAL_RANK=str(place.local_rank))
 
     @property
     def is_main(self) -> bool:
@@ -77,6 +82,18 @@ class Group:
                     dense = tensor.detach().to(self.device).contiguous()
                     dist.broadcast(dense.view(-1).view(torch.uint8), 0)
                     tensor.detach().copy_(dense)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """For code that has the whole set on every rank: to torchmetrics and any collective, the world is one rank."""
+        world = dist.group.WORLD
+        if self.world_size > 1:
+            dist.GroupMember.WORLD = self._solo
+        try:
+            yield
+        finally:
+            if self.world_size > 1:
+                dist.GroupMember.WORLD = world
 
     def close(self) -> None:
         if self.world_size > 1:

@@ -10,6 +10,7 @@ from torch import nn
 from runner.core import settings
 from runner.core.errors import Diverged, RunnerError
 from runner.core.messages import say
+from runner.worker.buffers import Rollback
 from runner.worker.group import Group
 from runner.worker.meter import to_numbers
 
@@ -34,17 +35,16 @@ class Guards:
         self._verdicts: list[tuple[int, torch.Tensor, torch.Tensor | bool]] = []  # step, skipped, and counted
         self._faults: list[tuple[int, int, str]] = []
         self._armed: list[torch.optim.Optimizer] = []
-        self._norm_layers: list[nn.Module] = []
-        self._statistics: torch.Tensor | None = None
+        self.stepped: set[torch.optim.Optimizer] = set()  # on the current batch
+        self._rollback = Rollback((), group.device)
 
     def watch(self, modules: Iterable[nn.Module]) -> None:
-        layers = (layer for module in modules for layer in module.modules())
-        self._norm_layers = [layer for layer in layers if isinstance(getattr(layer, "running_var", None), torch.Tensor)]
+        self._rollback = Rollback(modules, self.group.device)
 
     def begin_step(self, step: int, epoch: int, fault: str | None) -> None:
         self._step, self._epoch, self.spoiled = step, epoch, False
-        buffers = self._running_statistics()
-        self._statistics = torch.cat(buffers) if buffers else None
+        self.stepped.clear()
+        self._rollback.remember()
         if fault:
             self.spoil(fault)
 
@@ -80,6 +80,7 @@ class Guards:
 
         `scale` is fp16's loss scale: an overflow that lowering it may cure is skipped, but not counted.
         """
+        self.stepped.update(optimizers)
         parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
         grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
         if not grads:  # an optimizer that this step's loss does not reach
@@ -87,7 +88,7 @@ class Guards:
         norm = nn.utils.get_total_norm([g.float() if g.dtype == torch.float16 else g for g in grads])
         bad = ~(norm * math.nan if self.spoiled else norm).isfinite()
         self._verdicts.append((self._step, bad, True if scale is None else scale <= 1))
-        self._undo_statistics(bad)
+        self._rollback.undo_if(bad)
         if act and all(map(_skips_on_device, optimizers)):
             for optimizer in optimizers:
                 optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
@@ -157,19 +158,6 @@ class Guards:
                 )
             say(f"Skipped step {step}: its batch failed on {text}")
         return set(faults)
-
-    def _running_statistics(self) -> list[torch.Tensor]:
-        return [
-            getattr(layer, name).view(-1) for layer in self._norm_layers for name in ("running_mean", "running_var")
-        ]
-
-    def _undo_statistics(self, bad: torch.Tensor) -> None:
-        """A NaN batch has already passed through BatchNorm, and would spoil every later validation."""
-        if self._statistics is not None:
-            # .data, because a graph that is still to be used may hold these buffers.
-            buffers = [buffer.data for buffer in self._running_statistics()]
-            values = torch.where(bad.to(self._statistics.device), self._statistics, torch.cat(buffers))
-            torch._foreach_copy_(buffers, list(values.split([len(buffer) for buffer in buffers])))
 
 
 def _skips_on_device(optimizer: torch.optim.Optimizer) -> bool:

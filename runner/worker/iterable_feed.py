@@ -61,11 +61,13 @@ class IterableFeed(Feed):
 
     def _open(self) -> None:
         source, cursor = self.source, self.cursor
+        self.close()
+        if hasattr(source.dataset, "set_epoch"):  # first, since it may reset the position
+            source.dataset.set_epoch(cursor.lap)
         if cursor.state is not None and self._samples is None:
             source.dataset.load_state_dict(copy.deepcopy(cursor.state))
-        self.close()
-        if hasattr(source.dataset, "set_epoch") and not (source.stateful and cursor.offset):
-            source.dataset.set_epoch(cursor.lap)
+            if not cursor.offset and hasattr(source.dataset, "set_epoch"):  # the state is from the lap before
+                source.dataset.set_epoch(cursor.lap)
         self._samples = loading.stream(source, order.derive(self.settings.seed, cursor.lap), self.batch_size)
         self._refuse_small(self.batch_size)
         if not source.stateful:

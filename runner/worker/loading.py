@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import signal
 import sys
 from collections.abc import Callable, Generator, Iterable
@@ -102,6 +101,8 @@ def _in_processes(source: Source, dataset: Any, seed: int, **options: Any) -> Ge
     finally:
         # A traceback may keep the iterator alive, and its processes with it.
         batches._shutdown_workers()  # type: ignore[attr-defined]
+        for process in batches._workers:  # type: ignore[attr-defined]
+            process.kill()  # a blocked one, which ignores torch's SIGTERM
 
 
 @dataclass
@@ -112,7 +113,8 @@ class _Start:
     def __call__(self, number: int) -> None:
         # A signal for the whole command must leave the loader alive until the last step is saved,
         # and a killed worker must leave none behind, even a blocked one.
-        os.setpgid(0, 0)
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_IGN)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         object.__setattr__(get_worker_info(), "dataset", self.dataset)

@@ -11,6 +11,7 @@ from runner.core.messages import warn
 from runner.core.periods import Position
 from runner.watchdog.pulse import Phase
 from runner.worker import batches
+from runner.worker.accessors import Gradients
 from runner.worker.averaging import Averagers
 from runner.worker.boundary import Boundary
 from runner.worker.checkpoint_files import Item
@@ -47,6 +48,7 @@ class Loop:
         self.guards = Guards(self.settings.guards, self.group)
         self.averagers = Averagers(self.group, self.guards)
         self.meter = Meter(self.group)
+        self.state.track("unapplied.gradients", Gradients(lambda: self.state.optimizers.values(), self.guards.stepped))
         self.clock, self.cursor = Clock(), Cursor()
         self.feed: Feed | None = None
         self.share: Share | None = None  # set while a step is under way
@@ -111,7 +113,11 @@ class Loop:
         self.boundary.end_set_up()
         if self._saved:
             self.stages.live.reads |= set(self._saved["reads"])
-            self._return_to(self._saved["epoch_stage" if self.clock.in_epoch else "stage"], always=True)
+            self._return_to(
+                self._saved["epoch_stage" if self.clock.in_epoch else "stage"],
+                always=True,
+                last=not self.clock.in_epoch and self.job.mode == "train",
+            )
             if not self.clock.in_epoch and self.job.mode == "train":
                 self._catch_up()
 
@@ -139,6 +145,7 @@ class Loop:
             self._catch_up()
         elif self.clock.step == 0:
             self.boundary.before_first_step()
+        self.state.check_before_batches()
 
     def begin_step(self) -> Share:
         assert self.feed
@@ -182,6 +189,7 @@ class Loop:
                 f"Epoch {self.clock.epoch} asked for no batches. Loop over run.batches(data) in every epoch."
             )
         assert self.feed
+        self.leave_step()
         self.feed.pause()
         if self.over and not self.clock.epoch_is_spent and self.boundary.is_crossed:
             # The length ended inside this epoch, and its checkpoint says so, ready for a longer length.
@@ -253,7 +261,7 @@ class Loop:
         """Put a checkpoint's state and stage in place for the tests. Training does not go on afterwards."""
         if (stage := items[OWN_STATE].state["stage"]) != self.stages.index:
             self.stages.enter(stage)
-        self.state.reload(items)
+        self.state.go_back_to(items)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self.clock, self.cursor = Clock(**saved["clock"]), Cursor(**saved["cursor"])
@@ -268,11 +276,11 @@ class Loop:
         elif resized and not self.cursor.sharded:
             self.cursor.sharded = None
 
-    def _return_to(self, stage: int, *, always: bool = False) -> None:
+    def _return_to(self, stage: int, *, always: bool = False, last: bool = True) -> None:
         """State is loaded after `on_change` has run, so that a rate that it sets cannot undo a scheduler's."""
         if always or stage != self.stages.index:
             self.stages.enter(stage)
-        self.state.reload()
+        self.state.reload(reshape=last)
 
     def _catch_up(self) -> None:
         self._saved = None
@@ -284,16 +292,7 @@ class Loop:
             self.feed.pause()
 
     def _connect(self, source: Source) -> None:
-        if source.stateful:
-            name = type(source.dataset).__name__
-            if source.workers:
-                warn(
-                    f"{name} has state, which loader processes would each change a copy of, so it is read in the "
-                    "worker itself."
-                )
-                source.workers = 0
-            if not source.iterable and not self.state.holds(source.dataset):
-                warn(f"{name} has a state_dict, but was not given to run.keep, so a resume will lose its state.")
+        source.settle_state(kept=self.state.holds(source.dataset))
         if not (source.iterable and self.feed and self.feed.source.dataset is source.dataset):
             if self.feed and not self.cursor.offset:
                 self.cursor.state = None

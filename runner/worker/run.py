@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from runner.core.errors import ConfigError
 from runner.core.periods import Period
@@ -22,9 +24,11 @@ Scores = Callable[[Any], Mapping[str, Any] | None]
 
 
 class Run:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, cleanup: ExitStack) -> None:
         self._loop = loop
         self._update = Updater(loop)
+        self._own_steps = register_optimizer_step_pre_hook(self._update.before_own_step)
+        cleanup.callback(self._own_steps.remove)
         self._in_epochs = False
 
     def keep(self, /, **named: Any) -> None:
@@ -33,7 +37,6 @@ class Run:
         Modules move to the device. Each thing is restored, or warm-started, at once.
         """
         self._loop.state.keep(named)
-        self._update.guard_own_steps()
 
     def epochs(self) -> Iterator[int]:
         """Epoch numbers from 0. An epoch is validated and saved when the next one is requested."""
@@ -66,12 +69,15 @@ class Run:
         loop = self._loop
         loop.open(data)
         while loop.wants_step:
-            batch = batches.to_device(loop.begin_step().batch, self.device)
+            share = loop.begin_step()
             try:
-                yield batch
+                yield batches.to_device(share.batch, self.device)
             except GeneratorExit:  # a `break`, or an error in the loop's body
-                loop.leave_step()
+                if loop.share is share:  # a generator held in a variable may be closed an epoch late
+                    loop.leave_step()
                 raise
+            if loop.share is not share:
+                raise ConfigError("These batches belong to an epoch that has ended. Call run.batches in each epoch.")
             loop.end_step()
             loop.between_steps()
         loop.seed("after the epoch", loop.clock.epoch)
@@ -143,12 +149,18 @@ class Run:
         """Train a LightningModule with a real `pl.Trainer`. `data` is a LightningDataModule, a loader or None."""
         from runner.lightning.fit import fit
 
+        self._own_steps.remove()  # the Trainer has a guard of its own
         fit(self._loop, module, data, trainer_args)
 
     @property
     def step(self) -> int:
         """How many global batches are finished."""
         return self._loop.position.step
+
+    @property
+    def step_in_epoch(self) -> int:
+        """How many of this epoch's batches are finished. Unlike `enumerate`, it carries over a resume."""
+        return self._loop.clock.offset - (self._loop.clock.step - self.step)
 
     @property
     def epoch(self) -> int:

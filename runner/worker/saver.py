@@ -2,12 +2,10 @@
 
 import math
 
-import torch
-
 from runner.core import checkpoints
 from runner.core.attempts import Attempt
 from runner.core.checkpoints import Manifest
-from runner.core.errors import Diverged, StorageError
+from runner.core.errors import StorageError
 from runner.core.settings import Settings
 from runner.watchdog.pulse import Phase
 from runner.worker import checkpoint_files
@@ -38,7 +36,8 @@ class Saver:
         candidate = Manifest("", 2**62, 0, 0, {validate.metric or "": score})
         return candidate in checkpoints.ranked([*self.kept, candidate], validate.metric, validate.mode)[:count]
 
-    def save(self, step: int, items: dict[str, Item], scores: dict[str, float], pinned: bool) -> None:
+    def save(self, step: int, items: dict[str, Item], scores: dict[str, float], pinned: bool, doubtful: bool) -> None:
+        """`doubtful` while steps are being skipped, which this very state may be the cause of."""
         self._repeat = self._repeat + 1 if step == self._last_step else 0
         self._last_step = step
         name = checkpoints.folder_name(step, self.attempt.number, self._repeat)
@@ -54,30 +53,16 @@ class Saver:
             except StorageError as error:
                 self.store.delete(manifest.folder)
                 last = f"The checkpoint of step {self.kept[-1].step} is intact. " if self.kept else ""
-                raise StorageError(f"{error} {last}Once that is mended, the same command continues.") from None
-            self._retain(manifest)
+                raise StorageError(
+                    f"{error} {last}Once that is mended, the same command continues.", error.may_pass
+                ) from None
+            self.kept.append(manifest)
+            if not doubtful:
+                self._retain()
 
-    def _retain(self, newest: Manifest) -> None:
+    def _retain(self) -> None:
         policy = self.settings.checkpoint
-        self.kept.append(newest)
         wanted = [*self.kept[-policy.keep_last :], *self.ranked[: policy.keep_best]]
         self.kept = [each for each in self.kept if each.pinned or each in wanted]
         if self.group.is_main:
             checkpoints.prune(self.store, self.kept, self.attempt.number)
-
-
-def refuse_nonfinite(modules: dict[str, torch.nn.Module], step: int) -> None:
-    """Such weights must never displace a good checkpoint, nor end a run as a success."""
-    named = [
-        (f"{name}.{key}", p)
-        for name, module in modules.items()
-        for key, p in module.named_parameters()
-        if not torch.nn.parameter.is_lazy(p)
-    ]
-    if named:
-        finite = torch.stack([p.detach().isfinite().all().to(named[0][1].device) for _, p in named]).tolist()
-        if not all(finite):
-            raise Diverged(
-                f"Training diverged: '{named[finite.index(False)][0]}' is not finite at step {step}, so it was not "
-                "saved."
-            )

@@ -42,7 +42,7 @@ def encode(value: Any, where: str) -> Any:
         return value.detach().as_subclass(torch.Tensor) if kind is not torch.Tensor or value.requires_grad else value
     if kind in (list, tuple, set):
         return kind(item if type(item) in _SAFE else encode(item, f"{where}.{at}") for at, item in enumerate(value))
-    if isinstance(value, collections.defaultdict) and value.default_factory in _FACTORIES.values():
+    if isinstance(value, collections.defaultdict) and has_plain_default(value):
         return _tagged("defaultdict", value.default_factory.__name__, encode(dict(value), where))  # type: ignore[union-attr]
     if isinstance(value, Mapping):
         # A copy keeps the `_metadata` of a module's state.
@@ -66,6 +66,10 @@ def encode(value: Any, where: str) -> Any:
         f"Cannot save '{where}', a {kind.__name__}: a checkpoint holds only tensors, arrays, numbers, text and "
         "plain containers, so that loading one runs no code. Return those from state_dict."
     )
+
+
+def has_plain_default(value: collections.defaultdict[Any, Any]) -> bool:
+    return value.default_factory in _FACTORIES.values()
 
 
 def _key(key: Any, where: str) -> Any:
@@ -104,7 +108,7 @@ def checksum(value: Any, crc: int = 0) -> int:
         return checksum([(key, value[key]) for key in value], crc)
     if isinstance(value, set):
         return checksum(sorted(map(repr, value)), crc)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | collections.deque):
         crc = checksum(len(value), crc)
         for item in value:
             crc = checksum(item, crc)

@@ -30,6 +30,7 @@ class Session:
             self.resumed = group.from_main("choosing a checkpoint", found)
             if group.is_main:
                 self._announce()
+                checkpoints.clear_partial(store, self.attempt.number)
         else:
             self.resumed = self.job.checkpoint
         return self.read(self.resumed) if self.resumed else {}
@@ -50,6 +51,11 @@ class Session:
             f"Training on {workers}: {hardware['device']}, {hardware['threads']} "
             f"thread{'s' * (hardware['threads'] > 1)} each."
         )
+        if metric := self.job.config.validate.metric:
+            say(
+                "The best checkpoint is the one with the "
+                f"{'lowest' if self.job.config.validate.mode == 'min' else 'highest'} {metric}."
+            )
         if not resumed:
             if self.attempt.number > 1:
                 say("There is no checkpoint to continue from, so training starts at step 0.")

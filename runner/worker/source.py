@@ -116,6 +116,18 @@ class Source:
             else sampler
         )
 
+    def settle_state(self, *, kept: bool) -> None:
+        """For a training set, whose state must reach the checkpoints."""
+        name = type(self.dataset).__name__
+        if self.stateful and self.workers:
+            warn(
+                f"{name} has state, which loader processes would each change a copy of, so it is read in the worker "
+                "itself."
+            )
+            self.workers = 0
+        if self.stateful and not self.iterable and not kept:
+            warn(f"{name} has a state_dict, but was not given to run.keep, so a resume will lose its state.")
+
     def draw(self, lap: int, *seed: int | str) -> list[Any]:
         """One lap of the user's sampler or batch sampler, the same on every rank."""
         sampler = self.sampler if self.batch_sampler is None else self.batch_sampler

@@ -1,38 +1,42 @@
 """Everything that the user has named as state, and its restoration."""
 
 import copy
-import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from runner.core.errors import ConfigError
 from runner.core.messages import warn
-from runner.worker import serial
+from runner.core.tree import Key
+from runner.worker import accessors, serial, structure
 from runner.worker.attributes import Attributes
 from runner.worker.checkpoint_files import WEIGHT_KINDS, Item
 from runner.worker.warm_start import WarmStart
 
 _WRAPPERS = {"DistributedDataParallel": "module", "Parallel": "module", "OptimizedModule": "_orig_mod"}
+_LAYOUT = "_layout"
 
 
 @dataclass
 class Kept:
     target: Any
-    get: Callable[[], Any]
+    get: Callable[[], Any]  # None means that there is nothing to save
     put: Callable[[Any], object]
     kind: str = "other"
 
 
 class State:
+    """The user's names are identifiers. Ours have a dot or a leading underscore."""
+
     def __init__(self, device: torch.device, saved: dict[str, Item], warm_start: WarmStart | None) -> None:
         self.device, self.warm_start = device, warm_start
         self.kept: dict[str, Kept] = {}
+        self._layout: dict[str, Any] = saved.pop(_LAYOUT).state if saved else {}  # each optimizer's class and groups
         self.saved = saved  # a checkpoint's items, until the run has caught up with it
         self._resuming = bool(saved)
         self._training = False
@@ -42,37 +46,54 @@ class State:
         return {name: kept.target for name, kept in self.kept.items() if isinstance(kept.target, nn.Module)}
 
     @property
-    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        return {name: kept.target for name, kept in self.kept.items() if isinstance(kept.target, torch.optim.Optimizer)}
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {name: kept.target for name, kept in self.kept.items() if isinstance(kept.target, Optimizer)}
+
+    @property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        loose = {name: kept.target for name, kept in self.kept.items() if kept.kind == "parameter"}
+        return loose | {f"{name}.{key}": p for name, each in self.modules.items() for key, p in each.named_parameters()}
 
     def holds(self, target: Any) -> bool:
         return any(kept.target is target for kept in self.kept.values())
 
     def keep(self, named: dict[str, Any]) -> None:
-        # Modules first: an optimizer's state follows its parameters to their device.
-        for name, target in sorted(named.items(), key=lambda item: not isinstance(item[1], nn.Module)):
-            if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
-                raise ConfigError(
-                    f"run.keep cannot use the name '{name}': use letters, digits and _, starting with a letter."
-                )
+        # Weights first: an optimizer's state follows its parameters to their device.
+        for name, target in sorted(named.items(), key=lambda item: not isinstance(item[1], nn.Module | nn.Parameter)):
             while isinstance(target, nn.Module) and type(target).__name__ in _WRAPPERS:
                 target = getattr(target, _WRAPPERS[type(target).__name__])
-            if name in self.kept and self.kept[name].target is not target and not self._training:
-                raise ConfigError(f"run.keep was given two different things under the name '{name}'.")
-            if isinstance(target, nn.Module):
-                self.add_module(
-                    name,
-                    Kept(target, target.state_dict, target.load_state_dict, "module"),
-                    Attributes(target),
+            self._check_name(name, target)
+            if not (pair := accessors.of(target)):
+                raise ConfigError(
+                    f"run.keep cannot keep '{name}', a {type(target).__name__}. "
+                    "It takes anything with state_dict and load_state_dict, a random generator or a tensor."
                 )
+            if isinstance(target, nn.Module):
+                self.add_module(name, Kept(target, *pair, "module"), Attributes(target))
+            elif isinstance(target, nn.Parameter):
+                target.data = target.data.to(self.device)
+                self.add(name, Kept(target, *pair, "parameter"))
             else:
-                kind = "optimizer" if isinstance(target, torch.optim.Optimizer) else "other"
-                self.add(name, Kept(target, *_accessors(name, target), kind))
-            if isinstance(target, torch.optim.Optimizer) and target.state:
+                self.add(name, Kept(target, *pair, "optimizer" if isinstance(target, Optimizer) else "other"))
+            if isinstance(target, Optimizer) and target.state:
                 target.load_state_dict(target.state_dict())
         # Building a scheduler sets its optimizer's rate to the first one.
         for name in self.optimizers.keys() & self.saved.keys() - named.keys() if not self._training else ():
-            self._restore(name, self.saved[name])
+            self._restore(name, self.saved[name], reshape=False)
+
+    def _check_name(self, name: str, target: Any) -> None:
+        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+            raise ConfigError(
+                f"run.keep cannot use the name '{name}': use letters, digits and _, starting with a letter."
+            )
+        earlier = self.kept[name].target if name in self.kept else target
+        if earlier is not target and not self._training:
+            raise ConfigError(f"run.keep was given two different things under the name '{name}'.")
+        if type(earlier) is not type(target):
+            warn(
+                f"'{name}' is now a {type(target).__name__}. A resume must make it one again before its first batch, "
+                "so do this under `if epoch >= N`, not `if epoch == N`."
+            )
 
     def add_module(self, name: str, kept: Kept, attributes: Attributes) -> None:
         kept.target.to(self.device)
@@ -81,12 +102,16 @@ class State:
         self.add(name, kept)
         if self._training:
             attributes.mark()
-        self.add(f"{name}.attributes", Kept(attributes, attributes.state_dict, attributes.load_state_dict))
+        self.track(f"{name}.attributes", attributes)
+
+    def track(self, name: str, target: Any) -> None:
+        self.add(name, Kept(target, target.state_dict, target.load_state_dict))
 
     def add(self, name: str, kept: Kept) -> None:
         self.kept[name] = kept
         if name in self.saved:
-            self._restore(name, self.saved[name] if self._resuming else self.saved.pop(name))
+            if self._restore(name, self.saved[name], reshape=not self._resuming) and not self._resuming:
+                del self.saved[name]
         elif self._resuming and "." not in name and not self._training:
             warn(f"The checkpoint has no '{name}', so it starts afresh.")
 
@@ -105,51 +130,88 @@ class State:
             if kept.kind not in WEIGHT_KINDS:
                 serial.encode(kept.get(), name)
 
-    def reload(self, items: dict[str, Item] | None = None) -> None:
-        """Undo whatever set-up, or code that ran again, has done to state since it was restored."""
-        items = self.saved if items is None else items
-        for name in self.kept:
-            if name in items:
-                self._restore(name, items[name])
+    def reload(self, *, reshape: bool) -> None:
+        """Undo whatever set-up, or code that ran again, has done to state since it was restored.
+
+        `reshape` once no more code will run again, which might make the same change of shape itself.
+        """
+        self._load(self.saved, reshape)
+
+    def go_back_to(self, items: dict[str, Item]) -> None:
+        self._layout = items[_LAYOUT].state
+        self._load(items, reshape=True)
 
     def catch_up(self) -> None:
         """Hold on only to what nothing has claimed yet, for a later `keep` and for later checkpoints."""
         self._resuming = False
-        self.saved = {name: item for name, item in self.saved.items() if name not in self.kept}
-        if unclaimed := [name for name in self.saved if "." not in name]:
-            warn(f"The checkpoint holds {', '.join(map(repr, unclaimed))}, which this run has not kept.")
+        self.saved = {name: item for name, item in self.saved.items() if name not in self.kept or self._is_other(name)}
+
+    def check_before_batches(self) -> None:
+        for name in [name for name in self.saved if "." not in name]:
+            if name in self.kept:
+                raise ConfigError(
+                    f"'{name}' was a {self._layout[name]['class']} when it was saved, and is a "
+                    f"{type(self.kept[name].target).__name__} now. If the code replaces it at some epoch, it must do "
+                    "so after a resume too: write `if epoch >= N`, not `if epoch == N`."
+                )
+            warn(f"The checkpoint holds '{name}', which this run has not kept.")
+        parameters = {
+            *self.parameters.values(),
+            *(kept.target for kept in self.kept.values() if torch.is_tensor(kept.target)),
+        }
+        for name, optimizer in self.optimizers.items():
+            if any(each not in parameters for group in optimizer.param_groups for each in group["params"]):
+                warn(f"'{name}' trains parameters that were not given to run.keep, so no checkpoint will have them.")
 
     def snapshot(self) -> dict[str, Item]:
-        items = dict(self.saved)
+        items, parameters = dict(self.saved), self.parameters
         for name, kept in self.kept.items():
-            parameters = kept.target.named_parameters(remove_duplicate=False) if kept.kind in WEIGHT_KINDS else ()
-            prefix = ("state_dict",) if kept.kind == "lightning" else ()
-            items[name] = Item(kept.kind, kept.get(), {(*prefix, key) for key, _ in parameters})
-        return items
+            if (state := kept.get()) is not None:
+                items[name] = Item(kept.kind, state, _replicated(kept))
+        layout = {
+            name: {"class": type(each).__name__, "groups": structure.group_names(each, parameters)}
+            for name, each in self.optimizers.items()
+        }
+        return items | {_LAYOUT: Item("other", self._layout | layout)}
 
-    def _restore(self, name: str, item: Item) -> None:
-        # A module copies what it loads. Anything else may keep the tensors, and then change them.
-        state = item.state if item.kind in WEIGHT_KINDS else copy.deepcopy(item.state)
+    def _is_other(self, name: str) -> bool:
+        return name in self._layout and self._layout[name]["class"] != type(self.kept[name].target).__name__
+
+    def _load(self, items: dict[str, Item], reshape: bool) -> None:
+        # Weights, then optimizers, whose groups name them, then what may depend on either.
+        for name in sorted(
+            self.kept, key=lambda name: (self.kept[name].kind not in WEIGHT_KINDS, self.kept[name].kind == "other")
+        ):
+            if name in items:
+                self._restore(name, items[name], reshape)
+
+    def _restore(self, name: str, item: Item, reshape: bool) -> bool:
+        """Returns False where the thing is not, or not yet, what was saved."""
+        kept = self.kept[name]
+        if self._is_other(name):
+            return False
+        if kept.kind == "optimizer" and name in self._layout:
+            if reshape:
+                structure.regroup(kept.target, self._layout[name]["groups"], self.parameters)
+            elif not structure.has_groups(kept.target, self._layout[name]["groups"]):
+                return False
+        if kept.kind == "module" and not structure.is_pruned_alike(kept.target, item.state):
+            if not reshape:
+                return False
+            structure.prune_alike(kept.target, item.state)
         try:
-            self.kept[name].put(state)
+            # A module copies what it loads. Anything else may keep the tensors, and then change them.
+            kept.put(item.state if item.kind in WEIGHT_KINDS else copy.deepcopy(item.state))
         except (RuntimeError, ValueError, KeyError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise ConfigError(f"'{name}' no longer fits its checkpoint. Has its code changed?\n{error}") from None
+        return True
 
 
-def _accessors(name: str, target: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-    if hasattr(target, "state_dict") and hasattr(target, "load_state_dict"):
-        return target.state_dict, target.load_state_dict
-    if isinstance(target, torch.Generator | np.random.RandomState):
-        return target.get_state, target.set_state
-    if isinstance(target, np.random.Generator):
-        return lambda: target.bit_generator.state, lambda state: setattr(target.bit_generator, "state", state)
-    if isinstance(target, random.Random):
-        return target.getstate, target.setstate
-    if isinstance(target, torch.Tensor):
-        return target.detach, lambda state: target.detach().copy_(state)
-    raise ConfigError(
-        f"run.keep cannot keep '{name}', a {type(target).__name__}. "
-        "It takes anything with state_dict and load_state_dict, a random generator or a tensor."
-    )
+def _replicated(kept: Kept) -> set[Key]:
+    if kept.kind == "parameter":
+        return {()}
+    prefix = ("state_dict",) if kept.kind == "lightning" else ()
+    named = kept.target.named_parameters(remove_duplicate=False) if kept.kind in WEIGHT_KINDS else ()
+    return {(*prefix, key) for key, _ in named}

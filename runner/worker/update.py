@@ -11,7 +11,6 @@ from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.worker import averaging
 from runner.worker.loop import Loop
-from runner.worker.state import Kept
 from runner.worker.torch_setup import autocast
 
 
@@ -20,7 +19,6 @@ class Updater:
         self.loop, self.train = loop, loop.settings.train
         self.active = False
         self._scalers: dict[str, torch.amp.GradScaler] = {}
-        self._hooked: set[Optimizer] = set()
         self._unkept: dict[Optimizer, str] = {}
 
     def __call__(self, optimizers: Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
@@ -114,6 +112,10 @@ class Updater:
         names = {optimizer: name for name, optimizer in self.loop.state.optimizers.items()}
         if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
             raise ConfigError("The first argument of run.update is an optimizer, or a list of them.")
+        if any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
+            raise ConfigError(
+                "run.update cannot step LBFGS, which needs a closure. Call opt.step(closure) in the loop."
+            )
         if any(each not in names for each in optimizers):
             warn("run.update was given an optimizer that run.keep was not, so a resume will lose its state.")
         return "+".join(names.get(each) or self._stand_in(each) for each in optimizers)
@@ -129,20 +131,22 @@ class Updater:
     def _scaler(self, name: str) -> torch.amp.GradScaler | None:
         if self.train.precision == "fp16" and name not in self._scalers:
             scaler = self._scalers[name] = torch.amp.GradScaler(self.loop.group.device.type)
-            self.loop.state.add(f"{name}.scaler", Kept(scaler, scaler.state_dict, scaler.load_state_dict))
+            self.loop.state.track(f"{name}.scaler", scaler)
         return self._scalers.get(name)
 
-    def guard_own_steps(self) -> None:
+    def before_own_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A loop that calls `opt.step()` itself gets the same protection from non-finite gradients."""
-        for optimizer in set(self.loop.state.optimizers.values()) - self._hooked:
-            optimizer.register_step_pre_hook(self._before_own_step)
-            self._hooked.add(optimizer)
-
-    def _before_own_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         loop = self.loop
         if self.active or loop.share is None:
             return
         loop.stepped = True
+        if not loop.state.holds(optimizer):
+            if not loop.state.optimizers:  # otherwise it may be a part of a kept one, or a throwaway
+                warn(
+                    f"The loop's {type(optimizer).__name__} was not given to run.keep, so a resume will lose its state."
+                )
+            return
+        loop.guards.stepped.add(optimizer)
         unused = {
             "clip": self.train.clip,
             "micro_batch": self.train.micro_batch,

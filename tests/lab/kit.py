@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import random
+import resource
 import signal
 import time
 from pathlib import Path
@@ -46,7 +47,7 @@ def loss(net, batch, step, memory=None):
 
 
 def rank():
-    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    return int(os.environ.get("RANK", 0))
 
 
 def note(topic, value):
@@ -89,6 +90,7 @@ _ACTIONS = {
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP) or time.sleep(3600),
     "sleep": lambda: time.sleep(3600),
     "gil": _hold_the_gil,
+    "crash": lambda: resource.setrlimit(resource.RLIMIT_CORE, (0, 0)) or ctypes.string_at(0),
     "pause": _pause,
     "bug": lambda: _raise(ValueError("a planted bug")),
     "network": lambda: _raise(ConnectionResetError("a planted outage")),
