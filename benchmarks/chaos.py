@@ -1,6 +1,6 @@
 """Injects faults into real commands at seeded random instants, and compares each run with an undisturbed twin.
 
-python benchmarks/chaos.py [--short] [--seed N]
+python benchmarks/chaos.py [--short] [--only process|ray] [--seed N]
 """
 
 import argparse
@@ -36,8 +36,11 @@ KINDS = [
     "SIGTERM",
     "a damaged checkpoint",
 ]
-# Each entry is a trainer, a worker count, how many runs, and how many faults in each.
-FULL = [("raw", 1, 5, 16), ("lightning", 1, 5, 16), ("raw", 3, 2, 13), ("lightning", 3, 2, 13)]
+AT_THE_END = "SIGKILL as the run ends"
+MISSED = "SIGKILL that missed its save or checkpoint"
+HANG_TARGET_SECONDS = 20
+# Each entry is a trainer, a worker count, how many runs, and how many faults in each before the one at its end.
+FULL = [("raw", 1, 5, 15), ("lightning", 1, 5, 14), ("raw", 3, 2, 12), ("lightning", 3, 2, 12)]
 SHORT = [("raw", 1, 1, 8), ("lightning", 1, 1, 4), ("raw", 2, 1, 3)]
 
 
@@ -49,7 +52,7 @@ class Victim:
         self.options = [
             *(f"workers.count={workers}", f"train.length={steps}steps", f"guards.hang={HANG_SECONDS}s"),
             *("params.size=84", "params.loaders=1", "params.delay=0.02", "train.batch_size=11"),
-            *("checkpoint.every=0.15s", "validate.every=5steps", "workers.restarts=99"),
+            *("checkpoint.every=0.15s", "validate.every=5steps"),
         ]
         self.command = ["train", LAB / f"{trainer}.yaml", *self.options]
         self.hang_costs = []
@@ -106,6 +109,16 @@ class Victim:
             self.start()
         self.wait_for_new_attempt(attempt.number)
         return landed
+
+    def kill_at_the_end(self):
+        """Aims at the last validation, the last save and the status. Returns whether the command was still there."""
+        wait_for(lambda: self.steps_begun()[-1] == self.steps, 300)
+        time.sleep(self.rng.uniform(0, 0.1))
+        self.driver.kill()
+        killed = self.driver.wait() == -signal.SIGKILL
+        self.ended(-signal.SIGKILL if killed else 0)
+        self.start()
+        return killed
 
     def hang(self, kind, worker, rank, attempt):
         if kind == "SIGSTOP":
@@ -167,35 +180,41 @@ def torment(folder, trainer, workers, runs, faults, rng, kinds):
             victim.wait_for_new_attempt(0)
             for step in sorted(rng.randrange(2, steps - 4 * STEPS_A_FAULT) for _ in range(faults)):
                 kind = next(kinds)
-                landed.append(kind if victim.inject(kind, step) else "SIGKILL of a worker")
+                landed.append(kind if victim.inject(kind, step) else MISSED)
+            landed += [AT_THE_END] * victim.kill_at_the_end()
             victim.ended(0)
         finally:
             for process in victim.lab.processes():
                 process.kill()
         assert_same_run(victim.lab.run, twin.lab.run)
         costs += victim.hang_costs
-        print(f"{trainer} on {workers}: run {number + 1} of {runs} equals its twin after {faults} faults", flush=True)
+        print(f"{trainer} on {workers}: run {number + 1} of {runs} equals its twin", flush=True)
     return landed, costs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="a few faults of each kind, as in CI")
+    parser.add_argument("--only", choices=["process", "ray"], help="only the runs in process, or on Ray Train")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     os.environ.pop("RAY_ADDRESS", None)
-    rng, counts, hangs = random.Random(arguments.seed), {}, []
+    rng, counts, hangs, worst = random.Random(arguments.seed), {}, [], 0
     kinds = kinds_in_turn(rng)
     with tempfile.TemporaryDirectory(prefix="chaos-") as root:
         for trainer, workers, runs, faults in SHORT if arguments.short else FULL:
+            if arguments.only == ("ray" if workers == 1 else "process"):
+                continue
             name = f"{trainer}, {'in process' if workers == 1 else f'{workers} on Ray'}"
             (folder := Path(root, f"{trainer}-{workers}")).mkdir()
             landed, costs = torment(folder, trainer, workers, runs, faults, rng, kinds)
             counts[name] = collections.Counter(landed)
+            worst = max([worst, *costs])
             hangs += [(name, len(costs), f"{statistics.median(costs):.1f} s", f"{max(costs):.1f} s")] if costs else []
-    rows = [(kind, *(each[kind] for each in counts.values())) for kind in KINDS]
+    rows = [(kind, *(each[kind] for each in counts.values())) for kind in (*KINDS, AT_THE_END, MISSED)]
     print(table(("fault", *counts), [*rows, ("all", *(each.total() for each in counts.values()))]), end="\n\n")
     print(table(("from a hang to the next step, less guards.hang", "hangs", "median", "worst"), hangs))
+    print(f"The target of {HANG_TARGET_SECONDS} s is {'met' if worst <= HANG_TARGET_SECONDS else 'MISSED'}.")
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def work(task: dict[str, Any]) -> dict[str, Any]:
 
 
 def _let_children_hear_sigterm() -> None:
-    """An embedded Ray's processes block SIGTERM, and the user's subprocesses would inherit that. A handler is not inherited."""
+    """An embedded Ray blocks SIGTERM. The user's subprocesses would inherit that, but do not inherit a handler."""
     if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, []):
         libc = ctypes.CDLL(None)  # Python sets handlers only on the main thread
         libc.signal(signal.SIGTERM, libc.getpid)

@@ -54,7 +54,7 @@ class _Results(_Base):
         if not meta.on_step or not isinstance(cache, torch.Tensor):
             return None
         if loop.is_split and entry.is_tensor and not meta.is_mean_reduction:  # a sum or an extreme of all the parts
-            step, earlier = getattr(entry, "so_far", (None, None))
+            step, earlier = getattr(entry, "so_far", (None, cache))
             cache = meta.reduce_fx(torch.stack([earlier, cache])) if step == loop.clock.step else cache
             entry.so_far, entry._forward_cache = (loop.clock.step, cache), cache
             if not bridge.last_micro:

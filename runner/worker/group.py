@@ -48,7 +48,7 @@ class Group:
                 )
                 # Agreement has a group of its own on the CPU, so it never waits for the device.
                 self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
-                self._solo, _ = dist.new_subgroups(1, _TIMEOUT)
+                self._solo, _ = dist.new_subgroups(1, timeout=_TIMEOUT)
             # For libraries that look there.
             os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.world_size), LOCAL_RANK=str(place.local_rank))
 

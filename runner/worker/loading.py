@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import os
 import signal
 import sys
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -16,6 +18,7 @@ from runner.worker.seeding import seed_cpu
 from runner.worker.source import Source, Tensors
 
 _STAND_INS = 16
+_EXIT_SECONDS = 1.0
 _PR_SET_PDEATHSIG = 1
 
 
@@ -95,20 +98,22 @@ def _in_processes(source: Source, dataset: Any, seed: int, **options: Any) -> Ge
         generator=torch.Generator().manual_seed(derive(seed, "loader")),
         **options,
     )
-    batches = iter(loader)
+    batches: Any = iter(loader)
+    for process in batches._workers:
+        # torch would wait five seconds for a blocked process, and then send the SIGTERM that ours ignore.
+        process.join = lambda timeout=None, join=process.join: join(_EXIT_SECONDS)
+        process.terminate = process.kill
     try:
         yield from batches
     finally:
-        # A traceback may keep the iterator alive, and its processes with it.
-        batches._shutdown_workers()  # type: ignore[attr-defined]
-        for process in batches._workers:  # type: ignore[attr-defined]
-            process.kill()  # a blocked one, which ignores torch's SIGTERM
+        batches._shutdown_workers()  # a traceback may keep the iterator alive, and its processes with it
 
 
 @dataclass
 class _Start:
     dataset: Any
     then: Callable[[int], None] | None
+    worker: int = field(default_factory=os.getpid)
 
     def __call__(self, number: int) -> None:
         # A signal for the whole command must leave the loader alive until the last step is saved,
@@ -117,6 +122,8 @@ class _Start:
             signal.signal(each, signal.SIG_IGN)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if not psutil.pid_exists(self.worker):  # it died before that took effect
+            os._exit(1)
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
         if self.then:
             self.then(number)
