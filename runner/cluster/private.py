@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,6 +16,8 @@ from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+_RESERVATION = "placement-group"
 
 
 @contextlib.contextmanager
@@ -53,12 +57,10 @@ def draining_nodes() -> set[str]:
 class Trainer(DataParallelTrainer):
     """Not TorchTrainer, which would import torch in the driver and the controller."""
 
-    embedded = False
-
     def _create_default_callbacks(self) -> list[Any]:
-        # Each of these starts a process. The cleaner needs the dashboard, and an embedded Ray ends with its
-        # driver anyway. The other serves Ray Data, which a run does not use.
-        unwanted = (DatasetsCallback, PlacementGroupCleanerCallback) if self.embedded else DatasetsCallback
+        # Each of these starts a process. One serves Ray Data, which a run does not use. The other needs the
+        # dashboard, and `release` does its job.
+        unwanted = (DatasetsCallback, PlacementGroupCleanerCallback)
         return [
             _NoDatasets(),
             *(each for each in super()._create_default_callbacks() if not isinstance(each, unwanted)),
@@ -70,11 +72,21 @@ class _NoDatasets(WorkerGroupCallback):
         return {"dataset_shard_provider": [None] * len(workers)}
 
 
-class ControllerHooks(ControllerCallback):
-    """Runs in Ray Train's controller."""
+def release(folder: str) -> None:
+    """Free the resources of a fit whose controller is gone: they would stay reserved until the driver's job ends."""
+    with contextlib.suppress(FileNotFoundError, EOFError):
+        ray.util.remove_placement_group(pickle.loads(Path(folder, _RESERVATION).read_bytes()))
 
-    def __init__(self, is_abandoned: Callable[[], bool], before_resize: Callable[[], None]) -> None:
-        self._is_abandoned, self._before_resize = is_abandoned, before_resize
+
+class ControllerHooks(ControllerCallback, WorkerGroupCallback):
+    """Runs in Ray Train's controller, which is on the driver's node."""
+
+    def __init__(self, folder: str, is_abandoned: Callable[[], bool], before_resize: Callable[[], None]) -> None:
+        self._folder, self._is_abandoned, self._before_resize = folder, is_abandoned, before_resize
+
+    def after_worker_group_start(self, worker_group: Any) -> None:
+        group = worker_group.get_worker_group_state().placement_group_handle.placement_group
+        Path(self._folder, _RESERVATION).write_bytes(pickle.dumps(group))
 
     def after_controller_start(self, train_run_context: Any) -> None:
         threading.Thread(target=self._leave_when_abandoned, daemon=True).start()
@@ -85,7 +97,7 @@ class ControllerHooks(ControllerCallback):
             self._before_resize()
 
     def _leave_when_abandoned(self) -> None:
-        """A fit has no way to be cancelled from outside. The controller's workers and resources go with it."""
+        """A fit has no way to be cancelled from outside. The controller's workers go with it."""
         while not self._is_abandoned():
             time.sleep(1)
         os._exit(0)

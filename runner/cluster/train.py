@@ -36,7 +36,7 @@ def train(job: Job, restarts: Restarts, embedded: bool, stopping: Callable[[], b
     watch = _Watch(job, resources)
     while True:
         try:
-            return _fit_once(job, resources, restarts, embedded, lambda: watch.look(stopping()))
+            return _fit_once(job, resources, restarts, lambda: watch.look(stopping()))
         except ray.train.TrainingFailedError as error:
             cause = getattr(error, "controller_failure", error)
             if isinstance(cause, AttemptFailed):
@@ -49,20 +49,20 @@ def train(job: Job, restarts: Restarts, embedded: bool, stopping: Callable[[], b
             raise AttemptFailed(Failure("lost", f"Ray failed: {error}")) from None
 
 
-def _fit_once(
-    job: Job, resources: dict[str, float], restarts: Restarts, embedded: bool, look: Callable[[], None]
-) -> dict[str, Any]:
+def _fit_once(job: Job, resources: dict[str, float], restarts: Restarts, look: Callable[[], None]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(
         prefix="runner-train-", dir=private.scratch(), ignore_cleanup_errors=True
     ) as scratch:
         trainer = _trainer(job, resources, restarts, scratch)
-        trainer.embedded = embedded
         fit: Future[Any] = Future()
         # Off the main thread, where fit would take over Ctrl-C and abort without saving.
         threading.Thread(target=_fit, args=(trainer, fit), name="runner-fit", daemon=True).start()
-        while not wait([fit], 0.25).done:
-            with contextlib.suppress(StorageError):
-                look()
+        try:
+            while not wait([fit], 0.25).done:
+                with contextlib.suppress(StorageError):
+                    look()
+        finally:
+            private.release(scratch)
     return fit.result().return_value
 
 
@@ -89,6 +89,7 @@ def _resources(workers: Workers, embedded: bool) -> dict[str, float]:
 
 def _trainer(job: Job, resources: dict[str, float], restarts: Restarts, scratch: str) -> private.Trainer:
     hooks = private.ControllerHooks(
+        scratch,
         partial(_is_abandoned, job.location, job.claim),
         partial(_before_resize, job.location, bool(job.config.checkpoint.every)),
     )

@@ -122,8 +122,15 @@ class _Start:
             signal.signal(each, signal.SIG_IGN)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if not psutil.pid_exists(self.worker):  # it died before that took effect
+        if not _is_alive(self.worker):  # it died before that took effect
             os._exit(1)
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
         if self.then:
             self.then(number)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
