@@ -12,6 +12,7 @@ import click
 from runner.core.errors import ConfigError, RunnerError
 from runner.core.messages import warn
 
+_OWN_PROCESS = object()  # the process is the command, rather than a program that calls it
 _config = click.argument("config")
 _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -38,7 +39,7 @@ def commands() -> None:
 
 
 def main() -> None:
-    commands(prog_name="runner")
+    commands(prog_name="runner", obj=_OWN_PROCESS)
 
 
 @commands.command()
@@ -70,7 +71,8 @@ def train(config: str, overrides: tuple[str, ...], fresh: bool, debug: bool, qui
     from runner.driver.launch import train
     from runner.watchdog import lifeboat
 
-    lifeboat.launch()
+    if click.get_current_context().obj is _OWN_PROCESS:
+        lifeboat.launch()
     run = train(config, overrides, fresh=fresh, debug=debug, quiet=quiet)
     if not debug and run.state == "stopped":
         sys.exit(128 + signal.SIGTERM)

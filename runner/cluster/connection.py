@@ -6,7 +6,6 @@ import os
 import secrets
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 
 from runner.cluster import reaper
@@ -54,9 +53,6 @@ def connected(settings: Settings) -> Iterator[bool]:
             stack.callback(ray.shutdown)
             with private.as_a_guest():
                 _start_embedded(settings, folder) if folder else _join()
-            if threading.current_thread() is threading.main_thread():
-                # Ray's native code has put a handler in front of Python's, which aborts a few seconds later.
-                signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         yield embedded
 
 

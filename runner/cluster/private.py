@@ -39,6 +39,7 @@ def as_a_guest() -> Iterator[None]:
     """For `ray.init`, which would exit on SIGTERM without saving, and print pages of any dying node's log."""
     with (
         mock.patch.object(ray._private.utils, "set_sigterm_handler", lambda handler: None),
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         mock.patch.object(ray._private.worker, "listen_error_messages", lambda *args: None),
     ):
         yield

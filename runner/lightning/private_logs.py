@@ -47,13 +47,14 @@ class _Results(_Base):
                 )
             return super().log(fx, name, value, **options)
         # Lightning's own sync weighs all ranks alike, and needs as many micro-batches on each.
-        sync = options["sync_dist"] and not options["rank_zero_only"] and not loop.is_split
+        sync = options["sync_dist"] and not options["rank_zero_only"] and not loop.micro.is_split
         super().log(fx, name, value, **{key: options[key] for key in (*_OPTIONS, "reduce_fx", "batch_size")})
         entry = self[f"{fx}.{name}"]
         cache, meta = entry._forward_cache, entry.meta
         if not meta.on_step or not isinstance(cache, torch.Tensor):
             return None
-        if loop.is_split and entry.is_tensor and not meta.is_mean_reduction:  # a sum or an extreme of all the parts
+        if loop.micro.is_split and entry.is_tensor and not meta.is_mean_reduction:
+            # A sum or an extreme, of all the parts.
             step, earlier = getattr(entry, "so_far", (None, cache))
             cache = meta.reduce_fx(torch.stack([earlier, cache])) if step == loop.clock.step else cache
             entry.so_far, entry._forward_cache = (loop.clock.step, cache), cache

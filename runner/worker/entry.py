@@ -1,6 +1,7 @@
 """One attempt on one worker, wherever it was launched. torch is imported only once the watchdog is up."""
 
 import contextlib
+import gc
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,8 @@ from runner.worker.recorder import Recorder
 
 if TYPE_CHECKING:
     from runner.worker.loop import Loop
+
+_SET_UP_THRESHOLD = 100_000
 
 
 def begin_attempt(job: Job) -> Attempt:
@@ -40,6 +43,7 @@ class Worker:
     lenient: bool = False  # about operations with no deterministic form
 
     def __post_init__(self) -> None:
+        self.collection = gc.get_threshold()
         self.recorder = Recorder(self.job, self.attempt, self.place.rank, alone=bool(self.place.node))
 
     def run_attempt(self) -> dict[str, Any]:
@@ -53,6 +57,9 @@ class Worker:
                 )
                 stack.enter_context(self.recorder.running())
             stack.enter_context(messages.scope(silent=place.rank != 0))
+            # Importing torch and Lightning spends a sixth of its time in the garbage collector.
+            stack.callback(gc.set_threshold, *self.collection)
+            gc.set_threshold(_SET_UP_THRESHOLD)
             try:
                 stack.enter_context(user_code.importable(job.config))
                 return self._work(pulse, stack)
@@ -83,6 +90,7 @@ class Worker:
         main = user_code.import_main(config)
         self.loop = loop = Loop(Session(job, group, self.attempt, self.recorder, lessons), params.declared_class(main))
         stack.callback(loop.close)
+        loop.on_start = lambda: gc.set_threshold(*self.collection)
         inspection.attach(loop)
         try:
             main(Run(loop, stack), loop.stages.cfg)
@@ -118,7 +126,7 @@ class Worker:
             where,
             has_peers=place.world_size > 1,
             new_process=bool(place.node),
-            micro_size=loop.micro_size if loop else 0,
+            micro_size=loop.micro.size if loop else 0,
             may_halve=train.micro_batch == "auto",
             may_relax=train.deterministic and not self.lenient,
         )

@@ -10,7 +10,6 @@ from runner.core.media import Media
 from runner.core.messages import warn
 from runner.core.periods import Position
 from runner.watchdog.pulse import Phase
-from runner.worker import batches
 from runner.worker.accessors import Gradients
 from runner.worker.averaging import Averagers
 from runner.worker.boundary import Boundary
@@ -19,6 +18,7 @@ from runner.worker.feed import Cursor, Feed, IndexedFeed, Share
 from runner.worker.guards import Guards
 from runner.worker.iterable_feed import IterableFeed
 from runner.worker.meter import Meter, scalar
+from runner.worker.micro_batching import MicroBatching
 from runner.worker.seeding import seed_all
 from runner.worker.session import Session
 from runner.worker.source import Source
@@ -54,7 +54,8 @@ class Loop:
         self.share: Share | None = None  # set while a step is under way
         self.stepped = False  # an optimizer has stepped on it
         self.log_weight = 1
-        self.micro_size = 0
+        self.micro = MicroBatching(self.settings.train.micro_batch, session.lessons, self.group.world_size)
+        self.on_start: Callable[[], None] = lambda: None
         self.started = False
         self.ended: str | None = None  # why the run finishes short of its length
         self.observers: list[Callable[[], None]] = []  # called after each step
@@ -108,6 +109,7 @@ class Loop:
                 "write `for epoch in run.epochs():` around `for batch in run.batches(data):`."
             )
         self.started = True
+        self.on_start()
         self.stages.end_set_up()
         self.state.end_set_up()
         self.boundary.end_set_up()
@@ -161,7 +163,7 @@ class Loop:
     def end_step(self) -> None:
         last = self.is_last_step
         self.guards.end_step()
-        self.share, self.micro_size = None, 0
+        self.share, self.micro.size, self.micro.is_split = None, 0, False
         self.clock.finish_step()
         if last:
             self.clock.epoch_steps = self.clock.offset
@@ -172,10 +174,10 @@ class Loop:
 
     def leave_step(self) -> None:
         """The user's loop has left a batch. It counts if an optimizer stepped on it."""
-        size = self.micro_size
+        size = self.micro.size
         if self.share is not None and self.stepped:
             self.end_step()
-        self.share, self.micro_size = None, size  # an out-of-memory error may be on its way out
+        self.share, self.micro.size = None, size  # an out-of-memory error may be on its way out
 
     def between_steps(self) -> None:
         """The last step of an epoch waits for `end_epoch`, so that code after the inner loop runs first."""
@@ -227,19 +229,12 @@ class Loop:
 
     def micro_batches(self, batch: Any) -> list[tuple[Any, int]]:
         assert self.share and self.feed
-        limit = self._micro_limit()
-        largest = -(-self.share.total // self.group.world_size)
-        self.micro_size = min(limit or largest, largest)
-        return batches.split(batch, self.share.size, limit, self.feed.source.stacked)
-
-    @property
-    def is_split(self) -> bool:
-        return self.share is not None and 0 < self.micro_size < -(-self.share.total // self.group.world_size)
+        return self.micro.split(batch, self.share, self.clock.step + 1, self.feed.source.stacked)
 
     def evaluation_batch_size(self) -> int:
         """The same at any worker count, so that scores are too."""
         size = self._batch_size or self.settings.train.batch_size or 1
-        return min(size, self._micro_limit() or size)
+        return min(size, self.micro.limit(self.clock.step + 1) or size)
 
     def snapshot(self) -> dict[str, Item]:
         own = {
@@ -309,11 +304,3 @@ class Loop:
                 "Has the data changed?"
             )
         self.clock.epoch_steps, self._batch_size = steps, self.feed.batch_size
-
-    def _micro_limit(self) -> int | None:
-        limit = self.settings.train.micro_batch
-        if limit != "auto":
-            return limit
-        # A function of the step, so that steps done again after running out of memory keep their bits.
-        learned = (each.micro_batch for each in self.session.lessons if (each.step or 0) <= self.clock.step + 1)
-        return min(filter(None, learned), default=None)

@@ -137,7 +137,7 @@ class Run:
                 "run.gather cannot be used in validation, where ranks have different numbers of batches. "
                 "Pass metrics= instead."
             )
-        if self._update.active and self._loop.is_split:
+        if self._update.active and self._loop.micro.is_split:
             raise ConfigError("run.gather cannot see the whole batch while train.micro_batch splits it.")
         return self._loop.group.gather(tensor)
 
