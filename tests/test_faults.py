@@ -267,7 +267,7 @@ def test_ctrl_c_saves_although_the_pipe_after_the_command_has_closed(lab):
 @pytest.mark.parametrize("how", ["SIGTERM", "stop"])
 def test_a_stop_during_a_hang_in_native_code_is_not_forgotten(lab, how):
     lab.plan("gil", step=6)
-    driver = lab.start("train", LAB / "raw.yaml", HANG)
+    driver = lab.start("train", LAB / "raw.yaml", "guards.hang=5s")
     wait_for(lambda: len(lab.notes("batch")) == 6)
     time.sleep(0.3)
     driver.terminate() if how == "SIGTERM" else lab.command("stop", "runs/run")

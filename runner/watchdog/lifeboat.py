@@ -1,8 +1,9 @@
-"""Restarting the command in its own process when Python can no longer run there.
+"""Restarting the command in its own process, after a hang.
 
 A worker that is also the driver has no parent to restart it, and one that is stuck in native code
-runs no signal handler, nor any thread if it holds the GIL. So a native thread waits on a pipe and
-then calls execv. It runs no Python: the libc calls are chained with makecontext.
+runs no signal handler, nor any thread if it holds the GIL. An exception from a handler may also land
+anywhere, and leave a lock held. So a native thread waits on a pipe and then calls execv. It runs no
+Python: the libc calls are chained with makecontext.
 """
 
 import ctypes

@@ -192,18 +192,26 @@ class Sidecar:
         if not self._with_storage(lambda: self._record(hang)):
             print(f"{hang}\nThe run's storage does not answer either.", file=sys.stderr)
         if self.orders.interrupt:
-            self.worker.send_signal(INTERRUPT_SIGNAL)
-            if not self._worker_lives(_INTERRUPT_SECONDS):
+            if self._restart_in_process():
                 return
-            if self.orders.lifeboat is not None:
-                os.write(self.orders.lifeboat, b"!")
-                if not self._worker_lives(_INTERRUPT_SECONDS):
-                    return
             print(
                 f"{hang}\nIt could not be interrupted, and was killed. The same command continues.",
                 file=sys.stderr,
             )
         self.worker.kill()
+
+    def _restart_in_process(self) -> bool:
+        """Returns whether the attempt ended, which closes our standard input."""
+        if self.orders.lifeboat is not None:
+            os.write(self.orders.lifeboat, b"!")
+            return not self._worker_lives(_INTERRUPT_SECONDS)
+        step = None
+        while step != self.pulse.step:  # a finalizer may swallow the exception, and the loop then goes on
+            step = self.pulse.step
+            self.worker.send_signal(INTERRUPT_SIGNAL)
+            if not self._worker_lives(_INTERRUPT_SECONDS):
+                return True
+        return False
 
     def _await_other_stacks(self) -> None:
         others = set(range(self.orders.world_size)) - {self.orders.rank}
