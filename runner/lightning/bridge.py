@@ -95,10 +95,7 @@ class Bridge:
             raise ConfigError(f"The training data must be one DataLoader, not a {type(loader).__name__}.")
         loop, source = self.loop, Source.of(loader)
         if source.stateful and not source.iterable and not loop.state.holds(source.dataset):
-            loop.state.add(
-                f"{NAME}.data",
-                Kept(source.dataset, source.dataset.state_dict, source.dataset.load_state_dict),
-            )
+            loop.state.track(f"{NAME}.data", source.dataset)
         size, workers = feed.batch_size(source, loop.settings), loop.group.world_size
         if size and not self._announced:
             self._announced = True

@@ -201,10 +201,10 @@ class Sidecar:
         self.worker.kill()
 
     def _restart_in_process(self) -> bool:
-        """Returns whether the attempt ended, which closes our standard input."""
+        """Returns whether the attempt has ended."""
         if self.orders.lifeboat is not None:
             os.write(self.orders.lifeboat, b"!")
-            return not self._worker_lives(_INTERRUPT_SECONDS)
+            return True
         step = None
         while step != self.pulse.step:  # a finalizer may swallow the exception, and the loop then goes on
             step = self.pulse.step
