@@ -14,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import psutil
@@ -69,7 +70,7 @@ class Victim:
 
     def wait_until(self, condition):
         wait_for(lambda: condition() or self.driver.poll() is not None, 300)
-        assert self.driver.poll() is None, f"The command ended by itself:\n{self.driver.output()}"
+        assert self.driver.poll() is None, f"The command ended with {self.driver.poll()}:\n{self.driver.output()}"
 
     def wait_for_new_attempt(self, after):
         def stepping():
@@ -168,8 +169,8 @@ def kinds_in_turn(rng):
 
 
 def torment(folder, trainer, workers, runs, faults, rng, kinds):
-    """Returns the kinds of the faults that landed, and what each hang cost."""
-    steps, landed, costs = STEPS_A_FAULT * (faults + 3), [], []
+    """Returns the kinds of the faults that landed, what each hang cost, and how many runs went wrong."""
+    steps, landed, costs, failed = STEPS_A_FAULT * (faults + 3), [], [], 0
     twin = Victim(Lab(folder / "twin"), trainer, workers, steps, rng)
     twin.start()
     twin.ended(0)
@@ -183,13 +184,16 @@ def torment(folder, trainer, workers, runs, faults, rng, kinds):
                 landed.append(kind if victim.inject(kind, step) else MISSED)
             landed += [AT_THE_END] * victim.kill_at_the_end()
             victim.ended(0)
+            assert_same_run(victim.lab.run, twin.lab.run)
+            print(f"{trainer} on {workers}: run {number + 1} of {runs} equals its twin", flush=True)
+        except AssertionError:
+            traceback.print_exc()
+            failed += 1
         finally:
             for process in victim.lab.processes():
                 process.kill()
-        assert_same_run(victim.lab.run, twin.lab.run)
         costs += victim.hang_costs
-        print(f"{trainer} on {workers}: run {number + 1} of {runs} equals its twin", flush=True)
-    return landed, costs
+    return landed, costs, failed
 
 
 def main():
@@ -200,14 +204,15 @@ def main():
     arguments = parser.parse_args()
     os.environ.pop("RAY_ADDRESS", None)
     rng, counts, hangs, worst = random.Random(arguments.seed), {}, [], 0
-    kinds = kinds_in_turn(rng)
+    kinds, failures = kinds_in_turn(rng), 0
     with tempfile.TemporaryDirectory(prefix="chaos-") as root:
         for trainer, workers, runs, faults in SHORT if arguments.short else FULL:
             if arguments.only == ("ray" if workers == 1 else "process"):
                 continue
             name = f"{trainer}, {'in process' if workers == 1 else f'{workers} on Ray'}"
             (folder := Path(root, f"{trainer}-{workers}")).mkdir()
-            landed, costs = torment(folder, trainer, workers, runs, faults, rng, kinds)
+            landed, costs, failed = torment(folder, trainer, workers, runs, faults, rng, kinds)
+            failures += failed
             counts[name] = collections.Counter(landed)
             worst = max([worst, *costs])
             hangs += [(name, len(costs), f"{statistics.median(costs):.1f} s", f"{max(costs):.1f} s")] if costs else []
@@ -215,6 +220,7 @@ def main():
     print(table(("fault", *counts), [*rows, ("all", *(each.total() for each in counts.values()))]), end="\n\n")
     print(table(("from a hang to the next step, less guards.hang", "hangs", "median", "worst"), hangs))
     print(f"The target of {HANG_TARGET_SECONDS} s is {'met' if worst <= HANG_TARGET_SECONDS else 'MISSED'}.")
+    sys.exit(f"{failures} runs went wrong." if failures else 0)
 
 
 if __name__ == "__main__":

@@ -162,12 +162,12 @@ class Sidecar:
         if self.worker.status() == psutil.STATUS_STOPPED:
             if not force:
                 return "The process is stopped.\n"
-        else:
-            os.write(sys.stdout.fileno(), b"?")
-            if END_OF_DUMP in (text := self._read_dump(start, 1.5)):
-                return text.removesuffix(END_OF_DUMP)
+            self.worker.resume()
+        os.write(sys.stdout.fileno(), b"?")
+        if END_OF_DUMP in (text := self._read_dump(start, 1.5)):
+            return text.removesuffix(END_OF_DUMP)
+        # The last resort, because it can crash a process whose threads are running Python.
         self.worker.send_signal(DUMP_SIGNAL)
-        self.worker.resume()
         threads = self._read_dump(start, 0.4).replace(END_OF_DUMP, "").strip().split("\n\n")
         threads.sort(key=lambda thread: "in run_attempt" not in thread)
         return "\n\n".join(threads) + "\n"
