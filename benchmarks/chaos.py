@@ -1,6 +1,6 @@
 """Injects faults into real commands at seeded random instants, and compares each run with an undisturbed twin.
 
-python benchmarks/chaos.py [--short] [--only process|ray] [--seed N]
+python benchmarks/chaos.py [--short | --hangs] [--only process|ray] [--seed N]
 """
 
 import argparse
@@ -196,9 +196,22 @@ def torment(folder, trainer, workers, runs, faults, rng, kinds):
     return landed, costs, failed
 
 
+def time_hangs(folder, rng):
+    victim = Victim(Lab(folder), "lightning", 3, 1000, rng)
+    try:
+        victim.start()
+        victim.wait_for_new_attempt(0)
+        for kind in ["SIGSTOP", "a sleeping rank"] * 2:
+            victim.inject(kind, victim.steps_begun()[-1] + 10)
+            print(f"{kind}: {victim.hang_costs[-1]:.1f} s beyond guards.hang", flush=True)
+    finally:
+        victim.kill(psutil.Process(victim.driver.pid))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="a few faults of each kind, as in CI")
+    parser.add_argument("--hangs", action="store_true", help="only time four hangs, in the slowest setting")
     parser.add_argument("--only", choices=["process", "ray"], help="only the runs in process, or on Ray Train")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
@@ -206,6 +219,8 @@ def main():
     rng, counts, hangs, worst = random.Random(arguments.seed), {}, [], 0
     kinds, failures = kinds_in_turn(rng), 0
     with tempfile.TemporaryDirectory(prefix="chaos-") as root:
+        if arguments.hangs:
+            return time_hangs(root, rng)
         for trainer, workers, runs, faults in SHORT if arguments.short else FULL:
             if arguments.only == ("ray" if workers == 1 else "process"):
                 continue
