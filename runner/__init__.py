@@ -14,19 +14,23 @@ if TYPE_CHECKING:
     from runner.core.media import Video as Video
     from runner.core.params import Params as Params
     from runner.core.rundir import RunDir as RunDir
+    from runner.core.sweepdir import SweepDir as SweepDir
     from runner.core.user_code import instantiate as instantiate
     from runner.driver.launch import train as train
+    from runner.driver.sweep import sweep as sweep
     from runner.worker.run import Run as Run
 
 # Imported on first use, so that `runner --help` and a config error wait for neither torch nor Ray.
 _HOMES = {
     "load": "core.config",
     "train": "driver.launch",
+    "sweep": "driver.sweep",
     "instantiate": "core.user_code",
     "Config": "core.config",
     "Params": "core.params",
     "Run": "worker.run",
     "RunDir": "core.rundir",
+    "SweepDir": "core.sweepdir",
     "Image": "core.media",
     "Video": "core.media",
     "Histogram": "core.media",

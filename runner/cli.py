@@ -34,7 +34,9 @@ class _Commands(click.Group):
 def commands() -> None:
     """Train PyTorch and Lightning experiments. The same command continues the same run.
 
-    RUN is a run's directory or URI. Exit status: 0 finished, 1 failed, 2 bad usage or config, 130 or 143 stopped.
+    RUN is a run's or a sweep's directory or URI.
+
+    Exit status: 0 finished, 1 failed, 2 bad usage or config, 130 or 143 stopped.
     """
 
 
@@ -75,6 +77,23 @@ def train(config: str, overrides: tuple[str, ...], fresh: bool, debug: bool, qui
         lifeboat.launch()
     run = train(config, overrides, fresh=fresh, debug=debug, quiet=quiet)
     if not debug and run.state == "stopped":
+        sys.exit(128 + signal.SIGTERM)
+
+
+@commands.command()
+@click.argument("file", metavar="SWEEP")
+@_overrides
+@click.option("--retry-failed", is_flag=True, help="Run the failed trials again, from their checkpoints.")
+@click.option("--fresh", is_flag=True, help="Start over. The earlier sweep is renamed, not deleted.")
+@click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
+def sweep(file: str, overrides: tuple[str, ...], retry_failed: bool, fresh: bool, quiet: bool) -> None:
+    """Start a sweep, or continue it. A higher trials=N extends it.
+
+    An override names a key of the sweep's file, or else one of its config.
+    """
+    from runner.driver.sweep import sweep
+
+    if sweep(file, overrides, retry_failed=retry_failed, fresh=fresh, quiet=quiet).state == "stopped":
         sys.exit(128 + signal.SIGTERM)
 
 
@@ -144,15 +163,16 @@ def export(run: str, output: Path, only: str | None) -> None:
 @click.argument("storage", default="runs")
 @_json
 def ls(storage: str, as_json: bool) -> None:
-    """List the runs in a folder or URI. The default is runs."""
+    """List the runs and sweeps in a folder or URI, or a sweep's trials. The default is runs."""
     from runner.core.rundir import RunDir
     from runner.core.storage import open_store
+    from runner.core.sweepdir import SweepDir
     from runner.tracking import tables
 
     store, summaries = open_store(storage), []
-    for run in [RunDir(store), *(RunDir(store.child(name)) for name in store.names())]:
+    for each in [RunDir(store), *(kind(store.child(name)) for name in store.names() for kind in (RunDir, SweepDir))]:
         try:
-            summaries += [run.summary()] if run.exists else []
+            summaries += [each.summary()] if each.exists else []
         except RunnerError as error:
             warn(str(error))
     summaries.sort(key=lambda each: each["created"])
@@ -170,12 +190,17 @@ def ls(storage: str, as_json: bool) -> None:
 @_json
 @click.option("--stacks", is_flag=True, help="Add each rank's stacks: live ones, or those of the last hang.")
 def show(run: str, as_json: bool, stacks: bool) -> None:
-    """Show a run's state, best score, and what each rank is doing."""
-    from runner.core.rundir import RunDir
+    """Show a run's state, best score and what each rank is doing, or a sweep's leaderboard."""
+    from runner.core.sweepdir import SweepDir, open_any
     from runner.driver import stored
-    from runner.tracking import tables
+    from runner.tracking import leaderboard, tables
 
-    opened = RunDir.open(run)
+    opened = open_any(run)
+    if isinstance(opened, SweepDir):
+        if stacks:
+            raise ConfigError(f"Stacks belong to a trial: runner show --stacks {opened.store.label}/TRIAL")
+        click.echo(tables.to_json(opened.summary(), 2) if as_json else leaderboard.describe(opened.summary()))
+        return
     texts = stored.stacks(opened) if stacks else {}
     if as_json:
         click.echo(tables.to_json(opened.summary() | ({"stacks": texts} if stacks else {}), 2))
@@ -192,10 +217,10 @@ def show(run: str, as_json: bool, stacks: bool) -> None:
 @_json
 def metrics(run: str, as_json: bool) -> None:
     """Print a run's history, each step once."""
-    from runner.core.rundir import RunDir
+    from runner.core.sweepdir import open_any
     from runner.tracking import tables
 
-    rows = RunDir.open(run).metrics()
+    rows = open_any(run).metrics()
     if rows:
         click.echo("\n".join(map(tables.to_json, rows)) if as_json else tables.history(rows))
 
@@ -203,8 +228,8 @@ def metrics(run: str, as_json: bool) -> None:
 @commands.command()
 @click.argument("run")
 def stop(run: str) -> None:
-    """Make a live run save and stop."""
-    from runner.core.rundir import RunDir
+    """Make a live run or sweep save and stop."""
+    from runner.core.sweepdir import open_any
     from runner.driver import stored
 
-    stored.stop(RunDir.open(run))
+    stored.stop(open_any(run))

@@ -2,17 +2,21 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import signal
 import sys
 from collections.abc import Iterator
 
+import psutil
+
 from runner.cluster import reaper
 from runner.core.errors import ConfigError
-from runner.core.settings import Settings
+from runner.core.settings import Settings, Workers
 
 _TOKEN = secrets.token_hex(32)  # one for the process, because Ray reads it only once
+_WORKER_BYTES = 1 << 30  # the least that a process with torch and a small model should count on
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on loopback
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -25,8 +29,8 @@ def names_cluster() -> bool:
 
 
 @contextlib.contextmanager
-def connected(settings: Settings) -> Iterator[bool]:
-    """Yields whether Ray is embedded, and so ours alone."""
+def connected(settings: Settings, runs: int = 1) -> Iterator[bool]:
+    """Yields whether Ray is embedded, and so ours alone. An embedded one has room for this many runs at once."""
     limits = [each.seconds for each in (settings.guards.hang, settings.guards.startup) if each]
     variables = {
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
@@ -38,6 +42,12 @@ def connected(settings: Settings) -> Iterator[bool]:
         "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
         "RAY_CHDIR_TO_TRIAL_DIR": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # A sweep's director limits and restarts trials, and the driver keeps its signals and its terminal.
+        "TUNE_MAX_PENDING_TRIALS_PG": "100000",
+        "RAY_TRAIN_COUNT_PREEMPTION_AS_FAILURE": "1",
+        "RAY_AIR_NEW_OUTPUT": "0",
+        "TUNE_DISABLE_SIGINT_HANDLER": "1",
+        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(_environment({key: value for key, value in variables.items() if key not in os.environ}))
@@ -52,8 +62,14 @@ def connected(settings: Settings) -> Iterator[bool]:
             folder = stack.enter_context(reaper.scratch()) if embedded else None
             stack.callback(ray.shutdown)
             with private.as_a_guest():
-                _start_embedded(settings, folder) if folder else _join()
+                _start_embedded(settings, runs, folder) if folder else _join()
         yield embedded
+
+
+def local_room(workers: Workers) -> int:
+    """How many workers this machine's cores and memory have room for."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(int(cores / workers.cpus + 1e-9), psutil.virtual_memory().available // _WORKER_BYTES)
 
 
 def is_connected() -> bool:
@@ -74,18 +90,18 @@ def _join() -> None:
         raise ConfigError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
 
 
-def _start_embedded(settings: Settings, folder: str) -> None:
+def _start_embedded(settings: Settings, runs: int, folder: str) -> None:
     import ray
 
     from runner.cluster import private
 
     workers = settings.workers
     # Exactly what the run needs: Ray starts a process for each CPU that it is told of.
-    count = max(workers.fewest, min(workers.most, int((os.cpu_count() or 1) // workers.cpus)))
+    count = runs * workers.most if runs > 1 else max(workers.fewest, min(workers.most, local_room(workers)))
     with private.starting_on_loopback(), _deaf_to_sigterm():
         ray.init(
             "local",
-            num_cpus=int(-(-count * workers.cpus // 1)),
+            num_cpus=math.ceil(count / (1 // workers.cpus) if workers.cpus < 1 else count * workers.cpus),
             include_dashboard=False,
             logging_level=logging.ERROR,
             log_to_driver=False,

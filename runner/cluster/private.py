@@ -12,12 +12,16 @@ from unittest import mock
 
 import ray
 from ray._private import ray_constants, services
+from ray.core.generated import gcs_pb2
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.placement_group import PlacementGroup
 
+HEAD = "node:__internal_head__"  # a resource that only the head has
 _RESERVATION = "placement-group"
+_UNLIMITED_NODES = 1000
 
 
 @contextlib.contextmanager
@@ -53,6 +57,31 @@ def scratch() -> str:
 
 def draining_nodes() -> set[str]:
     return set(ray._private.state.state.get_draining_nodes())
+
+
+def node_types() -> list[tuple[dict[str, float], int]]:
+    """What an autoscaler may start: each type's resources, and its greatest number."""
+    config = ray._private.state.state.get_cluster_config()
+    groups = config.node_group_configs if config else []
+    return [
+        (dict(each.resources), each.max_count if each.max_count >= 0 else _UNLIMITED_NODES)
+        for each in groups
+        if each.max_count
+    ]
+
+
+def why_it_died(error: str) -> str:
+    return " Ray ended it because its machine was running out of memory." * ("running low on memory" in error)
+
+
+def release_orphans() -> None:
+    """Free what this job's dead controllers had reserved. Ray would hold it until the job ends."""
+    job = ray._private.worker.global_worker.current_job_id.binary()
+    for data in ray._private.state.state._connect_and_get_accessor().get_placement_group_table():
+        group = gcs_pb2.PlacementGroupTableData.FromString(data)  # type: ignore[attr-defined]
+        orphan = group.creator_actor_dead and not ray.ActorID(group.creator_actor_id).is_nil()
+        if orphan and group.creator_job_id == job and not group.is_detached and group.state != group.REMOVED:
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
 
 
 class Trainer(DataParallelTrainer):

@@ -1,7 +1,6 @@
 """A run on Ray Train: Ray places, watches and restarts the workers, and the run directory has the checkpoints."""
 
 import contextlib
-import math
 import tempfile
 import threading
 import time
@@ -16,24 +15,24 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
-from runner.cluster import private
+from runner.cluster import private, waiting
+from runner.cluster.capacity import Resources
 from runner.cluster.worker import work
 from runner.core import checkpoints, claim
 from runner.core.attempts import Attempt, AttemptFailed, Failure
-from runner.core.errors import ConfigError, Stopped, StorageError
+from runner.core.errors import Stopped, StorageError
 from runner.core.job import Job
-from runner.core.messages import say
-from runner.core.restarts import PREEMPTION, Restarts
-from runner.core.settings import Workers
+from runner.core.restarts import Restarts
 from runner.core.storage import open_store
 
-_REMINDER_SECONDS = 20.0
 _SAVE_SECONDS = 120.0  # how long a resize waits for a checkpoint
 
 
-def train(job: Job, restarts: Restarts, embedded: bool, stopping: Callable[[], bool]) -> dict[str, Any]:
-    resources = _resources(job.config.workers, embedded)
-    watch = _Watch(job, resources)
+def train(
+    job: Job, restarts: Restarts, resources: Resources, stopping: Callable[[], bool], patient: bool = False
+) -> dict[str, Any]:
+    """`patient` where someone else decides how long a wait for resources may last."""
+    watch = _Watch(job, waiting.Wait(None if patient else job.config.guards.startup, resources))
     while True:
         try:
             return _fit_once(job, resources, restarts, lambda: watch.look(stopping()))
@@ -49,7 +48,7 @@ def train(job: Job, restarts: Restarts, embedded: bool, stopping: Callable[[], b
             raise AttemptFailed(Failure("lost", f"Ray failed: {error}")) from None
 
 
-def _fit_once(job: Job, resources: dict[str, float], restarts: Restarts, look: Callable[[], None]) -> dict[str, Any]:
+def _fit_once(job: Job, resources: Resources, restarts: Restarts, look: Callable[[], None]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(
         prefix="runner-train-", dir=private.scratch(), ignore_cleanup_errors=True
     ) as scratch:
@@ -73,21 +72,7 @@ def _fit(trainer: private.Trainer, result: Future[Any]) -> None:
         result.set_exception(error)
 
 
-def _resources(workers: Workers, embedded: bool) -> dict[str, float]:
-    supply = ray.cluster_resources().get("GPU", 0)
-    gpus = workers.gpus
-    if gpus == "auto":
-        # On one machine, more workers than GPUs share them. A cluster may yet grow.
-        gpus = 0 if not supply else math.floor(1e4 / math.ceil(workers.fewest / supply)) / 1e4 if embedded else 1
-    if embedded and gpus and workers.fewest > supply * math.floor(1 / gpus + 1e-9):
-        raise ConfigError(
-            f"{workers.fewest} workers with {gpus:g} GPU each do not fit on this machine's {supply:g}. "
-            "Lower workers.count or workers.gpus, or set workers.gpus=auto."
-        )
-    return {"CPU": workers.cpus, "GPU": gpus} if gpus else {"CPU": workers.cpus}
-
-
-def _trainer(job: Job, resources: dict[str, float], restarts: Restarts, scratch: str) -> private.Trainer:
+def _trainer(job: Job, resources: Resources, restarts: Restarts, scratch: str) -> private.Trainer:
     hooks = private.ControllerHooks(
         scratch,
         partial(_is_abandoned, job.location, job.claim),
@@ -141,9 +126,8 @@ def _failure(rank: int, error: Exception) -> Failure:
     if isinstance(error, AttemptFailed):
         return error.failure
     cause = str(getattr(error, "health_check_failure", None) or error)
-    memory = " Ray ended it because its machine was running out of memory." * ("running low on memory" in cause)
     if hasattr(error, "health_check_failure"):
-        return Failure("lost", f"The process of rank {rank} died.{memory}", rank)
+        return Failure("lost", f"The process of rank {rank} died.{private.why_it_died(cause)}", rank)
     return Failure("transient", f"Rank {rank} could not start: {type(error).__name__}: {cause}", rank)
 
 
@@ -169,11 +153,10 @@ def _before_resize(location: str, saves: bool) -> None:
 class _Watch:
     """The driver's part while Ray Train runs: explain any wait, pass on drain notices, and give up when told to."""
 
-    def __init__(self, job: Job, resources: dict[str, float]) -> None:
-        self.job, self.resources, self.store = job, resources, open_store(job.location)
+    def __init__(self, job: Job, wait: waiting.Wait) -> None:
+        self.job, self.wait, self.store = job, wait, open_store(job.location)
         earlier = Attempt.latest(self.store)
         self.earlier = earlier.number if earlier else 0
-        self.since = self.reminded = time.monotonic()
         self.looked = 0.0
 
     def look(self, stopping: bool) -> None:
@@ -187,30 +170,7 @@ class _Watch:
         if stopping and not (live and attempt and attempt.progress.get("training")):
             raise Stopped  # no step has begun, so there is nothing to save
         if attempt and pulses:
-            self.since = self.reminded = now
-            if drained := sorted(private.draining_nodes() & {pulse["node"] for pulse in pulses.values()}):
-                self._preempt(attempt, f"{PREEMPTION} of {' '.join(drained)}")
-        else:
-            self._wait(now)
-
-    def _preempt(self, attempt: Attempt, token: str) -> None:
-        if attempt.asked("save") != token:
-            say("A node of this run is being drained. Saving now, and training on while it lasts.")
-            attempt.ask("save", token)
-
-    def _wait(self, now: float) -> None:
-        limit, waited = self.job.config.guards.startup, now - self.since
-        if now - self.reminded < _REMINDER_SECONDS:
-            return
-        self.reminded = now
-        count = self.job.config.workers.fewest
-        free, total = ray.available_resources(), ray.cluster_resources()
-        need = " and ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
-        supply = " and ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in self.resources)
-        text = (
-            f"{waited:.0f} s for Ray to start {count} worker{'s' * (count > 1)} with {need} each. "
-            f"The cluster has {supply} free."
-        )
-        if limit and waited > max(limit.seconds, 3 * _REMINDER_SECONDS):
-            raise AttemptFailed(Failure("lost", f"Gave up (guards.startup) after waiting {text}"))
-        say(f"Waiting {text}")
+            self.wait.end()
+            waiting.pass_on_drain(attempt)
+        elif reason := self.wait.go_on(self.job.config.workers.fewest):
+            raise AttemptFailed(Failure("lost", reason))

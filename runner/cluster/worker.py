@@ -43,16 +43,16 @@ def work(task: dict[str, Any]) -> dict[str, Any]:
         context.get_local_rank(),
         context.get_node_rank(),
         ray.get_runtime_context().get_node_id(),
-        _gpu(),
+        own_gpu(),
         task["shares_gpu"],
         rendezvous,
         listener,
     )
-    _let_children_hear_sigterm()
+    let_children_hear_sigterm()
     return Worker(job, place, Attempt(open_store(job.location), number)).run_attempt()
 
 
-def _let_children_hear_sigterm() -> None:
+def let_children_hear_sigterm() -> None:
     """An embedded Ray blocks SIGTERM. The user's subprocesses would inherit that, but do not inherit a handler."""
     if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, []):
         libc = ctypes.CDLL(None)  # Python sets handlers only on the main thread
@@ -60,7 +60,7 @@ def _let_children_hear_sigterm() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
-def _gpu() -> int | None:
+def own_gpu() -> int | None:
     """Each worker sees all of its group's GPUs on the node, which NCCL needs."""
     mine = [str(each) for each in ray.get_gpu_ids()]
     return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(mine[0]) if mine else None

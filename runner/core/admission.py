@@ -5,6 +5,7 @@ import os
 from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -69,8 +70,9 @@ def report_code_changes(config: Config, run: RunDir) -> None:
         warn(f"The code has changed since this run last started: {', '.join(edited)}.")
 
 
-def register(config: Config, run: RunDir) -> None:
+def register(config: Config, run: RunDir, lineage: list[dict[str, Any]] | None = None) -> None:
     """Write the run's record and its resolved config."""
+    lineage = lineage or (run.record.get("lineage", []) if run.exists else [])
     lengths = run.record["lengths"] if run.exists else []
     if not lengths or lengths[-1]["length"] != str(config.train.length):
         if lengths:
@@ -84,6 +86,7 @@ def register(config: Config, run: RunDir) -> None:
         "identity": config.identity,
         "config": values,
         "lengths": lengths,
+        "lineage": lineage,
         # As YAML, because JSON would turn integer keys into text.
         "staged": yaml_file.dump(config.staged),
         "source": {

@@ -10,8 +10,8 @@ from runner.core.storage import Store
 class Failure:
     """Why an attempt ended early."""
 
-    # bug, usage, storage and diverged end the run; lost, peer, transient and hang are retried on the
-    # budget; preempted, resized, memory and nondeterministic are retried for free.
+    # usage, unscored, storage, diverged, oom and bug end the run; lost, peer, transient and hang are retried
+    # on the budget; preempted, resized, memory and nondeterministic are retried for free.
     kind: str
     message: str
     rank: int | None = None

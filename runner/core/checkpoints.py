@@ -29,6 +29,7 @@ class Manifest:
     pinned: bool = False  # by checkpoint.keep_every or checkpoint.at_start
     state: dict[str, dict[str, Any]] = field(default_factory=dict)  # each kept name's kind and files
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # each file's bytes and sha256
+    donor: str | None = None  # the trial that it was taken from, under population-based training
 
     @property
     def folder(self) -> str:
@@ -55,12 +56,23 @@ def catalogue(store: Store, on_damage: Callable[[str], None] = lambda name: None
     for name, step, attempt in _folders(store):
         if step > last_step(attempt):
             continue
-        record = store.get_record(f"checkpoints/{name}/{MANIFEST}")
-        if record and record.pop("sha256", None) == _digest(record):
-            found.append(Manifest(**record))
+        if manifest := read(store, name):
+            found.append(manifest)
         else:
             on_damage(name)
     return found
+
+
+def read(store: Store, name: str) -> Manifest | None:
+    record = store.get_record(f"checkpoints/{name}/{MANIFEST}")
+    return Manifest(**record) if record and record.pop("sha256", None) == _digest(record) else None
+
+
+def copy(store: Store, manifest: Manifest, target: Store, renamed: Manifest) -> None:
+    source, folder = store.child(manifest.folder), target.child(renamed.folder)
+    for name in manifest.files:
+        source.copy_to(folder, name)
+    commit(target, renamed)
 
 
 def _folders(store: Store) -> list[tuple[str, int, int]]:

@@ -23,9 +23,9 @@ _held: set[str] = set()
 
 
 class Claim:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, name: str | None = None) -> None:
         self.store = store
-        self.id = uuid.uuid4().hex[:12]
+        self.id = name or new_id()
         self._name = f"claims/{self.id}.json"
 
     @contextlib.contextmanager
@@ -42,8 +42,7 @@ class Claim:
             _held.discard(self.id)
             if heart.is_alive():
                 heart.join()
-            self.store.delete(self._name)
-            self.store.delete(f"claims/{self.id}.stop")
+            _remove(self.store, self.id)
 
     @property
     def lost(self) -> bool:
@@ -78,8 +77,7 @@ class Claim:
                 f"Run '{self.store.name}' is already running (process {record['pid']} on {record['host']}). "
                 f"Wait for it, or end it with: runner stop {self.store.label}"
             )
-        self.store.delete(f"claims/{name}.json")
-        self.store.delete(f"claims/{name}.stop")
+        _remove(self.store, name)
 
     def _beat(self) -> None:
         record = {
@@ -97,6 +95,22 @@ class Claim:
             with contextlib.suppress(StorageError):
                 if not self.lost:
                     self._beat()
+
+
+def new_id(prefix: str = "") -> str:
+    return prefix + uuid.uuid4().hex[:12]
+
+
+def revoke(store: Store, prefix: str) -> None:
+    """For whoever gave these claims out. A worker that still lives leaves when it finds its claim gone."""
+    for name in _claims(store):
+        if name.startswith(prefix):
+            _remove(store, name)
+
+
+def _remove(store: Store, name: str) -> None:
+    store.delete(f"claims/{name}.json")
+    store.delete(f"claims/{name}.stop")
 
 
 def holder(store: Store) -> str | None:

@@ -3,13 +3,14 @@
 import copy
 import dataclasses
 import os
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from runner.core import config_checks, identity, layers, scalars, targets, validation
+from runner.core import config_checks, identity, layers, scalars, targets, validation, yaml_file
 from runner.core.errors import ConfigError, nearest
 from runner.core.interpolation import resolve
 from runner.core.messages import warn
@@ -59,9 +60,15 @@ class Config:
         script = targets.script(self.settings.main, self.home)
         return list(dict.fromkeys([*([script.parent] if script else []), self.home, self.file.parent, self.launch]))
 
+    @property
+    def draft(self) -> "Draft":
+        return Draft(self.document, self.file, self.home, self.launch, self.now)
+
     def at_time(self, now: datetime) -> "Config":
         """The same config with ${now:...} fixed at an earlier start."""
-        earlier = _build(self.document, self.file, self.home, self.launch, now)
+        if now == self.now:
+            return self
+        earlier = _build(dataclasses.replace(self.draft, now=now))
         timed = {name: getattr(earlier.settings, name) for name in ("params", "stages", "init")}
         return dataclasses.replace(earlier, settings=dataclasses.replace(self.settings, **timed))
 
@@ -70,17 +77,39 @@ class Config:
         return dataclasses.replace(self, settings=SCHEMA.validate_python(layers.merge(self.to_dict(), settings)))
 
 
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """A config's layers, merged but not resolved. A sweep builds each trial from one, so derived values follow."""
+
+    document: Document
+    file: Path
+    home: Path
+    launch: Path
+    now: datetime
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], overrides: layers.Overrides = ()) -> "Draft":
+        file = yaml_file.existing(path, "config")
+        document, home = layers.stack(file, overrides)
+        return cls(document, Path(os.path.abspath(file)), Path(os.path.abspath(home)), Path.cwd(), datetime.now())
+
+    def under(self, values: Iterable[tuple[str, Document]]) -> "Draft":
+        """With more layers, each a dotted key and its value."""
+        document = Document(copy.deepcopy(self.document.value), dict(self.document.origins))
+        for name, layer in values:
+            layers.put(document, name, copy.deepcopy(layer))
+        return dataclasses.replace(self, document=document)
+
+    def build(self) -> Config:
+        _settle_words(self.document)
+        config = _build(self)
+        config_checks.check(config)
+        return config
+
+
 def load(path: str | os.PathLike[str], overrides: layers.Overrides = ()) -> Config:
     """Read a config file. `overrides` are `key=value` strings, or a mapping from dotted keys to values."""
-    file = Path(path).expanduser()
-    if not file.exists():
-        hint = nearest(file.name, sorted(other.name for other in file.parent.glob("*.y*ml")))
-        raise ConfigError(f"{file}: no such config file.{hint}")
-    document, home = layers.stack(file, overrides)
-    _settle_words(document)
-    config = _build(document, Path(os.path.abspath(file)), Path(os.path.abspath(home)), Path.cwd(), datetime.now())
-    config_checks.check(config)
-    return config
+    return Draft.read(path, overrides).build()
 
 
 def _settle_words(document: Document) -> None:
@@ -100,7 +129,10 @@ def _settle_words(document: Document) -> None:
             warn(f"{start}, which is read as text: {advice}, or quote it.")
 
 
-def _build(document: Document, file: Path, home: Path, launch: Path, now: datetime) -> Config:
+def _build(draft: Draft) -> Config:
+    document, file, home, now = draft.document, draft.file, draft.home, draft.now
+    if "space" in document.value and "main" not in document.value:
+        raise ConfigError(f"{document.place(())} is a sweep. Run it with: runner sweep {document.place(())}")
     raw = {"train": {}} | document.value
     raw = {name: value for name, value in raw.items() if value is not None or name not in Settings.__dataclass_fields__}
     resolved = resolve(_with_defaults(raw), document.place, now)
@@ -117,7 +149,7 @@ def _build(document: Document, file: Path, home: Path, launch: Path, now: dateti
     if settings.name is None:
         settings = dataclasses.replace(settings, name=f"{file.stem.replace('@', '-')}-{identity.digest(essence)}")
     staged = _stage_params(_with_defaults(raw), settings, document, now)
-    return Config(settings, staged, essence, document, file, home, launch, now)
+    return Config(settings, staged, essence, document, file, home, draft.launch, now)
 
 
 def _with_defaults(raw: dict[str, Any]) -> dict[str, Any]:

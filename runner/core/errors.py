@@ -18,6 +18,10 @@ class ConfigError(RunnerError):
     exit_status = 2
 
 
+class Unscored(ConfigError):
+    """`validate.metric` names a value that the experiment does not log, so no other trial would log it either."""
+
+
 class StorageError(RunnerError):
     """The run directory could not be read or written."""
 

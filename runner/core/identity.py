@@ -41,7 +41,7 @@ def of(values: dict[str, Any], outside: dict[Key, str]) -> dict[str, Any]:
     flat = {dotted(key): value for key, value in leaves({name: values[name] for name in _SECTIONS})}
     del flat["train.length"]
     flat = {key: value for key, value in flat.items() if key not in _DEFAULTS or value != _DEFAULTS[key]}
-    return json.loads(json.dumps(_without(flat, values["per_machine"])))
+    return json.loads(json.dumps(without(flat, values["per_machine"])))
 
 
 def digest(identity: dict[str, Any]) -> str:
@@ -50,7 +50,7 @@ def digest(identity: dict[str, Any]) -> str:
 
 def difference(old: dict[str, Any], new: dict[str, Any], exempt: Iterable[str] = ()) -> list[str]:
     """One line for each key whose value changed."""
-    old, new = _without(old, exempt), _without(new, exempt)
+    old, new = without(old, exempt), without(new, exempt)
     pairs = {key: [side.get(key, _DEFAULTS.get(key, _UNSET)) for side in (old, new)] for key in old | new}
     return [
         f"{key}: {_show(before)} -> {_show(after)}"
@@ -59,7 +59,7 @@ def difference(old: dict[str, Any], new: dict[str, Any], exempt: Iterable[str] =
     ]
 
 
-def _without(flat: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+def without(flat: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     prefixes = tuple(f"{name}." for name in names)
     return {key: value for key, value in flat.items() if not f"{key}.".startswith(prefixes)}
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from runner.core.checkpoints import Manifest
 from runner.core.config import Config
+from runner.core.reports import Referee
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,5 @@ class Job:
     debug: bool = False
     trace: str | None = None  # for `check --resume`: a file that gets each step's checksums
     die_at: int | None = None  # and the step after which the process kills itself
+    referee: Referee | None = None  # a sweep's scheduler, which rank 0 asks after each validation
+    saves_reports: bool = False  # since the scheduler may give the state of any reported step to another trial

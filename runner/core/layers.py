@@ -31,8 +31,8 @@ def stack(path: Path, overrides: Overrides) -> tuple[Document, Path]:
 
 
 def override(document: Document, overrides: Overrides) -> None:
-    for name, layer in _parse_overrides(overrides):
-        _override(document, name, layer)
+    for name, layer in parse_overrides(overrides):
+        put(document, name, layer)
 
 
 def merge(base: Any, top: Any) -> Any:
@@ -74,10 +74,10 @@ def _expand(base: str, place: str) -> Path:
     return Path(str(resolve({"extends": base}, lambda key: place).values["extends"])).expanduser()
 
 
-def _parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Document]]:
+def parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Document]]:
     if isinstance(overrides, Mapping):
         for name, value in overrides.items():
-            yield name, Document(_plain(value, name), {(): Origin(f"override '{name}'")})
+            yield name, Document(plain(value, name), {(): Origin(f"override '{name}'")})
         return
     for typed in [overrides] if isinstance(overrides, str) else overrides:
         name, equals, text = typed.partition("=")
@@ -92,11 +92,11 @@ def _parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Document]]:
         yield name.strip(), layer
 
 
-def _plain(value: Any, name: str) -> Any:
+def plain(value: Any, name: str) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(item, name) for key, item in value.items()}
+        return {key: plain(item, name) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, name) for item in value]
+        return [plain(item, name) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):
@@ -106,7 +106,7 @@ def _plain(value: Any, name: str) -> Any:
     return value
 
 
-def _override(merged: Document, name: str, layer: Document) -> None:
+def put(merged: Document, name: str, layer: Document) -> None:
     place, adding = layer.place(()), name.startswith("+")
     parts = name.lstrip("+").split(".")
     if parts[0] not in (outline() or {}):

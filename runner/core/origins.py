@@ -1,11 +1,13 @@
-"""What `init.from` names: a file of weights, or a run's checkpoint."""
+"""What a reference to weights names: a file, or a checkpoint of a run or of a sweep's best trial."""
 
 from pathlib import Path
 
+from runner.core import checkpoints
 from runner.core.checkpoints import Manifest
 from runner.core.errors import ConfigError
 from runner.core.rundir import RunDir
-from runner.core.storage import Store
+from runner.core.storage import Store, open_store
+from runner.core.sweepdir import SweepDir, open_any
 
 
 def find(source: str) -> Path | tuple[Store, Manifest]:
@@ -13,5 +15,18 @@ def find(source: str) -> Path | tuple[Store, Manifest]:
         return file
     if file.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".bin") and not file.exists():
         raise ConfigError(f"There is no file {source}.")
-    run, manifest = RunDir.open_checkpoint(source)
+    run, manifest = open_checkpoint(source)
     return run.store, manifest
+
+
+def open_checkpoint(reference: str) -> tuple[RunDir, Manifest]:
+    """`RUN`, `RUN@best`, `RUN@last`, `RUN@STEP` or a checkpoint's folder. A bare run means its best, if any."""
+    location, mark, which = reference.rpartition("@")
+    if not mark or "/" in which:
+        location, which = reference, ""
+    if manifest := (store := open_store(location)).get_record(checkpoints.MANIFEST):
+        location, which = store.parent.parent.location, str(manifest["step"])
+    stored = open_any(location)
+    run = stored.best_run if isinstance(stored, SweepDir) else stored
+    which = which.lower() or ("best" if checkpoints.ranked(run.checkpoints, *run.goal) else "last")
+    return run, checkpoints.select(run.store, which, *run.goal)

@@ -9,9 +9,9 @@ from runner.core.attempts import Attempt, Failure
 from runner.core.errors import StorageError
 from runner.core.storage import open_store
 
+_FINAL = ("usage", "unscored", "storage", "diverged", "oom", "bug")
 # When several ranks fail at once, the cause is the first of these. `peer` is only ever an echo.
-_BLAME = ("usage", "storage", "diverged", "bug", "memory", "nondeterministic", "transient", "lost", "peer")
-_FINAL = ("usage", "storage", "diverged", "bug")
+_BLAME = (*_FINAL, "memory", "nondeterministic", "transient", "lost", "peer")
 _FREE = ("preempted", "memory", "nondeterministic")
 _DELAYS = (0, 5, 30, 120)  # seconds before each retry of an error that may pass
 PREEMPTION = "preemption"

@@ -6,55 +6,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runner.core import checkpoints, claim, history
+from runner.core import checkpoints, history
 from runner.core.attempts import Attempt
 from runner.core.checkpoints import Manifest
 from runner.core.errors import ConfigError, StorageError, nearest
-from runner.core.storage import Store, is_uri, open_store
+from runner.core.storage import is_uri, open_store
+from runner.core.stored import Stored
 
 
-class RunDir:
+class RunDir(Stored):
     """A stored run. Each property reads the directory as it is now."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    RECORD = "run.json"
 
     @classmethod
     def open(cls, location: str | os.PathLike[str]) -> "RunDir":
         run = cls(open_store(location))
         if not run.exists:
             parent = Path(location).parent if os.sep in str(location) else Path("runs")
-            others = [] if is_uri(str(location)) else [str(file.parent) for file in parent.glob("*/run.json")]
+            others = [] if is_uri(str(location)) else [str(file.parent) for file in parent.glob("*/status.json")]
             raise ConfigError(f"{run.store.label} is not a run directory.{nearest(str(location), sorted(others))}")
         return run
 
-    @classmethod
-    def open_checkpoint(cls, reference: str) -> tuple["RunDir", Manifest]:
-        """`RUN`, `RUN@best`, `RUN@last`, `RUN@STEP` or a checkpoint's folder. A bare run means its best, if any."""
-        location, mark, which = reference.rpartition("@")
-        if not mark or "/" in which:
-            location, which = reference, ""
-        if not is_uri(location) and (manifest := open_store(location).get_record(checkpoints.MANIFEST)):
-            location, which = str(Path(location).absolute().parents[1]), str(manifest["step"])
-        run = cls.open(location)
-        metric, mode = run._goal()
-        which = which.lower() or ("best" if checkpoints.ranked(run.checkpoints, metric, mode) else "last")
-        return run, checkpoints.select(run.store, which, metric, mode)
-
     def __repr__(self) -> str:
         return f"<run {self.store.label}: {self.state} at step {self.step}>"
-
-    @property
-    def exists(self) -> bool:
-        return "run.json" in self.store.names()
-
-    @property
-    def name(self) -> str:
-        return self.store.name
-
-    @property
-    def dir(self) -> Path | str:
-        return self.store.location if is_uri(self.store.location) else Path(self.store.location)
 
     @cached_property
     def record(self) -> dict[str, Any]:
@@ -67,21 +42,6 @@ class RunDir:
     @property
     def config(self) -> dict[str, Any]:
         return self.record["config"]
-
-    @property
-    def status(self) -> dict[str, Any]:
-        """The driver's last word, corrected where the driver has died without one."""
-        status = self.store.get_record("status.json") or {"state": "running"}
-        if status["state"] in ("pending", "running") and not claim.holder(self.store):
-            return status | {
-                "state": "stopped",
-                "reason": "its command ended without a word, as when it is killed",
-            }
-        return status
-
-    @property
-    def state(self) -> str:
-        return self.status["state"]
 
     @property
     def progress(self) -> dict[str, Any]:
@@ -99,15 +59,14 @@ class RunDir:
     @property
     def best(self) -> dict[str, Any] | None:
         """The best score, with its step and its checkpoint's folder (None where none was kept)."""
-        metric, mode = self._goal()
+        metric, mode = self.goal
         ranked = checkpoints.ranked(self.checkpoints, metric, mode)
         if ranked and self.config["checkpoint"]["keep_best"]:
             best = {"step": ranked[0].step, "value": ranked[0].scores[metric or ""]}
         elif not (best := self.progress.get("best") or {}):
             return None
-        folders = (self.store.child(each.folder) for each in ranked if each.step == best["step"])
-        places = (folder.label if is_uri(folder.location) else folder.location for folder in folders)
-        return {"metric": metric, **best, "checkpoint": next(places, None)}
+        folders = (self.store.child(each.folder).address for each in ranked if each.step == best["step"])
+        return {"metric": metric, **best, "checkpoint": next(folders, None)}
 
     def metrics(self) -> list[dict[str, Any]]:
         return history.read(self.store)
@@ -130,6 +89,7 @@ class RunDir:
             "values": progress.get("values", {}),
             "checkpoints": [each.step for each in self.checkpoints],
             "lengths": self.record["lengths"],
+            "lineage": self.record.get("lineage", []),
             "failures": [
                 {"attempt": attempt.number, "kind": failure.kind, "message": failure.message}
                 for attempt in attempts
@@ -144,5 +104,6 @@ class RunDir:
             "created": self.record["created"],
         }
 
-    def _goal(self) -> tuple[str | None, str | None]:
+    @property
+    def goal(self) -> tuple[str | None, str | None]:
         return self.config["validate"]["metric"], self.config["validate"]["mode"]

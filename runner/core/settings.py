@@ -31,12 +31,12 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _word(value: Any) -> Any:
+def word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _nothing(value: Any) -> Any:
-    return None if _word(value) == "none" else value
+def nothing(value: Any) -> Any:
+    return None if word(value) == "none" else value
 
 
 def _listed(value: Any) -> Any:
@@ -44,11 +44,11 @@ def _listed(value: Any) -> Any:
 
 
 def _period_or_never(value: Any, **units: bool) -> Period | None:
-    return None if _word(value) in (None, "never", "none") else Period.parse(value, **units)
+    return None if word(value) in (None, "never", "none") else Period.parse(value, **units)
 
 
-def _auto_or(kind: type, least: float, value: Any) -> Any:
-    if _word(value) == "auto":
+def auto_or(kind: type, least: float, value: Any) -> Any:
+    if word(value) == "auto":
         return "auto"
     try:
         number = float(_number(value))
@@ -60,7 +60,7 @@ def _auto_or(kind: type, least: float, value: Any) -> Any:
 
 
 def _gpus(value: Any) -> Any:
-    gpus = _auto_or(float, 0, value)
+    gpus = auto_or(float, 0, value)
     if gpus != "auto" and gpus > 1:
         raise ValueError("this is each worker's share of a GPU, from 0 to 1; for more, raise workers.count")
     return gpus
@@ -68,7 +68,7 @@ def _gpus(value: Any) -> Any:
 
 def _worker_count(value: Any) -> int | tuple[int, int]:
     try:
-        counts = [_auto_or(int, 1, n) for n in (value if isinstance(value, list | tuple) else [value] * 2)]
+        counts = [auto_or(int, 1, n) for n in (value if isinstance(value, list | tuple) else [value] * 2)]
         least, most = map(int, counts)
         if least <= most:
             return least if least == most else (least, most)
@@ -77,7 +77,7 @@ def _worker_count(value: Any) -> int | tuple[int, int]:
     raise ValueError("expected a whole number of at least 1, or [fewest, most] for an elastic run")
 
 
-def _run_name(value: Any) -> Any:
+def run_name(value: Any) -> Any:
     if value is not None and not re.fullmatch(r"(?!\.)[^/\\@?#\x00-\x1f]{1,120}", str(value)):
         raise ValueError("expected a folder name of at most 120 characters, with no / \\ @ ? # or leading dot")
     return value
@@ -86,8 +86,8 @@ def _run_name(value: Any) -> Any:
 _AS_TEXT = PlainSerializer(lambda period: "never" if period is None else str(period))
 Count = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Size = Annotated[int, Field(ge=1), BeforeValidator(_number)]
-OptionalSize = Annotated[Size | None, BeforeValidator(_nothing)]
-OptionalAmount = Annotated[Annotated[float, Field(gt=0), BeforeValidator(_number)] | None, BeforeValidator(_nothing)]
+OptionalSize = Annotated[Size | None, BeforeValidator(nothing)]
+OptionalAmount = Annotated[Annotated[float, Field(gt=0), BeforeValidator(_number)] | None, BeforeValidator(nothing)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[str], BeforeValidator(_listed)]
 Work = Annotated[Period, PlainValidator(Period.parse), _AS_TEXT]
@@ -104,13 +104,13 @@ class Train:
     batch_size: OptionalSize = None
     micro_batch: Annotated[
         int | Literal["auto"] | None,
-        PlainValidator(lambda value: None if _nothing(value) is None else _auto_or(int, 1, value)),
+        PlainValidator(lambda value: None if nothing(value) is None else auto_or(int, 1, value)),
         _AS_IS,
     ] = None
     epoch_steps: OptionalSize = None
     shuffle: bool = True
     drop_last: bool = True
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(_word)] = "fp32"
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(word)] = "fp32"
     clip: OptionalAmount = None
     deterministic: bool = True
     compile: bool = False
@@ -127,7 +127,7 @@ class Stage:
 @dataclass(frozen=True, config=STRICT)
 class Init:
     source: Text | None = Field(default=None, alias="from")
-    match: Annotated[Literal["shape", "exact"], BeforeValidator(_word)] = "shape"
+    match: Annotated[Literal["shape", "exact"], BeforeValidator(word)] = "shape"
     skip: Texts = Field(default_factory=list)
 
 
@@ -136,7 +136,7 @@ class Validate:
     every: WorkOrNever = Period.parse("1ep")
     at_start: bool = False
     metric: Text | None = None
-    mode: Annotated[Literal["min", "max"] | None, BeforeValidator(_word)] = None
+    mode: Annotated[Literal["min", "max"] | None, BeforeValidator(word)] = None
     batch_size: OptionalSize = None
 
     def __post_init__(self) -> None:
@@ -169,7 +169,7 @@ class Workers:
     gpus: Annotated[float | Literal["auto"], PlainValidator(_gpus), _AS_IS] = "auto"
     cpus: Annotated[float, Field(gt=0), BeforeValidator(_number)] = 1
     restarts: Count = 3
-    launcher: Annotated[Literal["auto", "ray"], BeforeValidator(_word)] = "auto"
+    launcher: Annotated[Literal["auto", "ray"], BeforeValidator(word)] = "auto"
 
     @property
     def fewest(self) -> int:
@@ -190,7 +190,7 @@ class Log:
 @dataclass(frozen=True, config=STRICT, kw_only=True)
 class Settings:
     main: Text
-    name: Annotated[str | None, BeforeValidator(_run_name)] = None
+    name: Annotated[str | None, BeforeValidator(run_name)] = None
     storage: Text = "runs"
     seed: Count = 0
     params: dict[Any, Any] = Field(default_factory=dict)

@@ -65,6 +65,24 @@ class Store(ABC):
             return re.sub(r"//[^/]*@", "//", self.location.partition("?")[0])
         return min(self.location, os.path.relpath(self.location), key=len)
 
+    @property
+    def address(self) -> str:
+        """The location for a program to open: absolute, and without a URI's credentials."""
+        return self.label if is_uri(self.location) else self.location
+
+    @property
+    def parent(self) -> "Store":
+        base, mark, query = self.location.partition("?") if is_uri(self.location) else (self.location, "", "")
+        return open_store(f"{base.rstrip('/').rpartition('/')[0] or '/'}{mark}{query}")
+
+    def copy_to(self, target: "Store", name: str) -> None:
+        """Give another folder of the same storage this object, under the same name."""
+        try:
+            with self.reader(name) as source, target.writer(name) as file:
+                shutil.copyfileobj(source, file, 1 << 24)
+        except OSError as error:
+            raise StorageError(f"Cannot read {name} in {self.label}: {error}.", may_pass(error)) from None
+
     @contextlib.contextmanager
     def writer(self, name: str, *, durable: bool = True) -> Iterator[IO[bytes]]:
         """`durable` objects survive a power cut. Heartbeats need not, and are cheaper."""
@@ -154,6 +172,14 @@ class LocalStore(Store):
         with contextlib.suppress(OSError):
             (self.root / name).unlink()
 
+    def copy_to(self, target: Store, name: str) -> None:
+        # No object is ever changed in place, so a link is as good as a copy.
+        try:
+            Path(target.location, name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(self.root / name, Path(target.location, name))
+        except OSError:
+            super().copy_to(target, name)
+
     def set_aside(self, name: str) -> str:
         return str(self.root.rename(self.root.with_name(name)))
 
@@ -211,5 +237,4 @@ class RemoteStore(Store):
         self.fs.create_dir(target)
         copy_files(self.root, target, source_filesystem=self.fs, destination_filesystem=self.fs)
         self.fs.delete_dir(self.root)
-        base, mark, query = self.location.partition("?")
-        return f"{base.rstrip('/').rpartition('/')[0]}/{name}{mark}{query}"
+        return self.parent.child(name).location

@@ -1,5 +1,6 @@
 """Reading YAML into plain values, remembering where each one was written."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import yaml
 
 from runner.core import scalars
-from runner.core.errors import ConfigError
+from runner.core.errors import ConfigError, nearest
 from runner.core.messages import warn
-from runner.core.tree import Key, dotted
+from runner.core.tree import Key, dotted, fetch, within
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000  # after aliases are expanded
@@ -33,11 +34,22 @@ class Document:
             key = key[:-1]
         return self.origins[key].place
 
+    def part(self, key: Key) -> "Document":
+        origins = {inner[len(key) :]: origin for inner, origin in self.origins.items() if within(inner, key)}
+        return Document(fetch(self.value, key), {(): Origin(self.place(key))} | origins)
+
 
 class _Loader(yaml.BaseLoader):
     """Leaves untagged scalars untyped, for `scalars.read`."""
 
     DEFAULT_SCALAR_TAG = "?"  # type: ignore[misc]
+
+
+def existing(path: str | os.PathLike[str], kind: str) -> Path:
+    if not (file := Path(path).expanduser()).exists():
+        hint = nearest(file.name, sorted(other.name for other in file.parent.glob("*.y*ml")))
+        raise ConfigError(f"{file}: no such {kind} file.{hint}")
+    return file
 
 
 def read_file(path: Path, label: str) -> Document:

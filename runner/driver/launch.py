@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import signal
 import tempfile
 import time
 from typing import Any
@@ -18,7 +17,8 @@ from runner.core.layers import Overrides
 from runner.core.messages import say, warn
 from runner.core.restarts import Restarts
 from runner.core.rundir import RunDir
-from runner.core.storage import open_store
+from runner.core.storage import Store, open_store
+from runner.core.stored import write_status
 from runner.driver import handover, local, preflight
 from runner.driver.stopping import Stopper
 from runner.tracking.console import Console
@@ -76,19 +76,17 @@ class Launch:
         wants_ray = workers.most > 1 or workers.launcher == "ray" or connection.names_cluster()
         self.on_ray = wants_ray and not in_process and not job_options.get("debug")
         self.store = open_store(self.config.location)
+        self.claim = claim.Claim(self.store)
 
     def run(self, fresh: bool = False) -> RunDir:
         if fresh and RunDir(self.store).exists:
             preflight.check(self.config, typed=self.on_ray, resuming=False)
-            self._set_aside()
+            set_aside(self.store)
         if self._admit():
             return RunDir(self.store)
-        preflight.check(self.config, typed=self.on_ray, resuming=bool(checkpoints.catalogue(self.store)))
+        self._check()
         with contextlib.ExitStack() as stack:
-            try:
-                held = stack.enter_context(claim.Claim(self.store).held())
-            except StorageError as error:
-                raise ConfigError(f"The storage is not writable, so nothing was started. {error}") from None
+            held = take(self.claim, stack)
             if self._admit():  # another command may have changed the run while we waited for its claim
                 return RunDir(self.store)
             admission.report_changes(self.config, RunDir(self.store))
@@ -96,9 +94,18 @@ class Launch:
             stopper = stack.enter_context(Stopper(held).listening())
             self._train(stopper)
         stored = RunDir(self.store)
-        if stopper.signal and stored.state == "stopped":
-            raise KeyboardInterrupt if stopper.signal == signal.SIGINT else SystemExit(128 + stopper.signal)
+        if stored.state == "stopped":
+            stopper.pass_on()
         return stored
+
+    def _check(self) -> None:
+        preflight.check(self.config, typed=self.on_ray, resuming=bool(checkpoints.catalogue(self.store)))
+
+    def _provenance(self) -> dict[str, Any]:
+        return provenance.collect(self.config.file.parent)
+
+    def _showing(self, stopper: Stopper) -> contextlib.AbstractContextManager[None]:
+        return Console(self.store, relay=self.on_ray).showing(stopper.poll)
 
     def _admit(self) -> bool:
         """Whether there is nothing left to do."""
@@ -112,31 +119,24 @@ class Launch:
             )
         return complete
 
-    def _set_aside(self) -> None:
-        with claim.Claim(self.store).held():
-            pass  # refuses a run that is live
-        taken = open_store(self.config.storage_location).names()
-        name = next(name for count in itertools.count(1) if (name := f"{self.store.name}.old-{count}") not in taken)
-        say(f"The earlier run is now {open_store(self.store.set_aside(name)).label}.")
-
     def _train(self, stopper: Stopper) -> None:
         started, status = time.monotonic(), {"state": "failed", "error": "The driver ended in an error."}
         job = Job(
             self.config,
             self.store.location,
             claim=stopper.claim.id,
-            provenance=provenance.collect(self.config.file.parent),
+            provenance=self._provenance(),
             **self.job_options,
         )
         try:
             self._write_status({"state": "pending" if self.on_ray else "running"}, stopper)
             say(f"Run '{self.store.name}' is in {self.store.label}.")
-            with Console(self.store, relay=self.on_ray).showing(stopper.poll):
+            with self._showing(stopper):
                 status = self._attempts(job, stopper)
         except Stopped:
             status = {"state": "stopped"}
         except AttemptFailed as error:
-            status = {"state": "failed", "error": str(error.failure)}
+            status = {"state": "failed", "cause": error.failure.kind, "error": str(error.failure)}
             raise as_error(error.failure) from None
         except RunnerError as error:
             status = {"state": "failed", "error": str(error)}
@@ -164,29 +164,46 @@ class Launch:
             return local.train(job, restarts, stopper)
         stopper.notify = lambda: True  # leaving Ray half started would leave its processes behind
         with connection.connected(self.config.settings) as embedded:
+            from runner.cluster import capacity
             from runner.cluster.train import train as train_on_ray
 
+            resources = capacity.need(self.config.workers, embedded)
             self._write_status({"state": "running"}, stopper)
-            return train_on_ray(job, restarts, embedded, lambda: stopper.requested)
+            return train_on_ray(job, restarts, resources, lambda: stopper.requested)
 
     def _write_status(self, status: dict[str, Any], stopper: Stopper) -> None:
         try:
             if not stopper.claim.lost:
-                self.store.put_record("status.json", status | {"time": time.time()})
+                write_status(self.store, status)
         except StorageError:
             if status["state"] != "failed":  # which has a better cause to report
                 raise
 
     def _report(self, state: str, seconds: float) -> None:
         stored = RunDir(self.store)
-        if state == "stopped":
+        if state != "finished":
             saved = [f"Saved at step {each.step}" for each in stored.checkpoints[-1:]] or ["Nothing is saved yet"]
-            say(f"Stopped. {saved[0]}; the same command continues.")
+            say(f"{state.capitalize()}. {saved[0]}; the same command continues.")
             return
         reason = f", because {stored.status['reason']}" if stored.status["reason"] else ""
         best = f" Best: {best_text(stored.best)}." if stored.best else ""
         say(f"Finished at step {stored.step} in {duration(seconds)}{reason}.{best}")
 
 
+def take(wanted: claim.Claim, stack: contextlib.ExitStack) -> claim.Claim:
+    try:
+        return stack.enter_context(wanted.held())
+    except StorageError as error:
+        raise ConfigError(f"The storage is not writable, so nothing was started. {error}") from None
+
+
+def set_aside(store: Store, kind: str = "run") -> None:
+    with claim.Claim(store).held():
+        pass  # refuses one that is live
+    taken = store.parent.names()
+    name = next(name for count in itertools.count(1) if (name := f"{store.name}.old-{count}") not in taken)
+    say(f"The earlier {kind} is now {open_store(store.set_aside(name)).label}.")
+
+
 def as_error(failure: Failure) -> RunnerError:
-    return (ConfigError if failure.kind == "usage" else RunFailed)(str(failure))
+    return (ConfigError if failure.kind in ("usage", "unscored") else RunFailed)(str(failure))

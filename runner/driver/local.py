@@ -1,4 +1,4 @@
-"""A run with one worker, in this process."""
+"""A run with one worker, in this process: the command's own, or a trial's actor."""
 
 import gc
 import time
@@ -11,15 +11,17 @@ from runner.core.storage import open_store
 from runner.driver import handover
 from runner.driver.stopping import Stopper
 from runner.watchdog.watch import Hung
+from runner.worker import leftovers
 from runner.worker.entry import Worker, begin_attempt
 from runner.worker.place import Place
 
 HUNG = Failure("lost", "The worker hung.", 0)
+_IN_THE_DRIVER = Place()
 
 
-def train(job: Job, restarts: Restarts, stopper: Stopper) -> dict[str, Any]:
+def train(job: Job, restarts: Restarts, stopper: Stopper, place: Place = _IN_THE_DRIVER) -> dict[str, Any]:
     while True:
-        worker = Worker(job, Place(), begin_attempt(job))
+        worker = Worker(job, place, begin_attempt(job))
         stopper.notify = worker.request_stop
         try:
             with handover.offered(job, restarts):
@@ -33,6 +35,8 @@ def train(job: Job, restarts: Restarts, stopper: Stopper) -> dict[str, Any]:
             raise AttemptFailed(final)
         if stopper.requested:
             return {"state": "stopped"}
+        if place.reused and not leftovers.device_is_sound():
+            return {"state": "stopped"}  # its sweep starts it again, in a new process
         del worker  # with its model, before another is built
         gc.collect()
         time.sleep(restarts.delay)

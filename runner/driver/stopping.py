@@ -42,6 +42,11 @@ class Stopper:
             else:
                 self.requested = True
 
+    def pass_on(self) -> None:
+        """Once the work is saved, end as the signal asked."""
+        if self.signal:
+            raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:  # a loader process that has just been forked
             return

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from runner.core import admission, claim
+from runner.core import admission, claim, origins
 from runner.core.attempts import Attempt, AttemptFailed
 from runner.core.errors import ConfigError
 from runner.core.job import Job
 from runner.core.messages import say
 from runner.core.rundir import RunDir
+from runner.core.stint import CLAIM_PREFIX
+from runner.core.sweepdir import SweepDir
 
 _EXPORTS = (".safetensors", ".pt", ".pth", ".ckpt")
 _STACKS_SECONDS = 5.0
@@ -22,7 +24,7 @@ def evaluate(reference: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """The validations and tests of a checkpoint, in this process. The run is left as it is."""
     from runner.driver import launch, local
 
-    run, manifest = RunDir.open_checkpoint(reference)
+    run, manifest = origins.open_checkpoint(reference)
     config = admission.recall(run, list(overrides))
     admission.report_code_changes(config, run)
     config = config.replace(workers={"gpus": 0 if config.workers.gpus == 0 else "auto"})
@@ -36,18 +38,21 @@ def export(reference: str, output: Path, only: str | None = None) -> int:
     """Returns the step of the checkpoint that was exported."""
     if output.suffix not in _EXPORTS:
         raise ConfigError(f"Cannot tell a format from '{output.name}'. End the name with {', '.join(_EXPORTS)}.")
-    run, manifest = RunDir.open_checkpoint(reference)
+    run, manifest = origins.open_checkpoint(reference)
     from runner.worker.export import export as write
 
     write(run.store, manifest, output.absolute(), only)
     return manifest.step
 
 
-def stop(run: RunDir) -> None:
-    """Ask a live run to save and stop, and wait until it has."""
+def stop(run: RunDir | SweepDir) -> None:
+    """Ask a live run or sweep to save and stop, and wait until it has."""
+    title = f"{'Run' if isinstance(run, RunDir) else 'Sweep'} '{run.name}'"
     if not (holder := claim.holder(run.store)):
-        say(f"Run '{run.name}' is not running: it is {run.state}.")
+        say(f"{title} is not running: it is {run.state}.")
         return
+    if holder.startswith(CLAIM_PREFIX):
+        raise ConfigError(f"{title} is a trial, which its sweep would start again. Stop {run.store.parent.label}.")
     reminded = time.monotonic()
     while holder:
         if not claim.stop_requested(run.store, holder):  # a command that restarts itself has a new claim
@@ -56,11 +61,13 @@ def stop(run: RunDir) -> None:
         holder = claim.holder(run.store)
         if time.monotonic() - reminded > _REMINDER_SECONDS:
             reminded = time.monotonic()
-            phases = ", ".join(
-                f"rank {each['rank']}: {each['phase']} for {each['age']:.0f} s" for each in run.summary()["ranks"]
-            )
-            say(f"Waiting for the run to reach its next step and save ({phases or 'no worker is running'}).")
-    say(f"Run '{run.name}' is {run.state} at step {run.step}.")
+            say(f"Waiting for the next step and its save ({_busy(run.summary()) or 'no worker is running'}).")
+    say(f"{title} is {run.state}{f' at step {run.step}' if isinstance(run, RunDir) else ''}.")
+
+
+def _busy(summary: dict[str, Any]) -> str:
+    ranks = [f"rank {each['rank']}: {each['phase']} for {each['age']:.0f} s" for each in summary.get("ranks", [])]
+    return ", ".join(ranks + [each["name"] for each in summary.get("trials", []) if each["state"] == "running"])
 
 
 def stacks(run: RunDir) -> dict[int, str]:

@@ -89,6 +89,15 @@ class Bridge:
         if self._has("test_step", "test"):
             boundary.tests[NAME] = lambda: self._score("test")
 
+    def settle_optimizers(self) -> None:
+        """Once `configure_optimizers` has run, and before Lightning restores what it made."""
+        item = self.loop.state.saved.get(NAME)
+        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        for key, things in (("optimizer_states", self.trainer.optimizers), ("lr_schedulers", schedulers)):
+            saved = dict(enumerate(item.state[key] if item else ()))
+            for at, thing in enumerate(things):
+                self.loop.inheritance.settle(f"{NAME}.{key}.{at}", thing.state_dict(), saved.get(at))
+
     def adopt(self, loader: Any) -> int | None:
         """Take in the training loader. Returns an epoch's steps, where they are known."""
         if not isinstance(loader, torch.utils.data.DataLoader):

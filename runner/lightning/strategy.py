@@ -37,6 +37,8 @@ class _OnRunner(_Strategy):
         if self.bridge.fitting:
             self.bridge.connect()
         super().setup(trainer)
+        if self.bridge.fitting:
+            self.bridge.settle_optimizers()
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         return self.bridge.saved_checkpoint()

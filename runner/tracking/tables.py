@@ -29,9 +29,9 @@ def runs(summaries: list[dict[str, Any]]) -> str:
         (
             each["name"],
             each["state"],
-            each["step"],
+            f"{len(each['trials'])} trials" if "trials" in each else each["step"],
             f"{each['progress']:.0%}",
-            best_text(each["best"]),
+            best_text(each["best"]["best"] if "trials" in each and each["best"] else each["best"]),
             each["created"][:16].replace("T", " "),
         )
         for each in summaries
@@ -49,6 +49,7 @@ def run(stored: RunDir) -> str:
         "best": best_text(summary["best"]),
         "latest": describe_values(summary["values"], 20),
         "checkpoints": ", ".join(f"@{step}" for step in dict.fromkeys(summary["checkpoints"])),
+        "lineage": ", ".join(f"{each['donor']} at step {each['step']}" for each in summary["lineage"]),
         "commit": summary["commit"],
         "config": f"{stored.store.label}/config.yaml",
     }

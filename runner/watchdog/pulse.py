@@ -16,6 +16,7 @@ class Phase(enum.IntEnum):
     BETWEEN_STEPS = 6
     FINISHING = 7
     DEBUGGER = 8
+    ASKING_THE_SCHEDULER = 9
 
     def __str__(self) -> str:
         return "start-up" if self is Phase.START_UP else self.name.lower().replace("_", " ")

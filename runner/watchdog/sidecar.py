@@ -27,6 +27,7 @@ from runner.watchdog.pulse import Phase, Pulse
 DUMP_SIGNAL, INTERRUPT_SIGNAL = signal.SIGUSR2, signal.SIGUSR1
 END_OF_DUMP = "(end of stacks)\n"
 WAITING = "(waiting for other ranks)\n"
+_UNLIMITED = (Phase.DEBUGGER, Phase.ASKING_THE_SCHEDULER)
 _INTERVAL = 0.1
 _STORAGE_SECONDS = 8.0
 _LEAVE_SECONDS = 2.0
@@ -106,7 +107,7 @@ class Sidecar:
     def _sighting(self) -> Sighting:
         pulse, orders = self.pulse, self.orders
         limit = orders.hang if pulse.warm and pulse.phase is not Phase.FINISHING else orders.startup
-        overdue = -1e9 if limit is None or pulse.phase is Phase.DEBUGGER else self.age - limit
+        overdue = -1e9 if limit is None or pulse.phase in _UNLIMITED else self.age - limit
         waiting = pulse.phase is Phase.COLLECTIVE or WAITING in (self.stacks or "")
         return Sighting(orders.rank, str(pulse.phase), self.age, overdue, pulse.collectives, waiting, self.frozen)
 

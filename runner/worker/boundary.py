@@ -7,6 +7,7 @@ from runner.core import checkpoints, user_code
 from runner.core.errors import Stopped
 from runner.core.messages import say, warn
 from runner.core.periods import Period, Position
+from runner.core.reports import Report, Verdict
 from runner.tracking.text import describe_values
 from runner.watchdog.pulse import Phase
 from runner.worker import serial
@@ -32,8 +33,11 @@ class Boundary:
         resumed = loop.session.resumed if loop.job.mode == "train" else None
         self.saver = Saver(loop.session.attempt, self.settings, self.group, self.recorder, resumed)
         self.scoreboard = Scoreboard.restored(self.settings.validate, saved and saved["scoreboard"])
+        if resumed and resumed.donor:
+            self.scoreboard.start_from(self.saver.ranked)
         self.latest: dict[str, tuple[int, float]] = saved["latest"] if saved else {}  # each key's step and value
-        self.evaluating = self.has_stopped = False
+        self.evaluating = False
+        self.halt: str | None = None  # stopped or pruned, once that is agreed and saved
         self._validated: int = saved["validated"] if saved else -1
         self._unjudged = False
         self._soundness = Soundness()
@@ -54,14 +58,24 @@ class Boundary:
         self._crossed = now
         if loop.over or news.log or _due(self.settings.log.every, before, now):
             self._log(None)
-        best = self._unjudged and self._judge()
+        scored = self._unjudged
+        best = scored and self._judge()
         pinned = _due(policy.keep_every, before, now)
-        if loop.over or best or pinned or news.save or news.stop or _due(policy.every, before, now):
+        wanted = news.save or news.stop or _due(policy.every, before, now) or (scored and loop.job.saves_reports)
+        if saved := loop.over or best or pinned or wanted:
+            self._save(pinned)
+        verdict = self._consult() if scored else "continue"
+        if verdict == "finish":
+            self._log(None)
+        if verdict == "finish" or (verdict != "continue" and not saved):
             self._save(pinned)
         self._publish()
-        if news.stop and not loop.over:
-            self.has_stopped = True
-            raise Stopped
+        self._obey(verdict, news.stop)
+
+    def after_restore(self) -> None:
+        """A trial may have died between saving a step and reporting it. The scheduler ignores a repeat."""
+        if self._validated == self.loop.clock.step and not self.loop.inheritance.inherited:
+            self._obey(self._consult(), False)
 
     def review(self) -> None:
         """Periodic work and validation. Lightning calls it early, since its epoch-end hooks need the scores."""
@@ -156,6 +170,26 @@ class Boundary:
             )
             self._log(None)
         return score is not None and self.saver.is_among_best(score)
+
+    def _consult(self) -> Verdict:
+        loop, step = self.loop, self.loop.clock.step
+        if not loop.job.referee or not step or self.scoreboard.metric not in (values := self._values_now()):
+            return "continue"
+        verdict: Verdict = "continue"
+        if self.group.is_main:
+            saved = next((each.name for each in self.saver.kept[-1:] if each.step == step), None)
+            report = Report(step, float(loop.clock.position.epochs), values, saved, loop.over)
+            with self.group.pulse.during(Phase.ASKING_THE_SCHEDULER):
+                verdict = loop.job.referee(loop.session.attempt, report)
+        verdict = self.group.from_main("hearing the scheduler", "continue" if loop.over else verdict)
+        if verdict == "finish":
+            loop.ended = "it reached the scheduler's max_t"
+        return verdict
+
+    def _obey(self, verdict: Verdict, stop: bool) -> None:
+        if (stop or verdict != "continue") and not self.loop.over:
+            self.halt = "pruned" if verdict == "prune" else "stopped"
+            raise Stopped
 
     def _values_now(self) -> dict[str, float]:
         return {key: value for key, (step, value) in self.latest.items() if step == self.loop.clock.step}

@@ -13,7 +13,7 @@ from runner.core.job import Job
 from runner.core.storage import open_store
 from runner.watchdog.pulse import Phase, Pulse
 from runner.watchdog.watch import watched
-from runner.worker import failures
+from runner.worker import failures, leftovers
 from runner.worker.place import Place
 from runner.worker.recorder import Recorder
 
@@ -28,7 +28,9 @@ def begin_attempt(job: Job) -> Attempt:
     store = open_store(job.location)
     provenance = dict(job.provenance)
     diff = provenance.pop("diff", "")
-    attempt = Attempt.begin(store, {"started": time.time(), **provenance, "run": store.get_record("run.json")})
+    attempt = Attempt.begin(
+        store, {"started": time.time(), "claim": job.claim, **provenance, "run": store.get_record("run.json")}
+    )
     if diff:
         attempt.store.put("changes.diff", diff.encode())
     return attempt
@@ -41,13 +43,14 @@ class Worker:
     attempt: Attempt
     loop: "Loop | None" = None
     lenient: bool = False  # about operations with no deterministic form
+    began: float = 0.0  # when set-up ended
 
     def __post_init__(self) -> None:
         self.collection = gc.get_threshold()
         self.recorder = Recorder(self.job, self.attempt, self.place.rank, alone=bool(self.place.node))
 
     def run_attempt(self) -> dict[str, Any]:
-        """Returns {"state": finished or stopped} after training, or what `eval` and `build` found."""
+        """Returns the state and the seconds since set-up after training, or what `eval` and `build` found."""
         job, place = self.job, self.place
         with contextlib.ExitStack() as stack:
             pulse = Pulse()
@@ -84,13 +87,15 @@ class Worker:
         job, config = self.job, self.job.config
         lessons = [failure for each in Attempt.all(self.attempt.run) if (failure := each.failure)]
         self.lenient = job.mode != "train" or any(each.kind == "nondeterministic" for each in lessons)
+        if self.place.reused:
+            stack.enter_context(leftovers.torch_restored())
         stack.enter_context(torch_setup.configured(config.settings, lenient=self.lenient, debug=job.debug))
         group = Group(self.place, torch_setup.choose_device(self.place, config.workers.gpus), pulse)
         seed_all(group.device, config.seed, "import")
         main = user_code.import_main(config)
         self.loop = loop = Loop(Session(job, group, self.attempt, self.recorder, lessons), params.declared_class(main))
         stack.callback(loop.close)
-        loop.on_start = lambda: gc.set_threshold(*self.collection)
+        loop.on_start.append(self._end_set_up)
         inspection.attach(loop)
         try:
             main(Run(loop, stack), loop.stages.cfg)
@@ -101,17 +106,21 @@ class Worker:
             pulse.enter(Phase.FINISHING)
             loop.leave_step()
             loop.boundary.finish()
-            outcome = {"state": "finished"}
+            outcome: dict[str, Any] = {"state": "finished"}
         except FirstBatch:
             return inspection.evaluate(loop) if job.mode == "eval" else inspection.count(loop)
         except Stopped:
-            if not loop.boundary.has_stopped:
+            if not loop.boundary.halt:
                 raise
-            outcome = {"state": "stopped"}
+            outcome = {"state": loop.boundary.halt}
         self.recorder.flush_history()
         self.recorder.flush_progress()
         group.close()
-        return outcome
+        return outcome | {"seconds": time.monotonic() - self.began}
+
+    def _end_set_up(self) -> None:
+        gc.set_threshold(*self.collection)
+        self.began = time.monotonic()
 
     def _classify(self, error: BaseException) -> Failure:
         loop = self.loop

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from runner.core.attempts import Failure
-from runner.core.errors import ConfigError, Diverged, RunnerError, StorageError, may_pass
+from runner.core.errors import ConfigError, Diverged, RunnerError, StorageError, Unscored, may_pass
 from runner.worker import tracebacks
 
 _ECHO = re.compile(r"Connection (closed|reset|refused)|Broken pipe|Timed out|aborted|ncclRemote|remote process", re.I)
@@ -31,7 +31,9 @@ class Scene:
 def classify(error: BaseException, scene: Scene) -> Failure:
     rank, step, text = scene.rank, scene.step, str(error)
     if isinstance(error, ConfigError):
-        return Failure("usage", text, rank, step, tracebacks.call_site(error))
+        return Failure(
+            "unscored" if isinstance(error, Unscored) else "usage", text, rank, step, tracebacks.call_site(error)
+        )
     if isinstance(error, StorageError):
         return Failure("transient" if error.may_pass else "storage", text, rank, step)
     if isinstance(error, RunnerError):
@@ -58,7 +60,7 @@ def _out_of_memory(scene: Scene, at: str, trace: str) -> Failure:
         return Failure("memory", message, scene.rank, scene.step, micro_batch=half)
     hints = {0: "For validation, lower validate.batch_size", 1: "Even one sample at a time does not fit"}
     message = f"Out of memory {at}. {hints.get(size, 'Set train.micro_batch=auto')}."
-    return Failure("bug", message, scene.rank, scene.step, trace)
+    return Failure("oom", message, scene.rank, scene.step, trace)
 
 
 def _gist(text: str) -> str:

@@ -16,6 +16,7 @@ from runner.worker.boundary import Boundary
 from runner.worker.checkpoint_files import Item
 from runner.worker.feed import Cursor, Feed, IndexedFeed, Share
 from runner.worker.guards import Guards
+from runner.worker.inheritance import Inheritance
 from runner.worker.iterable_feed import IterableFeed
 from runner.worker.meter import Meter, scalar
 from runner.worker.micro_batching import MicroBatching
@@ -43,7 +44,9 @@ class Loop:
         saved = session.open()
         self._saved: dict[str, Any] | None = saved.pop(OWN_STATE).state if saved else None
         warm_start = WarmStart(self.settings.init) if self.settings.init.source and not self._saved else None
-        self.state = State(self.group.device, saved, warm_start)
+        inherited = bool(session.resumed and session.resumed.donor and self.job.mode == "train")
+        self.inheritance = Inheritance(self._saved and self._saved.get("built", {}), inherited=inherited)
+        self.state = State(self.group.device, saved, warm_start, self.inheritance)
         self.stages = Stages(self.job.config, cfg_class)
         self.guards = Guards(self.settings.guards, self.group)
         self.averagers = Averagers(self.group, self.guards)
@@ -55,7 +58,7 @@ class Loop:
         self.stepped = False  # an optimizer has stepped on it
         self.log_weight = 1
         self.micro = MicroBatching(self.settings.train.micro_batch, session.lessons, self.group.world_size)
-        self.on_start: Callable[[], None] = lambda: None
+        self.on_start: list[Callable[[], object]] = []
         self.started = False
         self.ended: str | None = None  # why the run finishes short of its length
         self.observers: list[Callable[[], None]] = []  # called after each step
@@ -109,7 +112,8 @@ class Loop:
                 "write `for epoch in run.epochs():` around `for batch in run.batches(data):`."
             )
         self.started = True
-        self.on_start()
+        for listener in self.on_start:
+            listener()
         self.stages.end_set_up()
         self.state.end_set_up()
         self.boundary.end_set_up()
@@ -246,6 +250,7 @@ class Loop:
             "batch_size": self._batch_size,
             "length": str(self.settings.train.length),
             "ended": self.ended,
+            "built": self.inheritance.built,
             "guards": self.guards.state_dict(),
             "meter": self.meter.state_dict(),
             "boundary": self.boundary.state_dict(),
@@ -280,6 +285,9 @@ class Loop:
     def _catch_up(self) -> None:
         self._saved = None
         self.state.catch_up()
+        if self.inheritance.inherited:  # this time after the state, which is the donor's
+            self.stages.enter(self.stages.index)
+        self.boundary.after_restore()
         self._advance_stage()
 
     def _advance_stage(self) -> None:

@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from runner.core.errors import ConfigError, nearest
+from runner.core.checkpoints import Manifest
+from runner.core.errors import Unscored, nearest
 from runner.core.settings import Validate
 
 
@@ -20,14 +21,17 @@ class Scoreboard:
         same_goal = state and (state["metric"], state["mode"]) == (validate.metric, validate.mode)
         return cls(**state) if state and same_goal else cls(validate.metric, validate.mode)
 
+    def start_from(self, ranked: list[Manifest]) -> None:
+        """For a trial that has taken another's state, whose best it has no checkpoint of."""
+        self.best = {"step": ranked[0].step, "value": ranked[0].scores[self.metric or ""]} if ranked else None
+        self.stale = 0
+
     def judge(self, step: int, values: dict[str, float], known: list[str]) -> float | None:
         """The score among a step's values, if it has one. `known` are all the keys logged so far."""
         if self.metric is None or (self.metric not in values and (self.metric in known or step == 0)):
             return None
         if self.metric not in values:
-            raise ConfigError(
-                f"validate.metric is '{self.metric}', which was never logged.{nearest(self.metric, known)}"
-            )
+            raise Unscored(f"validate.metric is '{self.metric}', which was never logged.{nearest(self.metric, known)}")
         score, sign = values[self.metric], 1 if self.mode == "max" else -1
         if math.isfinite(score) and (self.best is None or sign * score > sign * self.best["value"]):
             self.best, self.stale = {"step": step, "value": score}, 0

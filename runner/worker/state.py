@@ -16,6 +16,7 @@ from runner.core.tree import Key
 from runner.worker import accessors, serial, structure
 from runner.worker.attributes import Attributes
 from runner.worker.checkpoint_files import WEIGHT_KINDS, Item
+from runner.worker.inheritance import Inheritance
 from runner.worker.warm_start import WarmStart
 
 _WRAPPERS = {"DistributedDataParallel": "module", "Parallel": "module", "OptimizedModule": "_orig_mod"}
@@ -33,8 +34,10 @@ class Kept:
 class State:
     """The user's names are identifiers. Ours have a dot or a leading underscore."""
 
-    def __init__(self, device: torch.device, saved: dict[str, Item], warm_start: WarmStart | None) -> None:
-        self.device, self.warm_start = device, warm_start
+    def __init__(
+        self, device: torch.device, saved: dict[str, Item], warm_start: WarmStart | None, inheritance: Inheritance
+    ) -> None:
+        self.device, self.warm_start, self.inheritance = device, warm_start, inheritance
         self.kept: dict[str, Kept] = {}
         self._layout: dict[str, Any] = saved.pop(_LAYOUT).state if saved else {}  # each optimizer's class and groups
         self.saved = saved  # a checkpoint's items, until the run has caught up with it
@@ -117,9 +120,11 @@ class State:
 
     def end_set_up(self) -> None:
         self._training = True
-        for kept in self.kept.values():
+        for name, kept in self.kept.items():
             if isinstance(kept.target, Attributes):
                 kept.target.mark()
+            elif _has_settings(kept):
+                self.inheritance.settle(name, kept.get(), self.saved[name].state if name in self.saved else None)
         if self.warm_start:
             self.warm_start.finish()
             self.warm_start = None
@@ -190,6 +195,8 @@ class State:
         kept = self.kept[name]
         if self._is_other(name):
             return False
+        if self.inheritance.inherited and not self._training and _has_settings(kept):
+            return False  # what set-up builds has to be seen first
         if kept.kind == "optimizer" and name in self._layout:
             if reshape:
                 structure.regroup(kept.target, self._layout[name]["groups"], self.parameters)
@@ -207,6 +214,13 @@ class State:
                 raise
             raise ConfigError(f"'{name}' no longer fits its checkpoint. Has its code changed?\n{error}") from None
         return True
+
+
+def _has_settings(kept: Kept) -> bool:
+    """An optimizer, or a scheduler of any library."""
+    return kept.kind == "optimizer" or (
+        kept.kind == "other" and isinstance(getattr(kept.target, "optimizer", None), Optimizer)
+    )
 
 
 def _replicated(kept: Kept) -> set[Key]:

@@ -1,0 +1,102 @@
+"""A sweep's trial as the ordinary run that it is, launched from its actor."""
+
+import contextlib
+import re
+import traceback
+from typing import Any
+
+from runner.core import claim, logs, messages, reports, sweepdir
+from runner.core.attempts import Attempt
+from runner.core.errors import ConfigError, RunnerError, StorageError
+from runner.core.job import Job
+from runner.core.reports import Referee
+from runner.core.restarts import Restarts
+from runner.core.rundir import RunDir
+from runner.core.stint import Outcome, Stint
+from runner.driver import local
+from runner.driver.launch import Launch
+from runner.driver.stopping import Stopper
+from runner.search import shelf
+from runner.worker import leftovers
+from runner.worker.place import Place
+
+# How libraries refuse what may be done once in a process, such as registering a name or sizing a thread pool.
+_SECOND_TIME = re.compile(r"already|twice|duplicate|more than once|multiple times|cannot set number of", re.I)
+
+
+def run(stint: Stint, where: Place | dict[str, float], referee: Referee, *, used: bool = False) -> Outcome:
+    """`where` is this process's place, or each Ray Train worker's resources. `used` if it has served a trial before."""
+    launch = _TrialLaunch(stint, where, referee)
+    try:
+        with messages.scope(), leftovers.cleared():
+            ending = launch.to_its_end()
+        stored = RunDir(launch.store)
+        if (
+            used
+            and ending.get("cause") == "bug"
+            and not stored.step
+            and _SECOND_TIME.search(ending["error"].splitlines()[-1])
+        ):
+            return Outcome("again", spent=True)
+        return Outcome(**ending, **sweepdir.account(stored), warnings=_warnings(stored), spent=not leftovers.is_fit())
+    except StorageError as error:
+        return Outcome("failed", cause="storage", error=str(error))
+    except BaseException:  # the sweep would wait for ever
+        return Outcome("failed", cause="bug", error=traceback.format_exc(), spent=True)
+
+
+def _warnings(run: RunDir) -> list[str]:
+    attempt = Attempt.latest(run.store)
+    lines = logs.Follower(attempt.store).new_lines() if attempt else ()
+    return [line.removeprefix(messages.WARNING) for _, line in lines if line.startswith(messages.WARNING)]
+
+
+class _TrialLaunch(Launch):
+    def __init__(self, stint: Stint, where: Place | dict[str, float], referee: Referee) -> None:
+        self.stint, self.where, self.referee = stint, where, referee
+        asks = (referee if isinstance(where, Place) else reports.ask_through_files) if stint.reports else None
+        super().__init__(
+            stint.config, in_process=isinstance(where, Place), referee=asks, saves_reports=stint.saves_reports
+        )
+        self.claim = claim.Claim(self.store, stint.claim)
+
+    def to_its_end(self) -> dict[str, Any]:
+        stored = RunDir(self.store)
+        try:
+            if shelf.is_owed(stored, self.stint):
+                with self.claim.held():
+                    shelf.inherit(stored, self.stint)
+            status = self.run().status
+        except RunnerError as error:
+            own = stored.status.get("error") == str(error) and stored.status.get("cause")
+            return {
+                "state": "failed",
+                "error": str(error),
+                "cause": own or ("usage" if isinstance(error, ConfigError) else "storage"),
+            }
+        return {"state": status["state"], "seconds": status.get("seconds", 0.0)}
+
+    def _check(self) -> None:
+        """The sweep has done it."""
+
+    def _provenance(self) -> dict[str, Any]:
+        return self.stint.provenance
+
+    def _showing(self, stopper: Stopper) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _attempts(self, job: Job, stopper: Stopper) -> dict[str, Any]:
+        restarts = Restarts(job.location, self.config.workers.restarts)
+        if isinstance(self.where, Place):
+            return local.train(job, restarts, stopper, self.where)
+        from runner.cluster.train import train
+
+        self._write_status({"state": "running"}, stopper)
+        return train(job, restarts, self.where, self._relay, patient=True)
+
+    def _relay(self) -> bool:
+        """Called while Ray Train runs. Returns whether the sweep wants this trial to stop."""
+        attempt = Attempt.latest(self.store)
+        if attempt and attempt.record.get("claim") == self.claim.id:
+            reports.relay(attempt, self.referee)
+        return claim.stop_requested(self.store, self.claim.id)

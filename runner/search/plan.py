@@ -1,0 +1,185 @@
+"""A sweep that has passed every check that needs no training, and the config of each of its trials."""
+
+import dataclasses
+import os
+from datetime import datetime
+from typing import Any, NoReturn
+
+from runner.core import identity
+from runner.core.config import Config, Draft
+from runner.core.errors import ConfigError, nearest
+from runner.core.storage import Store, is_uri, open_store
+from runner.core.tree import Key, dotted, leaves
+from runner.core.yaml_file import Document, Origin
+from runner.search.sources import Source
+from runner.search.space import LISTS, Point, Space
+
+_FIXED = ("name", "storage", "workers", "validate.metric", "validate.mode", "per_machine")
+_MOST_CHECKED_CHOICES = 50
+
+
+class Plan:
+    def __init__(self, source: Source) -> None:
+        self.source, self.settings, self.draft = source, source.settings, source.draft
+        self.space = Space(source.document.part(("space",)) if self.settings.space else Document({}))
+        self._check_search()
+        self.start = [self._starting_point(index) for index in range(len(self.settings.start))]
+        self.grid = self.space.grid(LISTS if self.settings.search == "grid" else ("grid",))
+        self.trials = self._count()
+        self.example = self._check_against_config()
+        self._check_config()
+
+    @property
+    def metric(self) -> str:
+        return self.example.validate.metric
+
+    @property
+    def mode(self) -> str:
+        return self.example.validate.mode
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What may not change under one name, or the trials could not be compared."""
+        settings, example, source = self.settings, self.example, self.source
+        scheduler = settings.scheduler and {
+            key: str(getattr(settings.scheduler, key)) for key in ("kind", *settings.scheduler.options)
+        }
+        own = {
+            "train.length": str(example.train.length),
+            "validate.metric": self.metric,
+            "validate.mode": self.mode,
+            "search": type(source.searcher).__name__ if source.searcher else settings.search,
+            "scheduler": type(source.scheduler).__name__ if source.scheduler else scheduler,
+            "validate.every": str(example.validate.every),
+            "sweep seed": settings.seed,
+            "repeats": settings.repeats,
+            "start": self.start,
+        }
+        swept = [key.lstrip("+") for key in self.space.dimensions]
+        described = {f"space.{key}": each for key, each in self.space.describe().items()}
+        return identity.without(example.identity | own, swept) | described
+
+    @property
+    def store(self) -> Store:
+        name = self.settings.name or f"{self.source.stem.replace('@', '-')}-{identity.digest(self.identity)}"
+        return open_store(self.example.storage_location).child(name)
+
+    def fix_time(self, now: datetime) -> None:
+        self.draft = dataclasses.replace(self.draft, now=now)
+
+    def config(self, point: Point, repeat: int, name: str, store: Store) -> Config:
+        return self.trial_draft(point, repeat).under(_layers({"name": name, "storage": store.location}, name)).build()
+
+    def trial_draft(self, point: Point, repeat: int) -> Draft:
+        for key in point:
+            self._check_key(key, "the search")
+        known = self.space.dimensions
+        values = [(k, known[k].layer(v)) if k in known else _layers({k: v}, "the search")[0] for k, v in point.items()]
+        return self.draft.under([*values, *(_layers({"seed": self.example.seed + repeat}, "repeats") * bool(repeat))])
+
+    def best_config(self, point: Point, repeat: int, name: str, store: Store) -> dict[str, Any]:
+        """The changes to the config's file that make one trial. Derived values stay derived."""
+        draft, written = self.trial_draft(point, repeat), dict(leaves(Draft.read(self.draft.file).document.value))
+        base = draft.file if is_uri(store.location) else os.path.relpath(draft.file, store.location)
+        changes: dict[Any, Any] = {"extends": [str(base)], "name": name}
+        for key, value in leaves(draft.document.value):
+            if key[0] not in ("name", "storage") and (key not in written or written[key] != value):
+                node = changes
+                for part in key[:-1]:
+                    node = node.setdefault(part, {})
+                node[key[-1]] = value
+        return changes
+
+    def refuse(self, key: Key, text: str) -> NoReturn:
+        raise ConfigError(f"{self.source.document.place(key)}: {text}")
+
+    def _check_search(self) -> None:
+        settings, searcher = self.settings, self.source.searcher
+        if not self.space.dimensions and not (searcher or self.source.scheduler):
+            self.refuse(("space",), "a sweep needs a 'space', such as {params.lr: {loguniform: [1e-5, 1e-2]}}.")
+        for each in self.space:
+            self._check_key(each.key, each.source.place(()))
+            if each.key == "seed" and settings.repeats > 1:
+                each.refuse("is in the space, and 'repeats' changes it too. Keep one.")
+            if settings.search == "grid" and each.kind not in LISTS:
+                each.refuse(
+                    f"is {each.kind}, which has no grid. List its values with grid: [...], or use search: random."
+                )
+            if settings.search == "optuna" and each.kind == "grid":
+                each.refuse("is a grid, which Optuna cannot search. Write choice instead, or use search: grid.")
+            if settings.search == "optuna" and each.kind in ("custom", "randn", "qloguniform", "qlograndint"):
+                each.refuse(f"is {each.kind}, which Optuna cannot search. Use a plain range, or search: random.")
+
+    def _check_key(self, key: str, place: str) -> None:
+        if any(f"{key.lstrip('+')}.".startswith(f"{name}.") for name in _FIXED):
+            raise ConfigError(f"{place}: '{key}' cannot be swept: all the trials of a sweep share it.")
+
+    def _starting_point(self, index: int) -> Point:
+        point, at = self.space.point(self.settings.start[index]), ("start", index)
+        for key, value in point.items():
+            if key not in self.space.dimensions:
+                self.refuse(
+                    at, f"a starting point has '{key}', which the space lacks.{nearest(key, self.space.dimensions)}"
+                )
+            if self.settings.search == "optuna" and not self.space.dimensions[key].holds(value):
+                self.refuse(at, f"a starting point has {key}={value!r}, and Optuna takes only values within the space.")
+            if self.space.dimensions[key].kind in LISTS and value not in self.space.dimensions[key].values:
+                self.refuse(at, f"a starting point has {key}={value!r}, which is not among its choices.")
+        if dropped := [key for key in self.settings.start[index] if key in self.space.dimensions and key not in point]:
+            self.refuse(at, f"a starting point has '{dropped[0]}', but not the values that its 'when' asks for.")
+        return point
+
+    def _count(self) -> int | None:
+        settings, kinds = self.settings, {each.kind for each in self.space}
+        whole = len(self.start) + len([point for point in self.grid if point not in self.start])
+        constants = all(each.kind == "grid" or (each.kind == "choice" and not each.values[1:]) for each in self.space)
+        if settings.search == "grid" or ("grid" in kinds and constants):
+            return min(settings.trials or whole, whole)
+        if settings.trials or (settings.time_budget and "grid" not in kinds):
+            return settings.trials
+        if "grid" not in kinds:
+            self.refuse(("trials",), "'trials' is required, unless there is a grid or a 'time_budget'.")
+        return whole
+
+    def _check_against_config(self) -> Config:
+        """Build a config with each end of each range, and with each choice. Returns the first."""
+        extremes = {each.key: each.extremes[:_MOST_CHECKED_CHOICES] for each in self.space}
+        if not all(extremes.values()):
+            from runner.search.searchers import sample
+
+            drawn = sample(self.space, 0, {})
+            extremes = {
+                key: values or [self.space.dimensions[key].layer(drawn[key])] for key, values in extremes.items()
+            }
+        first = {key: values[0] for key, values in extremes.items()}
+        example = self._build(first)
+        for key, values in extremes.items():
+            needed = {
+                name: self.space.dimensions[name].layer(v[0]) for name, v in self.space.dimensions[key].when.items()
+            }
+            for value in values[not needed :]:
+                self._build(first | needed | {key: value})
+        for point in self.start:
+            self._build(first | {key: self.space.dimensions[key].layer(value) for key, value in point.items()})
+        return example
+
+    def _build(self, values: dict[str, Document]) -> Config:
+        point = self.space.point({key: layer.value for key, layer in values.items()})
+        return self.draft.under((key, layer) for key, layer in values.items() if key in point).build()
+
+    def _check_config(self) -> None:
+        config, place = self.example, self.example.document.place
+        if not config.validate.metric:
+            raise ConfigError(
+                f"{place(('validate',))}: a sweep needs 'validate.metric', the score that ranks its trials."
+            )
+        if not config.validate.every:
+            raise ConfigError(f"{place(('validate', 'every'))}: a sweep cannot rank trials that never validate.")
+
+    @property
+    def staged_keys(self) -> set[str]:
+        return {dotted(key) for stage in self.example.stages for key, _ in leaves(stage.params, ("params",))}
+
+
+def _layers(values: dict[str, Any], place: str) -> list[tuple[str, Document]]:
+    return [(key, Document(value, {(): Origin(place)})) for key, value in values.items()]

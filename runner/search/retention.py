@@ -1,0 +1,36 @@
+"""A sweep's `keep_best`: of the trials that are over, only the best few keep a checkpoint."""
+
+import sys
+from collections.abc import Iterable
+
+from runner.core import checkpoints, ranking, sweepdir
+from runner.core.journal import Journal, Trial
+
+
+class Retention:
+    def __init__(self, journal: Journal, count: int, goal: tuple[str, str]) -> None:
+        self.journal, self.count, (self.metric, self.mode) = journal, count, goal
+        self._kept: list[list[Trial]] = []
+
+    def consider(self, points: Iterable[list[Trial]]) -> list[Trial]:
+        """Returns the trials that have just lost all their checkpoints. Any that may yet resume loses none."""
+        new = [point for point in points if all(map(_is_over, point)) and not all(trial.trimmed for trial in point)]
+        ranked = sorted([*self._kept, *new], key=self._key)
+        self._kept = [point for point in ranked[: self.count] if self._key(point)[0] == ranking.COMPLETE]
+        trimmed = [trial for point in ranked[len(self._kept) :] for trial in point]
+        for trial in trimmed:
+            self._prune(trial, None)
+        for trial in (trial for point in new if point in self._kept for trial in point):
+            self._prune(trial, trial.end["best"]["checkpoint"] if trial.end else None)
+        return trimmed
+
+    def _key(self, point: list[Trial]) -> tuple[int, float, int]:
+        return ranking.key([sweepdir.row(self.journal.store, trial, self.metric) for trial in point], self.mode)
+
+    def _prune(self, trial: Trial, keep: str | None) -> None:
+        store = self.journal.store.child(trial.name)
+        checkpoints.prune(store, [each for each in checkpoints.catalogue(store) if each.name == keep], sys.maxsize)
+
+
+def _is_over(trial: Trial) -> bool:
+    return trial.end is not None and trial.end["state"] in ranking.SCORED

@@ -1,0 +1,48 @@
+"""Every key of a sweep's file, with its type, range and default."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic.dataclasses import dataclass
+
+from runner.core import settings
+from runner.core.settings import STRICT, Count, OptionalSize, Size, Text, Texts, TimeOrNever, WorkOrNever
+
+_OPTIONS = {"asha": ("after", "factor"), "median": ("after",), "pbt": ("after", "every", "mutate", "fraction")}
+
+
+@dataclass(frozen=True, config=STRICT)
+class Scheduler:
+    kind: Annotated[Literal["asha", "median", "pbt"], BeforeValidator(settings.word)]
+    after: WorkOrNever = None
+    factor: Annotated[float, Field(gt=1)] = 3
+    every: WorkOrNever = None
+    mutate: Texts = Field(default_factory=list)
+    fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.25
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return _OPTIONS[self.kind]
+
+
+def _scheduler(value: Any) -> Any:
+    return {"kind": value} if isinstance(value := settings.nothing(value), str) else value
+
+
+@dataclass(frozen=True, config=STRICT, kw_only=True)
+class SweepSettings:
+    config: Text
+    overrides: dict[Any, Any] = Field(default_factory=dict)
+    name: Annotated[str | None, BeforeValidator(settings.run_name)] = None
+    space: dict[Any, Any] = Field(default_factory=dict)
+    start: list[dict[Any, Any]] = Field(default_factory=list)
+    trials: OptionalSize = None
+    search: Annotated[Literal["random", "grid", "optuna"], BeforeValidator(settings.word)] = "random"
+    scheduler: Annotated[Scheduler | None, BeforeValidator(_scheduler)] = None
+    seed: Count = 0
+    repeats: Size = 1
+    concurrency: Annotated[int | Literal["auto"], PlainValidator(lambda value: settings.auto_or(int, 1, value))] = (
+        "auto"
+    )
+    time_budget: TimeOrNever = None
+    keep_best: OptionalSize = None
