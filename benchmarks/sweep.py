@@ -81,14 +81,14 @@ def time_runner(trials):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=128)
-    parser.add_argument("--slow-trials", type=int, help="fewer for the documented route, which takes half an hour")
+    parser.add_argument("--slow-trials", type=int, default=16, help="for the documented route, where 128 take 30 min")
     parser.add_argument("--only", choices=["peers", "scale"])
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
         return run_peer(options.peer, options.trials, os.getcwd())
     if options.only != "scale":
-        slow = options.slow_trials or options.trials
+        slow = options.slow_trials
         rates = {
             "runner": (options.trials, time_runner(options.trials)[0]),
             "Tune with reused actors, bare": (options.trials, time_peer("reused_actors", options.trials)),

@@ -22,3 +22,18 @@ def lab(tmp_path, monkeypatch):
 @pytest.fixture(params=["raw", "lightning"])
 def trainer(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def head():
+    from ray_cluster import Cluster
+
+    yield (cluster := Cluster())
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(head):
+    yield head
+    for node in list(head.nodes):
+        head.remove(node)

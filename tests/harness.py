@@ -42,6 +42,7 @@ FORKS.set_forkserver_preload(
         "runner.worker.run",
         "runner.lightning.fit",
         "runner.driver.launch",
+        "runner.search.director",
     ]
 )
 

@@ -5,23 +5,9 @@ import signal
 import psutil
 import pytest
 from harness import LAB, assert_same_run, wait_for
-from ray_cluster import Cluster
 
 pytestmark = pytest.mark.ray
 SLOW = ["params.delay=0.05", "checkpoint.every=1h", "validate.metric=null"]
-
-
-@pytest.fixture(scope="module")
-def head():
-    yield (cluster := Cluster())
-    cluster.close()
-
-
-@pytest.fixture
-def cluster(head):
-    yield head
-    for node in list(head.nodes):
-        head.remove(node)
 
 
 def steps_taken(lab):

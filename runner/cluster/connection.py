@@ -60,7 +60,7 @@ def connected(settings: Settings, runs: int = 1) -> Iterator[bool]:
 
         if not ray.is_initialized():
             folder = stack.enter_context(reaper.scratch()) if embedded else None
-            stack.callback(ray.shutdown)
+            stack.callback(private.shut_down)
             with private.as_a_guest():
                 _start_embedded(settings, runs, folder) if folder else _join()
         yield embedded

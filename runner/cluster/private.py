@@ -34,8 +34,19 @@ def starting_on_loopback() -> Iterator[None]:
     with (
         mock.patch.object(services, "start_api_server", lambda *args, **kwargs: (None, None)),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # The node's agent then leaves out its dashboard modules, which take seconds to import.
+        mock.patch.object(ray._private.utils, "get_dashboard_dependency_error", ImportError),
     ):
         yield
+
+
+def shut_down() -> None:
+    """An embedded Ray's processes block SIGTERM, and Ray would wait a second for each to heed it."""
+    node: Any = ray._private.worker._global_node
+    if node and node.head:
+        end = node.kill_all_processes
+        node.kill_all_processes = lambda **options: end(**options | {"allow_graceful": False})
+    ray.shutdown()
 
 
 @contextlib.contextmanager

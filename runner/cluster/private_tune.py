@@ -1,8 +1,15 @@
 """Everything that reaches into Tune's controller. Written for 2.61."""
 
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 from ray.tune import PlacementGroupFactory
+
+
+def without_usage_tags() -> AbstractContextManager[Any]:
+    """To tell which callbacks are its own, Tune imports every tracker that it knows."""
+    return mock.patch("ray.air._internal.usage.tag_callbacks")
 
 
 def actor_of(trial: Any) -> Any:

@@ -37,8 +37,8 @@ _FALSE_STARTS = 5
 _conductor: ContextVar["_Conductor"] = ContextVar("conductor")
 
 
-def conduct(director: Director, embedded: bool, tick: Callable[[], None]) -> None:
-    """Returns when the director is over. `tick` is called several times a second."""
+def conduct(director: Director, embedded: bool, tick: Callable[[], bool]) -> None:
+    """Returns when the director is over. `tick` is called several times a second, and returns whether to leave now."""
     conductor = _Conductor(director, embedded, tick)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(
@@ -47,13 +47,15 @@ def conduct(director: Director, embedded: bool, tick: Callable[[], None]) -> Non
         stack.enter_context(_as_a_guest())
         stack.callback(_conductor.reset, _conductor.set(conductor))
         stack.callback(conductor.leave)
-        (_restored(conductor, Path(folder, "tune")) or _new(Path(folder, "tune"))).fit()
+        new = _new(Path(folder, "tune"))
+        (_restored(conductor, Path(folder, "tune")) or new).fit()
     if conductor.error:
         raise conductor.error
     conductor.keep_snapshot()
 
 
 def _new(folder: Path) -> tune.Tuner:
+    """This also writes the settings that a restore reads, which are then always today's."""
     return tune.Tuner(
         TrialActor,
         tune_config=tune.TuneConfig(search_alg=_Stints(_Feed()), scheduler=_Grip(), num_samples=-1, reuse_actors=True),
@@ -78,7 +80,6 @@ def _restored(conductor: "_Conductor", folder: Path) -> tune.Tuner | None:
         raise
     except Exception as error:
         warn(f"Tune's saved state cannot be used ({error}). It is rebuilt from the sweep's journal.")
-        tune_state.discard(folder)
     return None
 
 
@@ -87,6 +88,7 @@ def _as_a_guest() -> Iterator[None]:
     """Tune would log pages for each lost actor, and keep SIGUSR1."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(private_tune.without_usage_tags())
         for logger in map(logging.getLogger, ("ray.tune", "ray.air", "ray.train")):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
@@ -117,7 +119,7 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Conductor:
-    def __init__(self, director: Director, embedded: bool, tick: Callable[[], None]) -> None:
+    def __init__(self, director: Director, embedded: bool, tick: Callable[[], bool]) -> None:
         self.director, self.on_tick = director, tick
         config = director.plan.example
         self.workers, self.need = config.workers, capacity.need(config.workers, embedded)
@@ -177,7 +179,8 @@ class _Conductor:
     def tick(self) -> None:
         self._tend_pool(reuse=True)
         self.keep_snapshot()
-        self.on_tick()
+        if self.on_tick():
+            self._drop(list(self.slots))
         if time.monotonic() - self._looked > (0.1 if self.director.halted else _LOOK_SECONDS):
             self._looked = time.monotonic()
             with contextlib.suppress(StorageError):

@@ -5,7 +5,6 @@ Tune overwrites its files in place, and begins again in silence where one is tor
 
 import importlib.metadata
 import io
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -16,7 +15,7 @@ _FILES = ("experiment_state-*.json", "search_gen_state-*.json", "searcher-state-
 
 
 def keep(store: Store, folder: Path) -> None:
-    newest = [max(found) for pattern in (*_FILES, "tuner.pkl") if (found := list(folder.glob(pattern)))]
+    newest = [max(found) for pattern in _FILES if (found := list(folder.glob(pattern)))]
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.comment = _versions()
@@ -32,12 +31,10 @@ def fetch(store: Store, folder: Path) -> bool:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if archive.comment != _versions():
             raise ValueError(f"it is from {archive.comment.decode(errors='replace')}")
+        if torn := archive.testzip():
+            raise ValueError(f"{torn} does not match its checksum")
         archive.extractall(folder)
     return True
-
-
-def discard(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _versions() -> bytes:

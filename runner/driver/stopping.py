@@ -13,8 +13,10 @@ from runner.core.errors import Stopped, StorageError
 
 
 class Stopper:
-    def __init__(self, held: Claim) -> None:
-        self.claim = held
+    def __init__(self, held: Claim, *, polled: bool = False) -> None:
+        """`polled` where an exception might land inside Ray. A second Ctrl-C then only sets `urgent`."""
+        self.claim, self.polled = held, polled
+        self.urgent = False
         self.signal: int | None = None
         self.requested = False
         # Tells an in-process worker. Returns False where there is nothing to save yet.
@@ -52,7 +54,9 @@ class Stopper:
             return
         if self.requested:
             if number == signal.SIGINT:  # schedulers may repeat SIGTERM; only a person means "now"
-                raise Stopped
+                if self.urgent or not self.polled:
+                    raise Stopped
+                self.urgent = True
             return
         self.requested, self.signal = True, None if self._asked_by_file else number
         if not self.notify():

@@ -80,7 +80,7 @@ class SweepLaunch:
             launch.set_aside(self.store, "sweep")
         self._admit()
         with contextlib.ExitStack() as stack:
-            stopper = stack.enter_context(Stopper(launch.take(claim.Claim(self.store), stack)).listening())
+            stopper = stack.enter_context(Stopper(launch.take(claim.Claim(self.store), stack), polled=True).listening())
             stopper.notify = lambda: True
             self._admit()
             self._register()
@@ -176,7 +176,7 @@ class SweepLaunch:
             if status["state"] != "failed":
                 say(leaderboard.final(SweepDir(self.store).summary(), self.store.label))
 
-    def _conduct(self, director: "Director", tick: Callable[[], None]) -> None:
+    def _conduct(self, director: "Director", tick: Callable[[], bool]) -> None:
         config, wanted = self.plan.example, self.plan.settings.concurrency
         fit = max(1, connection.local_room(config.workers) // config.workers.most) if wanted == "auto" else wanted
         runs = min(fit, (self.plan.trials or math.inf) * self.plan.settings.repeats)
@@ -185,7 +185,7 @@ class SweepLaunch:
 
             conduct(director, embedded, tick)
 
-    def _tick(self, director: "Director", board: Board, stopper: Stopper) -> None:
+    def _tick(self, director: "Director", board: Board, stopper: Stopper) -> bool:
         director.halted |= stopper.requested or self._is_out_of_time
         if board.refresh(list(director.active)):
             with contextlib.suppress(StorageError):
@@ -194,6 +194,7 @@ class SweepLaunch:
                 stopper.poll()
                 if time.monotonic() - self._noted > _STATUS_SECONDS:
                     self._note({"state": "running"}, stopper)
+        return stopper.urgent
 
     def _note(self, status: dict[str, Any], stopper: Stopper) -> None:
         self._noted = time.monotonic()

@@ -9,7 +9,7 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import Searcher
 
-from runner.core.errors import ConfigError, nearest
+from runner.core.errors import Unscored, nearest
 from runner.core.journal import Event
 from runner.core.messages import warn
 from runner.core.order import derive
@@ -170,7 +170,7 @@ class Advisor:
     def _require(self, owner: Any, values: dict[str, float]) -> None:
         for metric in owner.metric if isinstance(owner.metric, list) else [owner.metric or self.metric]:
             if metric not in values:
-                raise ConfigError(
+                raise Unscored(
                     f"{type(owner).__name__} goes by '{metric}', which validation does not "
                     f"log.{nearest(metric, values)}"
                 )

@@ -167,3 +167,5 @@ def _check_population(scheduler: Any, plan: "Plan") -> None:
         plan.refuse(at, "population-based training passes checkpoints on, so checkpoint.every cannot be never.")
     for key in plan.staged_keys & scheduler._hyperparam_mutations.keys():
         plan.refuse(at, f"a stage sets '{key}', which would undo its mutation.")
+    for key in scheduler._hyperparam_mutations.keys() - plan.space.dimensions.keys():
+        plan.trial_draft({key: None}, 0)  # refuses a key that the config lacks

@@ -62,6 +62,7 @@ def torch_restored() -> Iterator[None]:
 def cleared() -> Iterator[None]:
     """The environment, child processes and memory."""
     variables, children = dict(os.environ), set(psutil.Process().children())
+    collecting = gc.isenabled()
     start_method = multiprocessing.get_start_method(allow_none=True)
     try:
         with warnings.catch_warnings():
@@ -71,6 +72,7 @@ def cleared() -> Iterator[None]:
             del os.environ[name]
         os.environ.update({name: value for name, value in variables.items() if os.environ.get(name) != value})
         multiprocessing.set_start_method(start_method, force=True)
+        gc.enable() if collecting else gc.disable()
         _end(set(psutil.Process().children()) - children)
         _free_memory()
 
