@@ -1,14 +1,18 @@
 """The manual's examples run, and its tables are complete."""
 
 import re
+import runpy
 
 import pytest
+import sweeps
 from harness import ROOT
 
 import runner
 from runner.cli import commands
 from runner.core.settings import outline
 from runner.core.tree import dotted, leaves
+from runner.driver.sweep import SweepLaunch
+from runner.search.settings import SweepSettings
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/experiments.md"])
@@ -19,6 +23,28 @@ def test_a_pages_experiment_trains(lab, page):
     exec(python, names := {})
     assert names["same"].state == "finished"
     assert runner.train("config.yaml").best["step"] > 0
+
+
+def test_the_sweep_pages_examples_run(lab, monkeypatch):
+    monkeypatch.setattr(SweepLaunch, "_conduct", sweeps.SerialLaunch._conduct)
+    for page in ("README.md", "docs/sweeps.md"):
+        for name, text in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+            lab.write(name, text)
+    assert len(runner.sweep("sweep.yaml").trials) == 8
+    (python,) = re.findall(r"```python\n(.*?)```", page := (ROOT / "docs/sweeps.md").read_text(), re.DOTALL)
+    exec(python, names := {})
+    assert names["same"].state == "finished"
+    assert [key[-1] for key, _ in leaves(outline(SweepSettings)) if f"`{key[-1]}`" not in page] == []
+
+
+@pytest.mark.parametrize("example", ["sweep.yaml", "search.py", "pbt.py"])
+def test_the_example_sweeps_run_when_shortened(lab, monkeypatch, example):
+    monkeypatch.setattr(SweepLaunch, "_conduct", sweeps.SerialLaunch._conduct)
+    short = {"workers.count": 1, "trials": 2, "train.epoch_steps": 2, "train.length": "3ep"}
+    real, file = runner.sweep, ROOT / "experiments" / "digits" / example
+    monkeypatch.setattr(runner, "sweep", lambda config, _=(), **options: real(config, short, **options), raising=False)
+    sweep = runner.sweep(file) if file.suffix == ".yaml" else runpy.run_path(file)["sweep"]
+    assert sweep.state == "finished" and sweep.best["best"]["checkpoint"]
 
 
 def test_every_setting_and_command_is_documented():
