@@ -98,6 +98,31 @@ def sweep(file: str, overrides: tuple[str, ...], retry_failed: bool, fresh: bool
 
 
 @commands.command()
+@click.argument("command", type=click.Choice(["train", "sweep"]))
+@click.argument("file", metavar="CONFIG|SWEEP")
+@_overrides
+@click.option(
+    "--address", metavar="URL", help="Ray's dashboard. The default is RAY_API_SERVER_ADDRESS, or port 8265 here."
+)
+@click.option("--stop-grace", default="5min", show_default=True, help="How long a stopped job has to save.")
+@click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for the job, by default as it is here.")
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave files out of the upload, as .gitignore does.")
+@click.option("--include", multiple=True, metavar="PATH", help="Upload a file or folder that would be left out.")
+@click.option("--check/--no-check", default=True, help="Whether to check the config and the upload here first.")
+@click.option("--wait/--no-wait", default=True, help="Whether to follow the log, and exit with the job's status.")
+@click.option("--fresh", is_flag=True, help="As for the command itself.")
+@click.option("--retry-failed", is_flag=True, help="As for sweep.")
+def submit(overrides: tuple[str, ...], fresh: bool, retry_failed: bool, **options: Any) -> None:
+    """Upload this folder, and run train or sweep on a cluster as a Ray job."""
+    from runner.driver.submit import Submission, submit
+
+    if retry_failed and options["command"] != "sweep":
+        raise ConfigError("--retry-failed is for a sweep. A failed run goes on with the same command.")
+    flags = ["--fresh"] * fresh + ["--retry-failed"] * retry_failed
+    sys.exit(submit(Submission(arguments=[*overrides, *flags], **options)))
+
+
+@commands.command()
 @_config
 @_overrides
 @click.option("--build", is_flag=True, help="Also run main up to its first batch, and count parameters.")
@@ -114,7 +139,7 @@ def check(config: str, overrides: tuple[str, ...], build: bool, resume: bool) ->
     loaded = load(config, overrides)
     preflight.check(loaded, typed=True, resuming=False)
     if not resume:
-        click.echo(yaml_file.dump(loaded.to_dict()), nl=False)
+        click.echo(yaml_file.dump(loaded.to_record()[0]), nl=False)
     if build:
         facts = check.build(loaded)
         rows = [
@@ -148,11 +173,11 @@ def evaluate(run: str, overrides: tuple[str, ...], as_json: bool) -> None:
     "-o",
     "--output",
     required=True,
-    type=click.Path(path_type=Path, dir_okay=False),
-    help="A .safetensors, .pt or (Lightning) .ckpt file.",
+    type=click.Path(dir_okay=False),
+    help="A .safetensors, .pt or (Lightning) .ckpt file or URI.",
 )
 @click.option("--only", metavar="NAME", help="One kept module, with no prefix on its keys.")
-def export(run: str, output: Path, only: str | None) -> None:
+def export(run: str, output: str, only: str | None) -> None:
     """Write a checkpoint's weights to a file. The default is the run's best."""
     from runner.driver import stored
 

@@ -6,6 +6,7 @@ import torch
 from harness import assert_same_run, column, weights
 from torch.optim import lr_scheduler
 
+from runner.driver.stored import evaluate
 from runner.worker.inheritance import Inheritance
 
 RATES = {"params.lr": {"loguniform": [1e-4, 2]}}
@@ -27,7 +28,7 @@ def test_an_heir_trains_on_from_its_donors_weights_at_the_mutated_rate(lab, trai
         2e-2,
     )
     assert heir.summary()["lineage"] == [taken] and heir.config["params"]["lr"] == rate
-    ours, theirs = (weights(run, [each.step for each in run.checkpoints].index(13) - 1) for run in (heir, donor))
+    ours, theirs = (weights(run, [each.step for each in run.checkpoints].index(12)) for run in (heir, donor))
     assert all(torch.equal(ours[key], theirs[key]) for key in theirs)
     assert column(donor, "lr")[13] < 2e-2  # its schedule has decayed, and the heir's keeps that
     assert column(heir, "lr")[13] == pytest.approx(column(donor, "lr")[13] * rate / 2e-2)
@@ -111,3 +112,25 @@ def test_after_a_mutation_a_schedule_is_where_it_would_be_had_it_begun_with_the_
         inheritance.settle(name, part.state_dict(), saved := donor[name].state_dict())
         part.load_state_dict(saved)
     assert settings(heir, 10) == pytest.approx(settings(build(0.01, 0.5), 14)[8:])
+
+
+def peaks_when_narrow(run, cfg):
+    net = torch.nn.Linear(4, cfg.width)
+    opt = torch.optim.SGD(net.parameters(), lr=cfg.x)
+    run.keep(net=net, opt=opt)
+    for declare, name in ((run.validate, "val"), (run.test, "test")):
+        declare(name, (torch.zeros(1, 4),), lambda batch: {"loss": 9.0 * (run.step > 1) if cfg.width == 3 else 1.0})
+    for batch in run.batches((torch.ones(12, 4),)):
+        run.update(opt, lambda batch: net(batch[0]).sum(), batch)
+
+
+def test_an_heirs_best_always_belongs_to_the_values_that_it_shows(lab):
+    lab.config(peaks_when_narrow)
+    overrides = {"+params": {"x": 0, "width": 0}, "validate.metric": "val/loss", "train.length": "3ep"}
+    space = sweeps.X | {"params.width": {"grid": [3, 5]}}
+    sweeps.write(
+        lab, lab.folder / "config", space=space, scheduler={"kind": "pbt", "every": "2ep"}, overrides=overrides
+    )
+    heir = sweeps.run(lab).trials[0]
+    assert (heir["state"], heir["params"]["params.width"], heir["best"]["step"]) == ("finished", 5, 3)
+    assert evaluate("runs/sweep/trial-0000")["val/loss"] == heir["best"]["value"] == 1

@@ -275,3 +275,23 @@ def test_tune_spaces_give_plain_values(lab):
     sweeps.write(lab, trials=2, overrides={"train.length": "1ep"})
     for each in sweeps.run(lab, space=space, search=OptunaSearch(seed=0)).trials:
         assert each["params"]["params.x"] % 0.25 == 0 and type(each["params"]["params.ballast"]) is int
+
+
+def test_one_bad_point_with_many_repeats_does_not_end_the_sweep(lab):
+    sweeps.write(lab, repeats=4, space=fates("bug", "none"), overrides={"train.length": "1ep"})
+    assert sweeps.run(lab).best["point"] == 1
+
+
+def test_a_sweep_whose_every_point_has_a_failed_repeat_fails(lab):
+    sweeps.write(lab, repeats=2, trials=1, overrides={"train.length": "1ep"})
+    lab.plan("bug", step=1, where="trial-0000-1")
+    with pytest.raises(runner.RunFailed, match="in all its repeats"):
+        sweeps.run(lab)
+
+
+def test_the_best_config_keeps_a_swept_main_and_length_and_the_storage(lab):
+    space = {"main": {"grid": ["../lab/bowl.py:main"]}, "train.length": {"grid": ["1ep", "3ep"]}}
+    sweeps.write(lab, space=space, scheduler={"kind": "median", "after": "2ep"})
+    sweep = sweeps.run(lab, "storage=elsewhere")
+    assert_same_run(again := runner.train("elsewhere/sweep/best.yaml"), sweep.best_run)
+    assert again.dir.parent.name == "elsewhere"

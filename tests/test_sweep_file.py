@@ -4,7 +4,7 @@ import pytest
 import sweeps
 from harness import LAB
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining, ResourceChangingScheduler
+from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining, ResourceChangingScheduler
 from ray.tune.search.optuna import OptunaSearch
 
 import runner
@@ -66,6 +66,10 @@ X = ONE + "params.x: {uniform: [0, 1]}\n"
         (X + "scheduler: pbt\nrepeats: 2", "cannot be 'repeats'"),
         (X + "scheduler: {kind: pbt, mutate: [params.y]}", "'scheduler.mutate' has 'params.y', which the space lacks"),
         (X + "scheduler: pbt\noverrides: {checkpoint.every: never}", "checkpoint.every cannot be never"),
+        (X + "scheduler: {kind: asha, factor: 1e20}", "'scheduler.factor' is 1e+20"),
+        (X + "overrides: {checkpoint.keep_best: 0}", "a sweep needs each trial's best checkpoint"),
+        (ONE + "params.y: {choice: [{0: 1}]}", "the keys of a mapping in a choice must be text"),
+        (ONE + "params.y: {choice: [1, 2]}\noverrides: {workers.count: '${params.y}'}", "changes 'workers'"),
         (X + "time_budget: 5ep", "expected a time"),
         ("space: {params.x: {uniform: [0, 1]}}", "'trials' is required"),
         ("trials: 2", "a sweep needs a 'space'"),
@@ -89,6 +93,7 @@ def test_a_bad_sweep_is_refused_by_name_before_anything_is_written(lab, text, me
         ({"scheduler": ASHAScheduler(mode="max")}, "has mode='max' for 'val/loss', but validate.mode is min"),
         ({"scheduler": ASHAScheduler("seconds")}, "Use 'step' or 'epoch'"),
         ({"scheduler": ResourceChangingScheduler()}, "ResourceChangingScheduler is not supported"),
+        ({"scheduler": HyperBandScheduler()}, "would end every trial after 81 steps"),
         ({"scheduler": 3}, "expected asha, median, pbt or a Tune scheduler"),
         ({"scheduler": PopulationBasedTraining(hyperparam_mutations={"params.luk": [1]})}, "'params.luck'?"),
         ({"search": OptunaSearch(lambda trial: {})}, "has a space of its own"),
@@ -170,3 +175,24 @@ def test_any_tune_space_may_be_nested_or_dotted(lab):
         (2, 20, "fixed"),
     ] * 3
     assert all(type(each["params.luck"]) is float and each["params.delay"] % 0.5 == 0 for each in found)
+
+
+def test_a_nested_space_takes_the_same_overrides(lab):
+    write(lab, ONE + "params: {x: {uniform: [0, 1]}, y: {uniform: [0, 1]}}")
+    assert list(points(lab, "space.params.x=null params.x=3")[0]) == ["params.y"]
+    for typed, message in [("params.x=3", "the space sweeps 'params.x'"), ("space.params.z=null", "has no 'params.z'")]:
+        with pytest.raises(runner.ConfigError, match=message):
+            sweeps.plan(lab, typed)
+
+
+def test_a_partial_starting_point_is_one_of_the_grids_and_a_real_number_stays_one(lab):
+    write(lab, "start: [{params.x: 2}]\nspace: {params.x: {grid: [1, 2]}, params.y: {grid: [3, 4]}}")
+    assert [tuple(each.values()) for each in points(lab)] == [(2, 3), (1, 3), (1, 4), (2, 4)]
+    write(lab, X + "start: [{params.x: 1}]")
+    assert repr(points(lab)[0]) == "{'params.x': 1.0}"
+
+
+def test_a_choice_with_another_target_replaces_the_mapping(lab):
+    base = "overrides: {params.kind: {_target_: torch.optim.SGD, momentum: 0.9}}"
+    write(lab, f"{ONE}params.kind: {{choice: [{{_target_: torch.optim.Adam, eps: 0.1}}]}}\n{base}")
+    assert sweeps.plan(lab).example.params["kind"] == {"_target_": "torch.optim.Adam", "eps": 0.1}

@@ -117,11 +117,12 @@ def test_reused_actors_leak_nothing_from_one_trial_to_the_next(lab, cluster):
     assert_same_run(sweep.run(late["name"]), lab.twin().train("raw", f"params.lr={late['params']['params.lr']}"))
 
 
-def test_what_may_be_done_once_in_a_process_gets_a_new_one(lab, cluster):
+def test_a_thread_left_running_or_a_call_that_works_once_costs_a_new_process(lab, cluster):
     cluster.add(1)
-    sweeps.write(lab, "messy", space={"params.lr": {"grid": [1e-2, 2e-2]}})
-    lab.command(*SWEEP, "params.once=true", env=cluster.env)
-    assert sweeps.states(sweeps.stored(lab)) == ["finished"] * 2
+    sweeps.write(lab, "messy", space={"params.once": {"grid": ["thread", "pool", "pool again"]}})
+    lab.command(*SWEEP, env=cluster.env)
+    pids = [pid for _, pid, _, _ in lab.notes("found")]
+    assert sweeps.states(sweeps.stored(lab)) == ["finished"] * 3 and pids[0] != pids[1] == pids[2] != pids[3]
 
 
 def test_a_hang_an_oom_and_a_lost_node_cost_no_other_trial(lab, cluster):
@@ -179,7 +180,7 @@ def test_pbt_exploits_on_two_actors_as_it_does_on_one(lab, cluster, trainer):
 def test_trials_of_two_workers_never_starve_and_leave_every_cpu_free(lab, cluster):
     """Scenario 33. One trial's own actor is killed on the way, which orphans what Ray Train had reserved."""
     cluster.add(4)
-    space = {"params.x": {"grid": [0.5, 0.3, 0.9, 0.8, 0.7, 0.6, 1.0, 0.0]}}
+    space = {"params.x": {"grid": [0.5, 0.3, 0.9, 1.0, 1.1, 1.2, 1.3, 1.4]}}
     sweeps.write(lab, space=space, scheduler="asha", overrides={"workers.count": 2, "train.length": "3ep"})
     lab.plan("pause", step=4, where="trial-0001")
     driver = lab.start(*SWEEP, env=cluster.env)

@@ -12,13 +12,14 @@ from unittest import mock
 
 import ray
 from ray._private import ray_constants, services
-from ray.core.generated import gcs_pb2
+from ray.core.generated import autoscaler_pb2, gcs_pb2
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.placement_group import PlacementGroup
 
+_raylet: Any = ray._raylet
 HEAD = "node:__internal_head__"  # a resource that only the head has
 _RESERVATION = "placement-group"
 _UNLIMITED_NODES = 1000
@@ -68,6 +69,34 @@ def scratch() -> str:
 
 def draining_nodes() -> set[str]:
     return set(ray._private.state.state.get_draining_nodes())
+
+
+def worker_nodes(address: str, hosts: set[str]) -> list[str]:
+    nodes = _raylet.GcsClient(address).get_all_node_info(timeout=10).values()
+    return [
+        each.node_id.hex()
+        for each in nodes
+        if each.state == each.ALIVE and each.node_manager_address in hosts and not each.is_head_node
+    ]
+
+
+def drain(address: str, node: str, deadline: float) -> bool:
+    reason = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
+    return _raylet.GcsClient(address).drain_node(node, reason, "spot interruption", int(deadline * 1000))[0]
+
+
+def job_client(address: str) -> Any:
+    """Ray's client sends this machine's token only if told to, and lets a variable overrule its address."""
+    from ray.job_submission import JobSubmissionClient
+
+    tokens = _raylet.AuthenticationTokenLoader.instance()
+    headers = (
+        {"Authorization": f"Bearer {tokens.get_raw_token(ignore_auth_mode=True)}"}
+        if tokens.has_token(ignore_auth_mode=True)
+        else {}
+    )
+    with mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
+        return JobSubmissionClient(address, headers=headers)
 
 
 def node_types() -> list[tuple[dict[str, float], int]]:

@@ -36,7 +36,7 @@ class TrialActor(tune.Trainable):
         """`on_ray` is what each worker needs, for a trial that runs Ray Train."""
         place = Place(node=ray.get_runtime_context().get_node_id(), gpu=worker.own_gpu(), reused=True)
         arguments = (stint, on_ray or place, self._used)
-        threading.Thread(target=self._work, args=arguments, name="runner-trial", daemon=True).start()
+        threading.Thread(target=self._work, args=arguments, name="runner-trial").start()
         self._used = True
 
     def answer(self, verdict: Verdict) -> None:

@@ -1,6 +1,7 @@
 """A sweep on Ray Tune. Each of Tune's trials is one stint of one of ours, and the director says which comes next."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import math
@@ -23,9 +24,9 @@ from ray.tune.search import Searcher, SearchGenerator
 
 from runner.cluster import capacity, private, private_tune, tune_state, waiting
 from runner.cluster.trial_actor import TrialActor
-from runner.core import claim
+from runner.core import claim, reach
 from runner.core.attempts import Attempt
-from runner.core.errors import RunFailed, StorageError
+from runner.core.errors import ConfigError, RunFailed, StorageError
 from runner.core.messages import warn
 from runner.core.reports import Report
 from runner.core.stint import Outcome, Stint
@@ -120,7 +121,8 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
 
 class _Conductor:
     def __init__(self, director: Director, embedded: bool, tick: Callable[[], bool]) -> None:
-        self.director, self.on_tick = director, tick
+        self.director, self.on_tick, self.embedded = director, tick, embedded
+        self.claim = claim.holder(director.store)
         config = director.plan.example
         self.workers, self.need = config.workers, capacity.need(config.workers, embedded)
         self.direct = self.workers.most == 1
@@ -146,7 +148,9 @@ class _Conductor:
     def start(self, trial: Any) -> None:
         if slot := self.slots.get(trial.trial_id):
             slot.actor, self._false_starts = private_tune.actor_of(trial), 0
-            slot.actor.assign.remote(slot.stint, None if self.direct else self.need)
+            paths = reach.data_paths(slot.stint.config, on_cluster=not self.embedded)
+            stint = dataclasses.replace(slot.stint, sweep_claim=self.claim, paths=paths)
+            slot.actor.assign.remote(stint, None if self.direct else self.need)
         else:
             ray.kill(private_tune.actor_of(trial))
 
@@ -157,6 +161,8 @@ class _Conductor:
         if isinstance(message, Report):
             slot.actor.answer.remote(self.director.hear(slot.stint.name, message))
             return
+        if message.state == "unfit":
+            raise ConfigError(message.error)
         del self.slots[trial.trial_id]
         self.director.close(slot.stint.name, message)
         self._tend_pool(reuse=not message.spent)

@@ -1,6 +1,7 @@
 """The function that Ray Train runs on each worker."""
 
 import ctypes
+import dataclasses
 import os
 import signal
 import socket
@@ -10,8 +11,9 @@ import ray
 import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
+from runner.core import reach
 from runner.core.attempts import Attempt, AttemptFailed, Failure
-from runner.core.errors import StorageError
+from runner.core.errors import ConfigError, StorageError
 from runner.core.job import Job
 from runner.core.storage import open_store
 from runner.worker.entry import Worker, begin_attempt
@@ -19,15 +21,19 @@ from runner.worker.place import Place
 
 
 def work(task: dict[str, Any]) -> dict[str, Any]:
-    job: Job = task["job"]
+    job: Job = dataclasses.replace(task["job"], config=task["job"].config.on_this_node())
     context = ray.train.get_context()
     rank, listener = context.get_world_rank(), None
     greeting: Any = None
+    try:
+        reach.check_storage(open_store(job.location), job.claim)
+        reach.check_files(job.config, job.paths)
+        number = begin_attempt(job).number if rank == 0 else 0
+    except ConfigError as error:
+        raise AttemptFailed(Failure("usage", str(error), rank)) from None
+    except StorageError as error:
+        raise AttemptFailed(Failure("transient" if error.may_pass else "storage", str(error), rank)) from None
     if rank == 0:
-        try:
-            number = begin_attempt(job).number
-        except StorageError as error:
-            raise AttemptFailed(Failure("storage", str(error), rank)) from None
         host = ray.util.get_node_ip_address()
         if host in ("127.0.0.1", "::1"):
             greeting = number, f"{task['scratch']}/rendezvous-{number}"

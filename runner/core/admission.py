@@ -1,6 +1,7 @@
 """Deciding what a command means for a run directory: start, continue, leave alone or refuse."""
 
 import copy
+import itertools
 import os
 from datetime import datetime
 from fractions import Fraction
@@ -14,12 +15,13 @@ from runner.core import history, identity, layers, targets, user_code, validatio
 from runner.core.attempts import Attempt
 from runner.core.config import SCHEMA, Config
 from runner.core.errors import ConfigError
+from runner.core.interpolation import resolve
 from runner.core.messages import say, warn
 from runner.core.periods import Position
 from runner.core.rundir import RunDir
 from runner.core.settings import Settings
 from runner.core.storage import is_uri
-from runner.core.tree import Key
+from runner.core.tree import Key, fetch, leaves
 from runner.core.yaml_file import Document, Origin
 
 
@@ -35,7 +37,7 @@ def check(config: Config, run: RunDir) -> Config:
         lines = "".join(f"  {line}\n" for line in changes)
         raise ConfigError(
             f"Run '{run.name}' was started with other settings:\n{lines}"
-            f"Give it a new name, or branch from it with init.from={run.store.label}@last."
+            f"Give it a new name, or branch from it with init.from={run.store.quoted}@last."
         )
     return config.at_time(datetime.fromisoformat(run.record["created"]))
 
@@ -57,7 +59,7 @@ def report_changes(config: Config, run: RunDir) -> None:
     """Warn of what differs from the last start without making it another run."""
     if not run.exists or _never_trained(run):
         return
-    before, now = (identity.of(values | {"main": ""}, {}) for values in (run.config, config.to_dict()))
+    before, now = (identity.of(values | {"main": ""}, {}) for values in (run.config, config.to_record()[0]))
     if changes := identity.difference(before, now, config.per_machine):
         warn(f"Values from the environment have changed since this run last started: {'; '.join(changes)}.")
     report_code_changes(config, run)
@@ -78,7 +80,7 @@ def register(config: Config, run: RunDir, lineage: list[dict[str, Any]] | None =
         if lengths:
             say(f"train.length changes from {lengths[-1]['length']} to {config.train.length} at step {run.step}.")
         lengths = [*lengths, {"step": run.step, "length": str(config.train.length)}]
-    values = config.to_dict()
+    values, staged = config.to_record()
     del values["storage"]  # the run may be moved
     values["main"] = targets.relative_main(config.main, config.home, config.file.parent)
     run.record = {
@@ -88,7 +90,8 @@ def register(config: Config, run: RunDir, lineage: list[dict[str, Any]] | None =
         "lengths": lengths,
         "lineage": lineage,
         # As YAML, because JSON would turn integer keys into text.
-        "staged": yaml_file.dump(config.staged),
+        "staged": yaml_file.dump(staged),
+        "secrets": [list(map(list, each)) for each in config.secrets],
         "source": {
             "config": os.path.relpath(config.file, config.launch),
             "launch": str(config.launch),
@@ -108,8 +111,11 @@ def recall(run: RunDir, overrides: layers.Overrides = ()) -> Config:
     origin: dict[Key, Origin] = {(): Origin(f"{run.store.label}/config.yaml")}
     staged = yaml.safe_load(run.record["staged"])
     documents = [Document(copy.deepcopy(run.config) | {"params": each}, dict(origin)) for each in staged]
-    for document in reversed(documents):
+    for document, secrets in reversed(
+        list(itertools.zip_longest(documents, run.record.get("secrets", []), fillvalue=[]))
+    ):
         layers.override(document, overrides)
+        _resolve_secrets(document, [tuple(key) for key in secrets if key[0] == "params"])
     staged, values, created = [each.value["params"] for each in documents], document.value, datetime.now()
     try:
         settings = SCHEMA.validate_python(values)
@@ -124,3 +130,14 @@ def recall(run: RunDir, overrides: layers.Overrides = ()) -> Config:
         f"Cannot find '{values['main']}', the code of run '{run.name}', beside {source['config']}. "
         "Run this command from the folder where the run was started."
     )
+
+
+def _resolve_secrets(document: Document, keys: list[Key]) -> None:
+    """The run has these as they were written. Every other value is final, even one that holds a ${."""
+    tree = copy.deepcopy(document.value)
+    for key, value in list(leaves(tree, lists=True)):
+        if isinstance(value, str) and key not in keys:
+            fetch(tree, key[:-1])[key[-1]] = value.replace("${", "\\${").replace("???", "?")
+    resolved = resolve(tree, document.place).values if keys else {}
+    for key in keys:
+        fetch(document.value, key[:-1])[key[-1]] = fetch(resolved, key)

@@ -52,12 +52,13 @@ def _digest(record: dict[str, Any]) -> str:
 def catalogue(store: Store, on_damage: Callable[[str], None] = lambda name: None) -> list[Manifest]:
     """The committed checkpoints that lie on the run's surviving line of attempts, oldest first."""
     last_step = history.horizon(store)
-    found = []
+    found: list[Manifest] = []
     for name, step, attempt in _folders(store):
         if step > last_step(attempt):
             continue
         if manifest := read(store, name):
-            found.append(manifest)
+            # An heir's earlier weights belong to values, and maybe to a shape, that it no longer has.
+            found = [manifest] if manifest.donor else [*found, manifest]
         else:
             on_damage(name)
     return found

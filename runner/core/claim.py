@@ -75,7 +75,7 @@ class Claim:
         if alive:
             raise ConfigError(
                 f"Run '{self.store.name}' is already running (process {record['pid']} on {record['host']}). "
-                f"Wait for it, or end it with: runner stop {self.store.label}"
+                f"Wait for it, or end it with: runner stop {self.store.quoted}"
             )
         _remove(self.store, name)
 

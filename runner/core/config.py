@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from runner.core import config_checks, identity, layers, scalars, targets, validation, yaml_file
+from runner.core import config_checks, identity, layers, scalars, targets, unpacked, validation, yaml_file
 from runner.core.errors import ConfigError, nearest
-from runner.core.interpolation import resolve
+from runner.core.interpolation import Resolved, resolve
 from runner.core.messages import warn
 from runner.core.settings import Settings
 from runner.core.storage import is_uri, open_store
@@ -35,6 +35,9 @@ class Config:
     home: Path  # the folder that `main` is relative to
     launch: Path  # the folder where the command was typed
     now: datetime
+    # For `staged`'s values too: the text, as written, of each that a secret environment variable decided.
+    secrets: list[dict[Key, str]] = dataclasses.field(default_factory=list)
+    variables: frozenset[str] = frozenset()  # that it reads from the environment
 
     def __getattr__(self, name: str) -> Any:
         if name not in Settings.__dataclass_fields__:
@@ -43,6 +46,27 @@ class Config:
 
     def to_dict(self) -> dict[str, Any]:
         return SCHEMA.dump_python(self.settings, by_alias=True)
+
+    def to_record(self) -> tuple[dict[str, Any], list[dict[Any, Any]]]:
+        """The settings and the staged params as they may be stored or shown: each secret as it was written."""
+        values, staged = self.to_dict(), [{"params": each} for each in copy.deepcopy(self.staged)]
+        for tree, secrets in zip([values, *staged], [*self.secrets[:1], *self.secrets], strict=False):
+            for key, text in secrets.items():
+                if key[0] in tree and isinstance(parent := fetch(tree, key[:-1]), dict | list):
+                    parent[key[-1]] = text  # type: ignore[index]
+        return values, [each["params"] for each in staged]
+
+    def on_this_node(self) -> "Config":
+        return dataclasses.replace(
+            self, file=unpacked.here(self.file), home=unpacked.here(self.home), launch=unpacked.here(self.launch)
+        )
+
+    def vanishing_storage(self) -> str:
+        return (
+            f"{self.document.place(('storage',))}: 'storage' is {self.settings.storage}, inside the job's unpacked "
+            f"folder, "
+            "which Ray deletes when the job ends. Give storage=s3://BUCKET/runs, or a folder that every node mounts."
+        )
 
     @property
     def storage_location(self) -> str:
@@ -89,13 +113,19 @@ class Draft:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], overrides: layers.Overrides = ()) -> "Draft":
-        file = yaml_file.existing(path, "config")
+        file = path if isinstance(path, str) and is_uri(path) else yaml_file.existing(path, "config")
         document, home = layers.stack(file, overrides)
-        return cls(document, Path(os.path.abspath(file)), Path(os.path.abspath(home)), Path.cwd(), datetime.now())
+        return cls(
+            document,
+            Path(os.path.abspath(layers.local_name(file))),
+            Path(os.path.abspath(home)),
+            Path.cwd(),
+            datetime.now(),
+        )
 
     def under(self, values: Iterable[tuple[str, Document]]) -> "Draft":
         """With more layers, each a dotted key and its value."""
-        document = Document(copy.deepcopy(self.document.value), dict(self.document.origins))
+        document = Document(copy.deepcopy(self.document.value), dict(self.document.origins), self.document.files)
         for name, layer in values:
             layers.put(document, name, copy.deepcopy(layer))
         return dataclasses.replace(self, document=document)
@@ -148,8 +178,12 @@ def _build(draft: Draft) -> Config:
     essence = identity.of(values, resolved.outside)
     if settings.name is None:
         settings = dataclasses.replace(settings, name=f"{file.stem.replace('@', '-')}-{identity.digest(essence)}")
-    staged = _stage_params(_with_defaults(raw), settings, document, now)
-    return Config(settings, staged, essence, document, file, home, draft.launch, now)
+    stages = [resolved, *_resolve_stages(_with_defaults(raw), settings, document, now)]
+    staged = [settings.params, *(each.values["params"] for each in stages[1:])]
+    secrets = [{key: each.outside[key] for key in each.secret} for each in stages]
+    return Config(
+        settings, staged, essence, document, file, home, draft.launch, now, secrets, frozenset(resolved.variables)
+    )
 
 
 def _with_defaults(raw: dict[str, Any]) -> dict[str, Any]:
@@ -159,15 +193,15 @@ def _with_defaults(raw: dict[str, Any]) -> dict[str, Any]:
     return layers.merge(defaults, raw) | {name: value for name, value in raw.items() if value == "???"}
 
 
-def _stage_params(raw: dict[str, Any], settings: Settings, document: Document, now: datetime) -> list[dict[Any, Any]]:
+def _resolve_stages(raw: dict[str, Any], settings: Settings, document: Document, now: datetime) -> list[Resolved]:
     """Each stage is resolved afresh, so values derived from a staged one follow it."""
-    staged = [settings.params]
+    staged = []
     written = raw["stages"] if isinstance(raw["stages"], list) else []
     for index, stage in enumerate(settings.stages):
         _check_staged_keys(settings.params, stage.params, ("stages", index, "params"), document)
         changes = written[index].get("params") if written and isinstance(written[index], dict) else None
         raw = layers.merge(raw, {"params": changes if isinstance(changes, dict) else stage.params})
-        staged.append(resolve(copy.deepcopy(raw), document.place, now).values["params"])
+        staged.append(resolve(copy.deepcopy(raw), document.place, now))
     return staged
 
 

@@ -4,7 +4,7 @@ import itertools
 import os
 from typing import TYPE_CHECKING
 
-from runner.core import targets, trainer_args
+from runner.core import credentials, targets, trainer_args
 from runner.core.errors import ConfigError, nearest
 from runner.core.messages import warn
 from runner.core.settings import direction
@@ -17,6 +17,7 @@ LIGHTNING_MAIN = "runner.lightning:main"
 
 
 def check(config: "Config") -> None:
+    _check_credentials(config)
     _check_code(config)
     _check_combinations(config)
     if config.main == LIGHTNING_MAIN:
@@ -25,6 +26,18 @@ def check(config: "Config") -> None:
         # Only a warning, since it may be a folder for output.
         if isinstance(value, str) and value.startswith(("./", "../")) and not os.path.exists(config.launch / value):
             warn(f"{config.document.place(key)}: '{dotted(key)}' is {value}, which does not exist in {config.launch}.")
+
+
+def _check_credentials(config: "Config") -> None:
+    for key, value in leaves(config.to_record()[0], lists=True):
+        start = f"{config.document.place(key)}: '{dotted(key)}'" if credentials.are_in(value) else None
+        if start and key[0] in ("storage", "init"):
+            credentials.refuse_in_uri(value, start)
+        if start:
+            raise ConfigError(
+                f"{start} is {credentials.hidden(value)}, and the run would store those credentials. "
+                "Take it from the environment, with ${env:NAME}."
+            )
 
 
 def _check_code(config: "Config") -> None:
@@ -79,8 +92,10 @@ def _check_combinations(config: "Config") -> None:
         warn(
             f"{place(('validate', 'metric'))}: a higher '{metric}' is taken as better. Set validate.mode to max or min."
         )
-    if train.shard:
-        refuse(("train", "shard"), "'train.shard' is not supported yet.")
+    if train.shard and config.main == LIGHTNING_MAIN:
+        refuse(("train", "shard"), trainer_args.NO_SHARDING)
+    if train.shard and train.precision == "fp16":
+        refuse(("train", "shard"), "'train.shard' has no loss scaling. Use train.precision=bf16.")
     for (_, earlier), (index, later) in itertools.combinations(enumerate(settings.stages), 2):
         if earlier.at.unit == later.at.unit and earlier.at.amount > later.at.amount:
             refuse(("stages", index), f"stages must be in order, but {later.at} comes after {earlier.at}.")

@@ -43,7 +43,10 @@ class Stopped(BaseException):
 
 
 _PASSING = ("EIO", "ESTALE", "EAGAIN", "EBUSY", "ETIMEDOUT", "ENOTCONN", "ENETDOWN", "ENETUNREACH", "EHOSTUNREACH")
-_NETWORK = re.compile(r"Connection|Timeout|URLError|NETWORK_CONNECTION|SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE")
+_NETWORK = re.compile(
+    r"Connection|Timeout|URLError|NETWORK_CONNECTION|SLOW_DOWN|UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT"
+    r"|HTTP status 5\d\d"
+)
 
 
 def may_pass(error: BaseException) -> bool:

@@ -5,14 +5,14 @@ import os
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from runner.core import scalars
+from runner.core import credentials, scalars
 from runner.core.errors import ConfigError, nearest
 from runner.core.tree import Key, dotted, fetch, leaves
 
@@ -25,12 +25,15 @@ _NO_DEFAULT = object()
 class Resolved:
     values: dict[str, Any]
     outside: dict[Key, str]  # the text, as written, of each value that the environment or the time decided
+    secret: set[Key] = field(default_factory=set)  # those of them that must not be stored
+    variables: set[str] = field(default_factory=set)
 
 
 @dataclass
 class _Lookup:
     now: datetime
     used: bool = False
+    variables: set[str] = field(default_factory=set)
 
 
 _lookup: ContextVar[_Lookup] = ContextVar("lookup")
@@ -38,6 +41,7 @@ _lookup: ContextVar[_Lookup] = ContextVar("lookup")
 
 def _env(name: str, default: Any = _NO_DEFAULT) -> Any:
     _lookup.get().used = True
+    _lookup.get().variables.add(name)
     if name in os.environ:
         # A number is a number only if nothing is lost: 007 and 1.10 stay text.
         text, value = os.environ[name], scalars.read(os.environ[name])
@@ -82,6 +86,9 @@ def resolve(raw: dict[str, Any], place: Callable[[Key], str], now: datetime | No
         fetch(resolved.values, key[:-1])[key[-1]] = value
         if lookup.used:
             resolved.outside[key] = text
+            resolved.variables |= lookup.variables
+            if any(name in os.environ and credentials.is_secret(name, os.environ[name]) for name in lookup.variables):
+                resolved.secret.add(key)
     return resolved
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from runner.core.checkpoints import Manifest
 from runner.core.config import Config
 from runner.core.reports import Referee
+from runner.core.tree import Key
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,4 @@ class Job:
     die_at: int | None = None  # and the step after which the process kills itself
     referee: Referee | None = None  # a sweep's scheduler, which rank 0 asks after each validation
     saves_reports: bool = False  # since the scheduler may give the state of any reported step to another trial
+    paths: dict[Key, str] = field(default_factory=dict)  # of data, which a worker's node must have

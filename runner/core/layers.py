@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.core import scalars, yaml_file
+from runner.core import credentials, scalars, yaml_file
 from runner.core.errors import ConfigError, nearest
 from runner.core.interpolation import resolve
 from runner.core.settings import outline
+from runner.core.storage import open_store
 from runner.core.tree import Key, dotted, fetch, within
 from runner.core.validation import unknown_key
 from runner.core.yaml_file import Document, Origin
@@ -18,10 +19,13 @@ MAX_FILES = 100
 _SECTIONS = ("params", *(name for name, keys in (outline() or {}).items() if keys))
 
 
-def stack(path: Path, overrides: Overrides) -> tuple[Document, Path]:
-    """The merged document, and the folder that its `main` is relative to."""
-    merged, home = Document({}, {(): Origin(str(path))}), path.parent
-    for file, layer in _files(path, (), []):
+def stack(source: Path | str, overrides: Overrides) -> tuple[Document, Path]:
+    """The merged document, and the folder that its `main` is relative to. `source` is a file, or a URI."""
+    path = local_name(source)
+    first = yaml_file.read_file(source, str(source)) if isinstance(source, Path) else _fetch(source)
+    merged, home = Document({}, {(): first.origins[()]}), path.parent
+    for file, layer in _files(path, first, (), []):
+        merged.files += [file] * (layer is not first or isinstance(source, Path))
         merged.value = merge(merged.value, layer.value)
         merged.origins |= {key: origin for key, origin in layer.origins.items() if key}
         home = file.parent if "main" in layer.value else home
@@ -42,8 +46,21 @@ def merge(base: Any, top: Any) -> Any:
     return base if top == "???" else top
 
 
-def _files(path: Path, chain: tuple[Path, ...], found: list[tuple[Path, Document]]) -> list[tuple[Path, Document]]:
-    layer = yaml_file.read_file(path, str(path))
+def local_name(source: Path | str) -> Path:
+    """A config at a URI is read as if it lay in the launch folder."""
+    return source if isinstance(source, Path) else Path(open_store(source).name)
+
+
+def _fetch(uri: str) -> Document:
+    store = open_store(uri)
+    if (data := store.parent.get(store.name)) is None:
+        raise ConfigError(f"{store.label}: no such config file.")
+    return yaml_file.parse(data, store.label)
+
+
+def _files(
+    path: Path, layer: Document, chain: tuple[Path, ...], found: list[tuple[Path, Document]]
+) -> list[tuple[Path, Document]]:
     if not isinstance(layer.value, dict | None):
         raise ConfigError(f"{path}:1: a config holds keys and values, such as 'main: train.py:main'.")
     # A heading whose lines are all commented out changes nothing.
@@ -58,14 +75,16 @@ def _files(path: Path, chain: tuple[Path, ...], found: list[tuple[Path, Document
         if not isinstance(base, str):
             raise ConfigError(f"{place}: 'extends' takes a file or a list of files.")
         file = Path(os.path.normpath(path.parent / _expand(base, place)))
+        if not file.is_file() and _expand(base, place).is_file():  # from the launch folder, as a job's best.yaml has it
+            file = _expand(base, place)
         if not file.is_file():
             hint = nearest(file.name, sorted(other.name for other in file.parent.glob("*.y*ml")))
             raise ConfigError(f"{place}: extends '{base}', but {file} is not a file.{hint}")
-        if any(file.samefile(earlier) for earlier in chain):
+        if any(earlier.exists() and file.samefile(earlier) for earlier in chain):
             raise ConfigError(f"{place}: 'extends' forms a cycle: {' -> '.join(map(str, (*chain, file)))}.")
         if len(found) + len(chain) >= MAX_FILES:
             raise ConfigError(f"{place}: a config may extend at most {MAX_FILES} files.")
-        _files(file, chain, found)
+        _files(file, yaml_file.read_file(file, str(file)), chain, found)
     found.append((path, layer))
     return found
 
@@ -81,7 +100,7 @@ def parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Document]]:
         return
     for typed in [overrides] if isinstance(overrides, str) else overrides:
         name, equals, text = typed.partition("=")
-        place, word = f"override '{typed}'", text.strip()
+        place, word = f"override '{credentials.hidden(typed)}'", text.strip()
         if not equals or not name.strip("+ "):
             raise ConfigError(f"{place}: expected key=value, such as params.lr=3e-4.")
         if word.startswith(("[", "{", "'", '"')):
@@ -120,6 +139,7 @@ def put(merged: Document, name: str, layer: Document) -> None:
         key = (*key, slot)
         old = node.get(slot) if isinstance(node, dict) else node[slot]
         if depth == len(parts):
+            old = None if _is_another_target(old, layer.value) else old
             _check_new_keys(old, layer.value, key, place, adding)
             node[slot] = merge(old, layer.value) if layer.value != {} else {}
         elif old is None:
@@ -133,6 +153,15 @@ def put(merged: Document, name: str, layer: Document) -> None:
         if lossy or scalars.is_padded(word):
             fetch(merged.value, key[:-1])[key[-1]], layer.origins[()] = word, Origin(place)
     merged.origins |= {(*key, *inner): origin for inner, origin in layer.origins.items()}
+
+
+def _is_another_target(old: Any, new: Any) -> bool:
+    """Its arguments replace the old one's, which it may not take."""
+    return (
+        isinstance(old, dict)
+        and isinstance(new, dict)
+        and new.get("_target_", old.get("_target_")) != old.get("_target_")
+    )
 
 
 def _slot(node: Any, part: str, key: Key, place: str, adding: bool) -> str | int:

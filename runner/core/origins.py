@@ -6,15 +6,18 @@ from runner.core import checkpoints
 from runner.core.checkpoints import Manifest
 from runner.core.errors import ConfigError
 from runner.core.rundir import RunDir
-from runner.core.storage import Store, open_store
+from runner.core.storage import Store, is_uri, open_store
 from runner.core.sweepdir import SweepDir, open_any
 
 
-def find(source: str) -> Path | tuple[Store, Manifest]:
-    if (file := Path(source).expanduser()).is_file():
-        return file
-    if file.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".bin") and not file.exists():
-        raise ConfigError(f"There is no file {source}.")
+def find(source: str) -> tuple[Store, Manifest | str]:
+    """A run with one of its checkpoints, or a folder with a file's name."""
+    store = open_store(source.rpartition("@")[0] if is_uri(source) and "@" in source.rpartition("/")[2] else source)
+    is_named_as_a_file = store.name.endswith((".pt", ".pth", ".ckpt", ".safetensors", ".bin")) and not store.names()
+    if is_named_as_a_file and store.name not in store.parent.names():
+        raise ConfigError(f"There is no file {store.label}.")
+    if is_named_as_a_file or Path(source).expanduser().is_file():
+        return store.parent, store.name
     run, manifest = open_checkpoint(source)
     return run.store, manifest
 

@@ -6,19 +6,25 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from runner.core import unpacked
+
 MAX_DIFF = 1 << 20
 
 
 def collect(folder: Path) -> dict[str, Any]:
     packages = {dist.name: dist.version for dist in importlib.metadata.distributions() if dist.name}
-    commit = _git(folder, "rev-parse", "--verify", "HEAD")
-    diff = _git(folder, "diff", "HEAD", "--no-color", "--no-ext-diff") if commit else None
-    return {
-        "commit": commit.strip() if commit else None,
-        "diff": diff[:MAX_DIFF] if diff else "",
+    return of_the_code(folder) | {
         "python": platform.python_version(),
         "packages": dict(sorted(packages.items(), key=lambda item: item[0].lower())),
     }
+
+
+def of_the_code(folder: Path) -> dict[str, Any]:
+    if root := unpacked.root(folder):
+        return {"commit": None, "diff": "", "upload": root.name} | unpacked.note(root)
+    commit = _git(folder, "rev-parse", "--verify", "HEAD")
+    diff = _git(folder, "diff", "HEAD", "--no-color", "--no-ext-diff") if commit else None
+    return {"commit": commit.strip() if commit else None, "diff": (diff or "")[:MAX_DIFF]}
 
 
 def _git(folder: Path, *args: str) -> str | None:

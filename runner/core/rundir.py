@@ -65,7 +65,7 @@ class RunDir(Stored):
             best = {"step": ranked[0].step, "value": ranked[0].scores[metric or ""]}
         elif not (best := self.progress.get("best") or {}):
             return None
-        folders = (self.store.child(each.folder).address for each in ranked if each.step == best["step"])
+        folders = (self.store.child(each.folder).location for each in ranked if each.step == best["step"])
         return {"metric": metric, **best, "checkpoint": next(folders, None)}
 
     def metrics(self) -> list[dict[str, Any]]:

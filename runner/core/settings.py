@@ -161,6 +161,7 @@ class Guards:
     bad_batches: Count = 0
     patience: OptionalSize = None
     max_loss: OptionalAmount = None
+    paths: bool = True
 
 
 @dataclass(frozen=True, config=STRICT)

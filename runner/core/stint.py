@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.core.config import Config
+from runner.core.tree import Key
 
 CLAIM_PREFIX = "sweep-"
 
@@ -16,6 +17,9 @@ class Stint:
     reports: bool
     saves_reports: bool
     lineage: list[dict[str, Any]]
+    # What a node must have: the sweep's claim, which shows that it has the same storage, and the data.
+    sweep_claim: str | None = None
+    paths: dict[Key, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -24,7 +28,7 @@ class Stint:
 
 @dataclass(frozen=True)
 class Outcome:
-    state: str  # finished, pruned, stopped or failed; or again, for another try in a new process
+    state: str  # finished, pruned, stopped or failed; again, in a new process; or unfit, of its node
     step: int = 0
     best: dict[str, Any] | None = None
     scores: dict[str, float] = field(default_factory=dict)  # all of the best step's

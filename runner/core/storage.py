@@ -7,16 +7,20 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import shutil
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
 from runner.core.errors import ConfigError, StorageError, may_pass
 
 FORMAT = 1  # of every record, history segment and checkpoint
+# Called during a long transfer or a retry, so that a worker's watchdog does not take it for a hang.
+on_progress: ContextVar[Callable[[], object]] = ContextVar("on_progress", default=bool)
 
 
 def is_uri(location: str) -> bool:
@@ -25,7 +29,11 @@ def is_uri(location: str) -> bool:
 
 def open_store(location: str | os.PathLike[str]) -> "Store":
     location = os.fspath(location)
-    return RemoteStore(location) if is_uri(location) else LocalStore(location)
+    if not is_uri(location):
+        return LocalStore(location)
+    from runner.core.remote import RemoteStore
+
+    return RemoteStore(location)
 
 
 class Store(ABC):
@@ -60,15 +68,17 @@ class Store(ABC):
 
     @property
     def label(self) -> str:
-        """The location for messages: short, and without a URI's credentials."""
-        if is_uri(self.location):
-            return re.sub(r"//[^/]*@", "//", self.location.partition("?")[0])
-        return min(self.location, os.path.relpath(self.location), key=len)
+        """The location for messages: short, and without a URI's options."""
+        return self.reference.partition("?")[0] if is_uri(self.location) else self.reference
 
     @property
-    def address(self) -> str:
-        """The location for a program to open: absolute, and without a URI's credentials."""
-        return self.label if is_uri(self.location) else self.location
+    def reference(self) -> str:
+        """The location for a command that is typed here."""
+        return self.location if is_uri(self.location) else min(self.location, os.path.relpath(self.location), key=len)
+
+    @property
+    def quoted(self) -> str:
+        return shlex.quote(self.reference)
 
     @property
     def parent(self) -> "Store":
@@ -182,59 +192,3 @@ class LocalStore(Store):
 
     def set_aside(self, name: str) -> str:
         return str(self.root.rename(self.root.with_name(name)))
-
-
-class RemoteStore(Store):
-    """Anything that pyarrow.fs opens from a URI."""
-
-    poll_seconds = 2.0
-
-    def __init__(self, location: str, opened: tuple[Any, str] | None = None) -> None:
-        import pyarrow.fs
-
-        self.location = location
-        try:
-            self.fs, root = opened or pyarrow.fs.FileSystem.from_uri(location)
-        except (OSError, pyarrow.ArrowException) as error:
-            raise ConfigError(
-                f"Cannot open the storage {self.label}: {str(error).replace(location, self.label)}"
-            ) from None
-        self.root: str = root.rstrip("/")
-
-    def child(self, name: str) -> Store:
-        base, mark, query = self.location.partition("?")
-        return RemoteStore(f"{base.rstrip('/')}/{name}{mark}{query}", (self.fs, f"{self.root}/{name}"))
-
-    def reader(self, name: str) -> IO[bytes]:
-        return self.fs.open_input_file(f"{self.root}/{name}")
-
-    def _writer(self, name: str, durable: bool) -> contextlib.AbstractContextManager[IO[bytes]]:
-        path = f"{self.root}/{name}"
-        if self.fs.type_name not in ("s3", "gcs"):
-            self.fs.create_dir(path.rpartition("/")[0])
-        return self.fs.open_output_stream(path, compression=None)
-
-    def names(self, folder: str = "") -> list[str]:
-        from pyarrow.fs import FileSelector
-
-        selector = FileSelector(f"{self.root}/{folder}".rstrip("/"), allow_not_found=True)
-        try:
-            return sorted(info.base_name for info in self.fs.get_file_info(selector))
-        except NotADirectoryError:
-            return []
-        except OSError as error:
-            raise StorageError(f"Cannot list {self.child(folder).label}: {error}", may_pass(error)) from None
-
-    def delete(self, name: str) -> None:
-        path = f"{self.root}/{name}"
-        with contextlib.suppress(OSError):
-            (self.fs.delete_file if self.fs.get_file_info(path).is_file else self.fs.delete_dir)(path)
-
-    def set_aside(self, name: str) -> str:
-        from pyarrow.fs import copy_files
-
-        target = f"{self.root.rpartition('/')[0]}/{name}"
-        self.fs.create_dir(target)
-        copy_files(self.root, target, source_filesystem=self.fs, destination_filesystem=self.fs)
-        self.fs.delete_dir(self.root)
-        return self.parent.child(name).location

@@ -100,7 +100,7 @@ class SweepDir(Stored):
             "progress": 1.0 if status["state"] == "finished" else ended / max(planned, 1),
             "trials": trials,
             "best": points[0][0] if points and ranking.tier(points[0]) <= ranking.PARTIAL else None,
-            "best_config": self.store.child(BEST_CONFIG).address if BEST_CONFIG in self.store.names() else None,
+            "best_config": self.store.child(BEST_CONFIG).location if BEST_CONFIG in self.store.names() else None,
             "seconds": status.get("seconds", 0.0),
             "overhead": statistics.median(overheads) if overheads else None,
             "created": record["created"],
@@ -141,7 +141,7 @@ def row(sweep: Store, trial: Trial, metric: str) -> Row:
         facts = {"state": "pending" if trial.order == "pause" else state} | account(RunDir(store))
     if best := facts["best"]:
         kept = best["checkpoint"] and not trial.trimmed
-        folder = store.child(f"checkpoints/{best['checkpoint']}").address if kept else None
+        folder = store.child(f"checkpoints/{best['checkpoint']}").location if kept else None
         best = best | {"metric": metric, "checkpoint": folder}
     return {
         "name": trial.name,

@@ -8,12 +8,14 @@ import importlib.util
 import inspect
 import os
 import sys
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.core import targets
+from runner.core import targets, unpacked
 from runner.core.errors import ConfigError, nearest
+from runner.core.storage import Store
 
 if TYPE_CHECKING:
     from runner.core.config import Config
@@ -60,6 +62,20 @@ def fingerprints(config: "Config") -> dict[str, str]:
     """A checksum of each of the user's imported files, by its path from the config's folder."""
     files = sorted(set(_modules(config.folders).values()))
     return {os.path.relpath(file, config.file.parent): checksum(file) for file in files}
+
+
+def record(config: "Config", attempt: Store) -> None:
+    """An upload is deleted with its job, and may have no commit, so the run keeps a copy of what it imported."""
+    attempt.put_record("code.json", {"files": (files := fingerprints(config))})
+    if root := unpacked.root(config.file):
+        paths = {Path(os.path.normpath(config.file.parent / name)) for name in files}
+        paths |= {unpacked.here(Path(os.path.abspath(file))) for file in config.document.files}
+        with (
+            attempt.writer("code.zip") as file,
+            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
+        ):
+            for path in sorted(path for path in paths if path.is_relative_to(root) and path.is_file()):
+                archive.write(path, path.relative_to(root))
 
 
 def checksum(file: Path) -> str:

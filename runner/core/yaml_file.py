@@ -27,6 +27,7 @@ class Origin:
 class Document:
     value: Any = None
     origins: dict[Key, Origin] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)  # that it was read from
 
     def place(self, key: Key) -> str:
         """Where a key was written, or else its closest parent."""

@@ -1,6 +1,6 @@
 """Checks that are worth making before a run directory exists or Ray starts."""
 
-from runner.core import origins, params, targets, user_code
+from runner.core import origins, params, targets, unpacked, user_code
 from runner.core.config import Config
 from runner.core.errors import ConfigError
 from runner.driver import child
@@ -8,6 +8,8 @@ from runner.driver import child
 
 def check(config: Config, *, typed: bool, resuming: bool) -> None:
     """`typed` where the class of `cfg` would otherwise be checked late, or never."""
+    if unpacked.root(config.storage_location):
+        raise ConfigError(config.vanishing_storage())
     if config.init.source and not resuming:
         try:
             origins.find(str(config.init.source))

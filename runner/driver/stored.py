@@ -3,7 +3,6 @@
 import time
 import uuid
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from runner.core import admission, claim, origins
@@ -13,6 +12,7 @@ from runner.core.job import Job
 from runner.core.messages import say
 from runner.core.rundir import RunDir
 from runner.core.stint import CLAIM_PREFIX
+from runner.core.storage import open_store
 from runner.core.sweepdir import SweepDir
 
 _EXPORTS = (".safetensors", ".pt", ".pth", ".ckpt")
@@ -34,14 +34,14 @@ def evaluate(reference: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
         raise launch.as_error(error.failure) from None
 
 
-def export(reference: str, output: Path, only: str | None = None) -> int:
+def export(reference: str, output: str, only: str | None = None) -> int:
     """Returns the step of the checkpoint that was exported."""
-    if output.suffix not in _EXPORTS:
-        raise ConfigError(f"Cannot tell a format from '{output.name}'. End the name with {', '.join(_EXPORTS)}.")
+    if not (target := open_store(output)).name.endswith(_EXPORTS):
+        raise ConfigError(f"Cannot tell a format from '{target.name}'. End the name with {', '.join(_EXPORTS)}.")
     run, manifest = origins.open_checkpoint(reference)
     from runner.worker.export import export as write
 
-    write(run.store, manifest, output.absolute(), only)
+    write(run.store, manifest, target, only)
     return manifest.step
 
 
@@ -52,7 +52,7 @@ def stop(run: RunDir | SweepDir) -> None:
         say(f"{title} is not running: it is {run.state}.")
         return
     if holder.startswith(CLAIM_PREFIX):
-        raise ConfigError(f"{title} is a trial, which its sweep would start again. Stop {run.store.parent.label}.")
+        raise ConfigError(f"{title} is a trial, which its sweep would start again. Stop {run.store.parent.quoted}.")
     reminded = time.monotonic()
     while holder:
         if not claim.stop_requested(run.store, holder):  # a command that restarts itself has a new claim

@@ -174,7 +174,7 @@ class SweepLaunch:
             with contextlib.suppress(*[StorageError] * (status["state"] == "failed")):
                 self._note(status, stopper)
             if status["state"] != "failed":
-                say(leaderboard.final(SweepDir(self.store).summary(), self.store.label))
+                say(leaderboard.final(SweepDir(self.store).summary(), self.store))
 
     def _conduct(self, director: "Director", tick: Callable[[], bool]) -> None:
         config, wanted = self.plan.example, self.plan.settings.concurrency
@@ -213,8 +213,9 @@ class SweepLaunch:
             raise ConfigError(director.hopeless.end["error"])
         if interrupted and not director.hopeless:
             return {"state": "stopped"}
-        trials = SweepDir(self.store).trials
-        if not any(each["state"] == "finished" and each["best"] for each in trials):
+        summary = SweepDir(self.store).summary()
+        trials = summary["trials"]
+        if not summary["best"] or not any(each["state"] == "finished" and each["best"] for each in trials):
             raise RunFailed(
                 leaderboard.failure(trials, self.plan.metric, early=director.is_unfinished, late=self._is_out_of_time)
             )

@@ -1,11 +1,12 @@
 """A sweep's trial as the ordinary run that it is, launched from its actor."""
 
 import contextlib
+import dataclasses
 import re
 import traceback
 from typing import Any
 
-from runner.core import claim, logs, messages, reports, sweepdir
+from runner.core import claim, logs, messages, reach, reports, sweepdir
 from runner.core.attempts import Attempt
 from runner.core.errors import ConfigError, RunnerError, StorageError
 from runner.core.job import Job
@@ -13,6 +14,7 @@ from runner.core.reports import Referee
 from runner.core.restarts import Restarts
 from runner.core.rundir import RunDir
 from runner.core.stint import Outcome, Stint
+from runner.core.storage import open_store
 from runner.driver import local
 from runner.driver.launch import Launch
 from runner.driver.stopping import Stopper
@@ -26,8 +28,11 @@ _SECOND_TIME = re.compile(r"already|twice|duplicate|more than once|multiple time
 
 def run(stint: Stint, where: Place | dict[str, float], referee: Referee, *, used: bool = False) -> Outcome:
     """`where` is this process's place, or each Ray Train worker's resources. `used` if it has served a trial before."""
-    launch = _TrialLaunch(stint, where, referee)
     try:
+        stint = dataclasses.replace(stint, config=stint.config.on_this_node())
+        if problem := _unfit(stint, where, used):
+            return Outcome("unfit", error=problem)
+        launch = _TrialLaunch(stint, where, referee)
         with messages.scope(), leftovers.cleared():
             ending = launch.to_its_end()
         stored = RunDir(launch.store)
@@ -45,6 +50,17 @@ def run(stint: Stint, where: Place | dict[str, float], referee: Referee, *, used
         return Outcome("failed", cause="bug", error=traceback.format_exc(), spent=True)
 
 
+def _unfit(stint: Stint, where: Place | dict[str, float], used: bool) -> str | None:
+    try:
+        if stint.sweep_claim and not used:
+            reach.check_storage(open_store(stint.config.storage_location), stint.sweep_claim)
+        if isinstance(where, Place):
+            reach.check_files(stint.config, stint.paths)
+    except ConfigError as error:
+        return str(error)
+    return None
+
+
 def _warnings(run: RunDir) -> list[str]:
     attempt = Attempt.latest(run.store)
     lines = logs.Follower(attempt.store).new_lines() if attempt else ()
@@ -56,7 +72,11 @@ class _TrialLaunch(Launch):
         self.stint, self.where, self.referee = stint, where, referee
         asks = (referee if isinstance(where, Place) else reports.ask_through_files) if stint.reports else None
         super().__init__(
-            stint.config, in_process=isinstance(where, Place), referee=asks, saves_reports=stint.saves_reports
+            stint.config,
+            in_process=isinstance(where, Place),
+            referee=asks,
+            saves_reports=stint.saves_reports,
+            paths=stint.paths,
         )
         self.claim = claim.Claim(self.store, stint.claim)
 

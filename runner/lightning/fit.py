@@ -41,6 +41,8 @@ def _check(pl: Any, loop: Loop, module: Any, arguments: dict[str, Any]) -> None:
             raise ConfigError(problem)
         if name not in known:
             raise ConfigError(f"Lightning's Trainer has no argument '{name}'.{nearest(name, known)}")
+    if train.shard:
+        raise ConfigError(trainer_args.NO_SHARDING)
     if train.clip and arguments.get("gradient_clip_val"):
         raise ConfigError("Both train.clip and the trainer argument 'gradient_clip_val' are set. Keep one.")
     if arguments.get("reload_dataloaders_every_n_epochs", 0) > 1:

@@ -41,7 +41,7 @@ class Director:
         self.on_exploit: Callable[[Trial], None] = lambda trial: None
         count = plan.settings.keep_best
         self._retention = Retention(journal, count, (plan.metric, plan.mode)) if count else None
-        self._first: dict[str, Trial] = {}  # those that this command began with
+        self._first: set[int] = set()  # the points that this command began with
         self._began: dict[str, float] = {}
         self._overhead: dict[str, float] = {}
         self._restarts: dict[str, Restarts] = {}
@@ -73,7 +73,7 @@ class Director:
         self._catch_up()
         while not self.halted and (trial := self._interrupted() or self._chosen()):
             if len(self._first) < FIRST_FEW:
-                self._first[trial.name] = trial
+                self._first.add(trial.point)
             if found := self._stint(trial):
                 self.active[trial.name], self._began[trial.name] = found, time.monotonic()
                 return found
@@ -205,11 +205,11 @@ class Director:
         self._record({"event": "end", "trial": trial.name, "end": end | {"overhead": overhead}})
         self.on_end(trial)
         self._retain([self.journal.points[trial.point]])
-        if outcome.cause == "unscored" or (trial.name in self._first and self._all_fail()):
+        if outcome.cause == "unscored" or (trial.point in self._first and self._all_fail()):
             self.halted, self.hopeless = True, trial
 
     def _all_fail(self) -> bool:
-        if len(self._first) < FIRST_FEW or not all(trial.end for trial in self._first.values()):
+        if len(self._first) < FIRST_FEW or not all(each.end for at in self._first for each in self.journal.points[at]):
             return False
         ends = (trial.end for trial in self.journal.trials.values() if trial.end)
         return not any(end["best"] and end["state"] != "failed" for end in ends)

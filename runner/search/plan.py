@@ -1,18 +1,21 @@
 """A sweep that has passed every check that needs no training, and the config of each of its trials."""
 
 import dataclasses
+import operator
 import os
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
-from runner.core import identity
+from runner.core import identity, targets, unpacked
 from runner.core.config import Config, Draft
 from runner.core.errors import ConfigError, nearest
+from runner.core.messages import warn
 from runner.core.storage import Store, is_uri, open_store
 from runner.core.tree import Key, dotted, leaves
 from runner.core.yaml_file import Document, Origin
 from runner.search.sources import Source
-from runner.search.space import LISTS, Point, Space
+from runner.search.space import LISTS, Dimension, Point, Space
 
 _FIXED = ("name", "storage", "workers", "validate.metric", "validate.mode", "per_machine")
 _MOST_CHECKED_CHOICES = 50
@@ -23,8 +26,14 @@ class Plan:
         self.source, self.settings, self.draft = source, source.settings, source.draft
         self.space = Space(source.document.part(("space",)) if self.settings.space else Document({}))
         self._check_search()
-        self.start = [self._starting_point(index) for index in range(len(self.settings.start))]
+        for name, layer in source.typed:
+            if name.lstrip("+") in self.space.dimensions:
+                raise ConfigError(
+                    f"{layer.place(())}: the space sweeps '{name}'. To fix it, write space.{name}=null too."
+                )
         self.grid = self.space.grid(LISTS if self.settings.search == "grid" else ("grid",))
+        self.start = [self._starting_point(index) for index in range(len(self.settings.start))]
+        self.length_varies = False
         self.trials = self._count()
         self.example = self._check_against_config()
         self._check_config()
@@ -80,14 +89,17 @@ class Plan:
     def best_config(self, point: Point, repeat: int, name: str, store: Store) -> dict[str, Any]:
         """The changes to the config's file that make one trial. Derived values stay derived."""
         draft, written = self.trial_draft(point, repeat), dict(leaves(Draft.read(self.draft.file).document.value))
-        base = draft.file if is_uri(store.location) else os.path.relpath(draft.file, store.location)
+        apart = is_uri(store.location) or unpacked.root(draft.file)
+        base = os.path.relpath(draft.file, folder := draft.launch if apart else Path(store.location))
         changes: dict[Any, Any] = {"extends": [str(base)], "name": name}
         for key, value in leaves(draft.document.value):
-            if key[0] not in ("name", "storage") and (key not in written or written[key] != value):
+            if key[0] != "name" and (key not in written or written[key] != value):
                 node = changes
                 for part in key[:-1]:
                     node = node.setdefault(part, {})
                 node[key[-1]] = value
+        if "main" in changes:
+            changes["main"] = targets.relative_main(changes["main"], draft.home, folder)
         return changes
 
     def refuse(self, key: Key, text: str) -> NoReturn:
@@ -127,7 +139,15 @@ class Plan:
                 self.refuse(at, f"a starting point has {key}={value!r}, which is not among its choices.")
         if dropped := [key for key in self.settings.start[index] if key in self.space.dimensions and key not in point]:
             self.refuse(at, f"a starting point has '{dropped[0]}', but not the values that its 'when' asks for.")
-        return point
+        on_grid = next(
+            (each for each in self.grid if all(each.get(key, point[key]) == point[key] for key in point)), {}
+        )
+        reals = {
+            key: float(value)
+            for key, value in point.items()
+            if self.space.dimensions[key].is_real and type(value) is int
+        }
+        return self.space.point(on_grid | point | reals)
 
     def _count(self) -> int | None:
         settings, kinds = self.settings, {each.kind for each in self.space}
@@ -158,10 +178,16 @@ class Plan:
                 name: self.space.dimensions[name].layer(v[0]) for name, v in self.space.dimensions[key].when.items()
             }
             for value in values[not needed :]:
-                self._build(first | needed | {key: value})
+                self._compare(self.space.dimensions[key], example, self._build(first | needed | {key: value}))
         for point in self.start:
             self._build(first | {key: self.space.dimensions[key].layer(value) for key, value in point.items()})
         return example
+
+    def _compare(self, dimension: Dimension, one: Config, other: Config) -> None:
+        self.length_varies |= one.train.length != other.train.length
+        for name in _FIXED[1:]:
+            if operator.attrgetter(name)(one) != operator.attrgetter(name)(other):
+                dimension.refuse(f"changes '{name}', which all the trials of a sweep share.")
 
     def _build(self, values: dict[str, Document]) -> Config:
         point = self.space.point({key: layer.value for key, layer in values.items()})
@@ -175,6 +201,17 @@ class Plan:
             )
         if not config.validate.every:
             raise ConfigError(f"{place(('validate', 'every'))}: a sweep cannot rank trials that never validate.")
+
+        if not config.checkpoint.every:
+            warn(
+                f"{place(('checkpoint', 'every'))}: no trial will have a checkpoint, and an interrupted one starts "
+                f"again."
+            )
+        elif not config.checkpoint.keep_best:
+            raise ConfigError(
+                f"{place(('checkpoint', 'keep_best'))}: a sweep needs each trial's best checkpoint. To keep fewer, "
+                f"set the sweep's keep_best."
+            )
 
     @property
     def staged_keys(self) -> set[str]:

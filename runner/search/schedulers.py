@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _COUNTS = {"steps": "step", "ep": "epoch"}
 _RUNGS = 30  # more than any run reaches
-_TUNES_MAX_T = 100
+_TUNES_MAX_T, _HYPERBANDS_MAX_T = 100, 81
 _UNSUPPORTED = {
     "ResourceChangingScheduler": "all trials have the resources that `workers` gives them",
     "PopulationBasedTrainingReplay": "write the schedule as the `stages` of one run instead",
@@ -65,7 +65,7 @@ def _from_settings(settings: Scheduler, plan: "Plan") -> TrialScheduler:
         period = settings.every or config.validate.every
         if settings.after and settings.after.unit != period.unit:
             plan.refuse(("scheduler", "after"), f"'scheduler.after' must count in the unit of every {period}.")
-    for key in ("after", "every"):
+    for key in ("after", "every") if not plan.length_varies else ():
         if (
             (at := getattr(settings, key))
             and at.unit == config.train.length.unit
@@ -117,7 +117,7 @@ class _WithinBounds:
             if each.kind not in LISTS and each.extremes:
                 low, high = (end.value for end in each.extremes)
                 value = round(point[each.key] / each.values[2]) * each.values[2] if each.values[2:] else point[each.key]
-                point[each.key] = type(point[each.key])(min(max(value, low), high))
+                point[each.key] = (int if each.is_integer else float)(min(max(value, low), high))
         return point
 
 
@@ -139,7 +139,10 @@ def _adopt(given: Any, plan: "Plan") -> TrialScheduler | None:
         say(f"{name} counts training steps. For epochs, give it time_attr='epoch'.")
         scheduler._time_attr = "step"
         if type(scheduler) is ASHAScheduler and scheduler._max_t == _TUNES_MAX_T:
+            say(f"Its max_t of {_TUNES_MAX_T}, Tune's default, is lifted: train.length ends a trial.")
             scheduler = _without_limit(scheduler)
+        if getattr(scheduler, "_max_t_attr", None) == _HYPERBANDS_MAX_T:
+            raise ConfigError(f"{name} would end every trial after 81 steps. Give it a time_attr and a max_t.")
     elif counted not in _COUNTS.values():
         raise ConfigError(f"{name} has time_attr={counted!r}. Use 'step' or 'epoch'.")
     if exploits(scheduler):

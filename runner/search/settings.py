@@ -15,7 +15,7 @@ _OPTIONS = {"asha": ("after", "factor"), "median": ("after",), "pbt": ("after", 
 class Scheduler:
     kind: Annotated[Literal["asha", "median", "pbt"], BeforeValidator(settings.word)]
     after: WorkOrNever = None
-    factor: Annotated[float, Field(gt=1)] = 3
+    factor: Annotated[float, Field(gt=1, le=1000)] = 3
     every: WorkOrNever = None
     mutate: Texts = Field(default_factory=list)
     fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.25

@@ -43,6 +43,7 @@ def inherit(run: RunDir, stint: Stint) -> None:
         raise StorageError(f"Cannot take the checkpoint of step {saved['step']} from {saved['donor']}: {problem}.")
     assert manifest
     attempt = Attempt.begin(run.store, {"started": time.time(), "donor": saved["donor"]})
+    attempt.store.put_record("progress.json", {"step": manifest.step, "best": None})
     history.Writer(run.store, attempt.number, manifest.step)
     # With no scores: this run's history has those of its own weights at that step.
     name = checkpoints.folder_name(manifest.step, attempt.number)

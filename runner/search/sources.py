@@ -30,6 +30,7 @@ class Source:
     document: Document
     draft: Draft  # the config, with its overrides
     stem: str
+    typed: Layers  # the overrides that went to the config
     searcher: Any = None  # Tune's own objects, where the user gave them
     scheduler: Any = None
 
@@ -43,7 +44,7 @@ def read(target: Config | str | os.PathLike[str], overrides: layers.Overrides, a
         if not isinstance(arguments.get(key), str | Mapping | None)
     }
     for key, value in arguments.items():
-        _put(document, (key,), Document(value, {(): Origin(f"runner.sweep({key}=...)")}), merge=False)
+        _put(document, (key,), Document(copy.deepcopy(value), {(): Origin(f"runner.sweep({key}=...)")}), merge=False)
     typed = _override(document, overrides)
     for key in objects:
         document.value.pop(key, None)
@@ -57,10 +58,7 @@ def read(target: Config | str | os.PathLike[str], overrides: layers.Overrides, a
         raise ConfigError(f"{document.place(('config',))}: 'config' names {file}, which is not a file.{hint}")
     written = [(str(key), document.part(("overrides", key))) for key in settings.overrides]
     draft = draft.under([*written, *typed])
-    for name, layer in typed:
-        if name in settings.space:
-            raise ConfigError(f"{layer.place(())}: the space sweeps '{name}'. To fix it, write space.{name}=null too.")
-    return Source(settings, document, draft, stem, objects.get("search"), objects.get("scheduler"))
+    return Source(settings, document, draft, stem, typed, objects.get("search"), objects.get("scheduler"))
 
 
 def _document(target: Config | str | os.PathLike[str], arguments: dict[str, Any]) -> tuple[Document, Path, str]:
@@ -88,12 +86,28 @@ def _override(document: Document, overrides: layers.Overrides) -> Layers:
         elif first in _KEYS:
             if first == "name" and layer.value is not None:
                 layer.value = layer.origins[()].word or layer.value
+            if first == "space" and rest:
+                found = _remove(document.value.get("space"), rest)
+                if layer.value is None and not found:
+                    raise ConfigError(f"{layer.place(())}: the space has no '{rest}' to leave out.")
+                if layer.value is None:
+                    continue
             _put(document, (first, rest) if rest else (first,), layer, merge=first == "scheduler" and not rest)
         elif first.lstrip("+") not in (outline() or {}) and "Did you mean" in (hint := nearest(first, _KEYS)):
             raise ConfigError(f"{layer.place(())}: unknown key '{name}'.{hint}")
         else:
             others.append((name, layer))
     return others
+
+
+def _remove(space: Any, name: str) -> bool:
+    """Take out an entry, whether it is written with dots or nested."""
+    for key in list(space) if isinstance(space, dict) else ():
+        if name == key or (name.startswith(f"{key}.") and _remove(space[key], name.removeprefix(f"{key}."))):
+            if name == key or not space[key]:
+                del space[key]
+            return True
+    return False
 
 
 def _put(document: Document, key: tuple[str, ...], layer: Document, *, merge: bool) -> None:
@@ -103,11 +117,8 @@ def _put(document: Document, key: tuple[str, ...], layer: Document, *, merge: bo
         node[key[0]] = {"kind": section} if isinstance(section, str) and key[0] == "scheduler" else section or {}
         if not isinstance(node := node[key[0]], dict):
             raise ConfigError(f"{layer.place(())}: '{key[0]}' has no key '{key[1]}'.")
-        node = document.value[key[0]] = dict(node)  # it may be the caller's own
     same_kind = merge and isinstance(layer.value, dict) and "kind" not in layer.value
     node[key[-1]] = layers.merge(node.get(key[-1]), layer.value) if same_kind else layer.value
-    if key[0] == "space" and key[1:] and layer.value is None:
-        del node[key[-1]]
     document.origins = {at: origin for at, origin in document.origins.items() if same_kind or at[: len(key)] != key}
     document.origins |= {(*key, *inner): origin for inner, origin in layer.origins.items()}
 

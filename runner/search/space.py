@@ -1,6 +1,7 @@
 """A search space, from YAML or from Tune's own objects, checked and in one form."""
 
 import itertools
+import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -37,6 +38,10 @@ class Dimension:
     @property
     def is_integer(self) -> bool:
         return self.kind.endswith("randint")
+
+    @property
+    def is_real(self) -> bool:
+        return self.kind in RANGES and not self.is_integer
 
     @property
     def extremes(self) -> list[Document]:
@@ -204,6 +209,8 @@ def _from_tune(domain: Any) -> tuple[str, list[Any]]:
         stem = "uniform" if type(domain) is sample.Float else "randint"
         kind = "q" * len(steps) + "log" * isinstance(sampler, sample.LogUniform) + stem
         return kind, layers.plain([domain.lower, domain.upper, *steps], "")
+    if type(domain) is sample.Float and isinstance(sampler, sample.Normal) and not steps:
+        return "randn", [sampler.mean, sampler.sd]
     return "custom", [domain]
 
 
@@ -216,6 +223,8 @@ def _check_values(dimension: Dimension) -> None:
     start = f"is {kind} {values}"
     if kind in LISTS and not values:
         dimension.refuse(f"{start}, which has nothing to choose from.")
+    if kind in LISTS and repr(values) != repr(json.loads(json.dumps(values))):
+        dimension.refuse(f"{start}, but the keys of a mapping in a choice must be text. Use a list.")
     if kind not in RANGES:
         return
     if len(values) != len(RANGES[kind]) or not all(map(_is_number, values)):

@@ -5,6 +5,7 @@ from typing import Any
 
 from runner.core import ranking, sweepdir
 from runner.core.ranking import Row
+from runner.core.storage import Store
 from runner.tracking.tables import best_text, table
 from runner.tracking.text import duration, number
 
@@ -60,23 +61,26 @@ def describe(summary: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, [*parts, summary["error"]]))
 
 
-def final(summary: dict[str, Any], label: str) -> str:
+def final(summary: dict[str, Any], store: Store) -> str:
     points, best = sweepdir.leaderboard(summary["trials"], summary["mode"]), summary["best"]
     states = [each["state"] for each in summary["trials"]]
     lines = ["", trials_table(points[:_FINAL_ROWS], summary["metric"])] if points else []
     if len(points) > _FINAL_ROWS:
-        lines.append(f"and {len(points) - _FINAL_ROWS} more: runner show {label}")
+        lines.append(f"and {len(points) - _FINAL_ROWS} more: runner show {store.quoted}")
     reason = f", because {summary['reason']}" if summary["reason"] else ""
     lines += ["", f"{summary['state'].capitalize()} after {duration(summary['seconds'])}{reason}: {tally(states)}."]
     lines += filter(None, [_overhead(summary)])
     if "failed" in states:
-        lines.append(f"For the cause of a failure: runner show {label}/TRIAL. To run them again, add --retry-failed.")
+        lines.append(
+            f"For the cause of a failure: runner show {store.child('TRIAL').quoted}. To run them again, add "
+            f"--retry-failed."
+        )
     if summary["state"] == "stopped":
         lines.append("The same command continues.")
     elif best:
         lines.append(
             f"Best: {best['name']}, {best_text(best['best'])}. To train it again: runner train "
-            f"{label}/{sweepdir.BEST_CONFIG}"
+            f"{store.child(sweepdir.BEST_CONFIG).quoted}"
         )
     return "\n".join(lines)
 
@@ -88,6 +92,8 @@ def failure(trials: list[Row], metric: str, *, early: bool, late: bool) -> str:
         start = f"The time_budget was spent before any trial finished ({states}). Raise it to go on."
     elif early:
         start = f"The first trials all failed, so the sweep has stopped ({states})."
+    elif any(each["state"] == "finished" and each["best"] for each in trials):
+        start = f"No point has a finite '{metric}' in all its repeats ({states})."
     else:
         start = f"No trial finished with a finite '{metric}' ({states})."
     if not failed:

@@ -75,7 +75,11 @@ class Attributes:
         for path, owner in self._owners().items():
             loose = {name: owner._buffers.get(name) for name in getattr(owner, "_non_persistent_buffers_set", ())}
             # torch's own layers keep nothing but caches of their weights in other attributes.
-            stock = type(owner).__module__.startswith("torch.")
+            stock = all(
+                kind.__module__.startswith("torch.")
+                for kind in type(owner).__mro__[:-1]
+                if kind.__module__ not in ("abc", "typing")
+            )
             for name, value in (getattr(owner, "__dict__", {}) | loose).items():
                 if name not in self.ignore and (not stock or type(value) in _SCALARS):
                     yield f"{path}:{name}", value

@@ -32,9 +32,8 @@ class Boundary:
         self.signals = Signals(self.settings, self.group, self.recorder)
         resumed = loop.session.resumed if loop.job.mode == "train" else None
         self.saver = Saver(loop.session.attempt, self.settings, self.group, self.recorder, resumed)
-        self.scoreboard = Scoreboard.restored(self.settings.validate, saved and saved["scoreboard"])
-        if resumed and resumed.donor:
-            self.scoreboard.start_from(self.saver.ranked)
+        own_scores = saved["scoreboard"] if saved and not loop.inheritance.inherited else None
+        self.scoreboard = Scoreboard.restored(self.settings.validate, own_scores)
         self.latest: dict[str, tuple[int, float]] = saved["latest"] if saved else {}  # each key's step and value
         self.evaluating = False
         self.halt: str | None = None  # stopped or pruned, once that is agreed and saved
@@ -95,9 +94,7 @@ class Boundary:
             self._soundness.mark(self.loop.state.modules)
             self._publish()
             if self.group.is_main:
-                self.loop.session.attempt.store.put_record(
-                    "code.json", {"files": user_code.fingerprints(self.loop.job.config)}
-                )
+                user_code.record(self.loop.job.config, self.loop.session.attempt.store)
 
     def before_first_step(self) -> None:
         if self.settings.validate.at_start:

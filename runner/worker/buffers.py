@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from runner.core.errors import Diverged
+from runner.worker import dtensors
 
 _MOST_ELEMENTS = 1 << 16  # larger buffers are nearly always constants, and too costly to copy at each step
 
@@ -70,6 +71,7 @@ def _unsound(modules: dict[str, nn.Module]) -> list[str]:
         for key, tensor in (*module.named_parameters(), *module.named_buffers()):
             if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
                 # A frozen parameter or a buffer may hold an infinity as a bound.
-                bad = ~tensor.detach().isfinite() if tensor.requires_grad else tensor.isnan()
+                own = dtensors.local(tensor.detach())
+                bad = ~own.isfinite() if tensor.requires_grad else own.isnan()
                 verdicts[f"{name}.{key}"] = bad.any()
     return [name for name, bad in verdicts.items() if bad]

@@ -1,8 +1,9 @@
 """Writing and reading a checkpoint's files: one for each kept name, and more where ranks differ."""
 
+import contextlib
 import hashlib
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -12,6 +13,7 @@ from runner.core.checkpoints import Manifest
 from runner.core.errors import ConfigError
 from runner.core.storage import Store
 from runner.core.tree import Key, dotted, fetch
+from runner.watchdog.pulse import Phase
 from runner.worker import serial
 from runner.worker.group import Group
 
@@ -29,20 +31,32 @@ class Item:
 def write(store: Store, manifest: Manifest, items: dict[str, Item], group: Group) -> None:
     """Every rank writes its files. Afterwards the manifest lists them all, ready to commit."""
     states = {name: serial.encode(item.state, name) for name, item in items.items()}
+    facts: dict[str, dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def opened(name: str) -> Iterator[Any]:
+        with store.writer(f"{manifest.folder}/{name}") as file, _Measured(file, group.pulse.tick).watched() as measured:
+            yield measured
+        facts[name] = {"bytes": measured.size, "sha256": measured.digest.hexdigest()}
+
+    if group.mesh is not None:
+        from runner.worker import shard_files
+
+        states, shards = shard_files.take_out(states)
+        with group.pulse.during(Phase.COLLECTIVE):
+            shard_files.write(shards, opened, group.control)
     mine = {name: {"whole": state} for name, state in states.items()} if group.is_main else {}
     if group.world_size > 1:
         mine |= _differences(states, items, group, manifest.step)
     written = {}
     for name, content in mine.items():
         suffix = f".rank-{group.rank}.pt" if group.rank else ".ckpt" if items[name].kind == "lightning" else ".pt"
-        with store.writer(f"{manifest.folder}/{name}{suffix}") as file:
-            written[name] = (
-                name + suffix,
-                _save(content if group.rank else content["whole"], file, group.pulse.tick),
-            )
-    for rank, files in enumerate(group.exchange("listing checkpoint files", written)):
-        for name, (file_name, facts) in files.items():
-            manifest.files[file_name] = facts
+        written[name] = name + suffix
+        with opened(written[name]) as file:
+            torch.save(content if group.rank else content["whole"], file)
+    for rank, (names, theirs) in enumerate(group.exchange("listing checkpoint files", (written, facts))):
+        manifest.files |= theirs
+        for name, file_name in names.items():
             entry = manifest.state.setdefault(name, {"kind": items[name].kind, "files": {}})
             entry["files"][str(rank)] = file_name
 
@@ -92,19 +106,27 @@ class _Measured(io.RawIOBase):
         self.tick()
         return len(data)
 
+    def tell(self) -> int:
+        return self.size
 
-def _save(state: Any, file: IO[bytes], tick: Callable[[], None]) -> dict[str, Any]:
-    measured = _Measured(file, tick)
-    try:
-        torch.save(state, measured)  # type: ignore[arg-type]
-    except RuntimeError as error:  # torch reports a full disk as "unexpected pos"
-        raise measured.error or error from None
-    return {"bytes": measured.size, "sha256": measured.digest.hexdigest()}
+    @contextlib.contextmanager
+    def watched(self) -> Iterator["_Measured"]:
+        try:
+            yield self
+        except RuntimeError as error:  # torch reports a full disk as "unexpected pos"
+            raise self.error or error from None
 
 
 def read(
-    store: Store, manifest: Manifest, rank: int = 0, device: torch.device = _CPU, kinds: Iterable[str] | None = None
+    store: Store,
+    manifest: Manifest,
+    rank: int = 0,
+    device: torch.device = _CPU,
+    kinds: Iterable[str] | None = None,
+    mesh: Any = None,
 ) -> dict[str, Item]:
+    """Sharded tensors come back split over `mesh`, or whole where there is none."""
+
     def to_device(storage: Any, saved_on: str) -> Any:
         return storage if saved_on == "cpu" or device.type == "cpu" else storage.to(device=device)
 
@@ -114,7 +136,7 @@ def read(
         with store.reader(f"{manifest.folder}/{entry['files'][str(rank)]}") as file:
             return torch.load(file, map_location=place, weights_only=True)
 
-    items = {}
+    states = {}
     for name, entry in manifest.state.items():
         if kinds is not None and entry["kind"] not in kinds:
             continue
@@ -122,8 +144,12 @@ def read(
         state = own["whole"] if "whole" in own else load(entry, 0)
         for key, part in own.get("parts", {}).items():
             fetch(state, key[:-1])[key[-1]] = part
-        items[name] = Item(entry["kind"], serial.decode(state))
-    return items
+        states[name] = state
+    if any("/" in name for name in manifest.files):
+        from runner.worker import shard_files
+
+        states = shard_files.put_back(states, store.child(manifest.folder), mesh)
+    return {name: Item(manifest.state[name]["kind"], serial.decode(state)) for name, state in states.items()}
 
 
 def weights(store: Store, manifest: Manifest) -> dict[str, torch.Tensor]:

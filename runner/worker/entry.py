@@ -10,7 +10,7 @@ from runner.core import messages, params, user_code
 from runner.core.attempts import Attempt, AttemptFailed, Failure
 from runner.core.errors import ConfigError, Stopped
 from runner.core.job import Job
-from runner.core.storage import open_store
+from runner.core.storage import on_progress, open_store
 from runner.watchdog.pulse import Phase, Pulse
 from runner.watchdog.watch import watched
 from runner.worker import failures, leftovers
@@ -59,6 +59,7 @@ class Worker:
                     watched(self.attempt, job.config.guards, place.rank, place.world_size, place.node)
                 )
                 stack.enter_context(self.recorder.running())
+                stack.callback(on_progress.reset, on_progress.set(pulse.tick))
             stack.enter_context(messages.scope(silent=place.rank != 0))
             # Importing torch and Lightning spends a sixth of its time in the garbage collector.
             stack.callback(gc.set_threshold, *self.collection)
@@ -90,7 +91,9 @@ class Worker:
         if self.place.reused:
             stack.enter_context(leftovers.torch_restored())
         stack.enter_context(torch_setup.configured(config.settings, lenient=self.lenient, debug=job.debug))
-        group = Group(self.place, torch_setup.choose_device(self.place, config.workers.gpus), pulse)
+        group = Group(
+            self.place, torch_setup.choose_device(self.place, config.workers.gpus), pulse, shard=config.train.shard
+        )
         seed_all(group.device, config.seed, "import")
         main = user_code.import_main(config)
         self.loop = loop = Loop(Session(job, group, self.attempt, self.recorder, lessons), params.declared_class(main))

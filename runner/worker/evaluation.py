@@ -68,7 +68,8 @@ class Batches:
                 if number == 0 and shards_itself(self.group, chunk):
                     if not self.divided:
                         raise ConfigError(
-                            "Under Lightning every rank validates the whole set, so an iterable validation set must "
+                            "Under Lightning or train.shard, every rank validates the whole set, so an iterable "
+                            "validation set must "
                             "not shard itself by rank."
                         )
                     first, stride = 0, 1
@@ -91,11 +92,16 @@ class Evaluation:
     def __call__(self) -> dict[str, float]:
         loop, group = self.loop, self.loop.group
         size = loop.settings.validate.batch_size or self.source.batch_size or loop.evaluation_batch_size()
-        data = Batches(self.source, size, order.derive(loop.settings.seed, "evaluation", self.name), group, divide=True)
+        # Sharded ranks must all make as many passes. An idle one would reach a metric, or an unknown end.
+        divide = not loop.sharding or not (self.metrics or self.source.iterable)
+        data = Batches(
+            self.source, size, order.derive(loop.settings.seed, "evaluation", self.name), group, divide=divide
+        )
+        passes = -(-len(data.plan) // group.world_size) if loop.sharding and data.plan and data.divided else 0
         for metric in self.metrics.values():
             metric.to(group.device).reset()
         with torch.no_grad(), _evaluating(loop.state.modules.values(), loop.averagers.wrappers):
-            sums, count = self._sums(itertools.islice(data, DEBUG_BATCHES if loop.job.debug else None))
+            sums, count = self._sums(itertools.islice(data, DEBUG_BATCHES if loop.job.debug else None), passes)
             ranks = group.exchange(f"scoring '{self.name}'", (sums, count))[: None if data.divided else 1]
             if not any(count for _, count in ranks):
                 raise ConfigError(f"The data set of '{self.name}' is empty.")
@@ -105,14 +111,17 @@ class Evaluation:
                     values |= _flatten(key, metric.compute())
         return {f"{self.name}/{key}": value for key, value in values.items()}
 
-    def _sums(self, data: Iterable[loading.Loaded]) -> tuple[dict[str, list[tuple[float, float]]], int]:
-        """For each key, every batch's sum and count."""
-        loop, seen = self.loop, 0
+    def _score(self, loaded: loading.Loaded) -> Any:
+        with autocast(self.loop.group.device, self.loop.settings.train.precision):
+            return self.fn(batches.to_device(loaded.batch, self.loop.group.device))
+
+    def _sums(self, data: Iterable[loading.Loaded], passes: int) -> tuple[dict[str, list[tuple[float, float]]], int]:
+        """For each key, every batch's sum and count. The last batch is used again to make up `passes`."""
+        seen = 0
         rows: list[tuple[str, int]] = []
         numbers: list[Any] = []
         for loaded in data:
-            with autocast(loop.group.device, loop.settings.train.precision):
-                output = self.fn(batches.to_device(loaded.batch, loop.group.device))
+            output = self._score(loaded)
             if not isinstance(output, Mapping) and not (self.metrics and not isinstance(output, float)):
                 raise ConfigError(
                     f"The function of '{self.name}' must return a dict, such as {{'acc': value}}, not a "
@@ -123,6 +132,8 @@ class Evaluation:
                 rows.append((key, 1 if is_pair else loaded.size))
                 numbers += [scalar(f"{self.name}/{key}", each) for each in (value if is_pair else (value, loaded.size))]
             seen += 1
+        for _ in range(seen, passes):
+            self._score(loaded)
         numbers, sums = to_numbers(numbers), defaultdict(list)
         for (key, factor), value, count in zip(rows, numbers[::2], numbers[1::2], strict=True):
             sums[key].append((value * factor, count))

@@ -1,20 +1,19 @@
 """Writing a checkpoint's weights as a file that needs no runner."""
 
 import shutil
-from pathlib import Path
 
 import safetensors.torch
 import torch
 
 from runner.core.checkpoints import Manifest
 from runner.core.errors import ConfigError, nearest
-from runner.core.storage import LocalStore, Store
+from runner.core.storage import Store
 from runner.worker import checkpoint_files
 
 
-def export(store: Store, manifest: Manifest, output: Path, only: str | None) -> None:
-    with LocalStore(str(output.parent)).writer(output.name) as file:
-        if output.suffix == ".ckpt":
+def export(store: Store, manifest: Manifest, output: Store, only: str | None) -> None:
+    with output.parent.writer(output.name) as file:
+        if output.name.endswith(".ckpt"):
             names = [entry["files"]["0"] for entry in manifest.state.values() if entry["kind"] == "lightning"]
             if not names or only:
                 raise ConfigError(
@@ -22,7 +21,7 @@ def export(store: Store, manifest: Manifest, output: Path, only: str | None) -> 
                 )
             with store.reader(f"{manifest.folder}/{names[0]}") as source:
                 shutil.copyfileobj(source, file)
-        elif output.suffix == ".safetensors":
+        elif output.name.endswith(".safetensors"):
             # Tied weights share memory, which the format cannot express.
             tensors = {key: each.contiguous().clone() for key, each in _weights(store, manifest, only).items()}
             file.write(safetensors.torch.save(tensors, {"run": store.name, "step": str(manifest.step), "format": "pt"}))

@@ -49,6 +49,10 @@ def classify(error: BaseException, scene: Scene) -> Failure:
     if scene.has_peers and from_group and _ECHO.search(native):
         return Failure("peer", f"Rank {rank} lost touch with another {scene.where}: {_gist(text)}", rank, step, trace)
     passing = may_pass(error) or _LOADER_DIED.search(native) or (scene.new_process and _DEVICE_FAULT.search(native))
+    if "signal only works in main thread" in text:
+        trace += (
+            "\nOn Ray, main runs in another thread, so it cannot handle signals. The runner saves on SIGTERM itself."
+        )
     return Failure("transient" if passing else "bug", f"{type(error).__name__} {at}:", rank, step, trace)
 
 

@@ -34,10 +34,11 @@ def _meet(place: Place) -> dist.Store:
 
 
 class Group:
-    def __init__(self, place: Place, device: torch.device, pulse: Pulse) -> None:
+    def __init__(self, place: Place, device: torch.device, pulse: Pulse, *, shard: bool = False) -> None:
         self.place, self.device, self.pulse = place, device, pulse
         self.rank, self.world_size = place.rank, place.world_size
         self.weight = 1 / self.world_size  # this rank's fraction of the current global batch
+        self.mesh: Any = None  # what modules are split over, under train.shard
         if self.world_size > 1:
             store = _meet(place)
             # NCCL refuses two ranks on one GPU.
@@ -47,8 +48,10 @@ class Group:
                     backend, store=store, rank=self.rank, world_size=self.world_size, timeout=_TIMEOUT
                 )
                 # Agreement has a group of its own on the CPU, so it never waits for the device.
-                self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+                self.control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
                 self._solo, _ = dist.new_subgroups(1, timeout=_TIMEOUT)
+            if shard:
+                self.mesh = dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
             # For libraries that look there.
             os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.world_size), LOCAL_RANK=str(place.local_rank))
 
@@ -103,7 +106,7 @@ class Group:
     def _gather(self, data: bytes, size: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(mine) for _ in range(self.world_size)]
-        dist.all_gather(parts, mine, self._control)
+        dist.all_gather(parts, mine, self.control)
         return [part.numpy().tobytes() for part in parts]
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from torch import nn
 from runner.core import settings
 from runner.core.errors import Diverged, RunnerError
 from runner.core.messages import say
+from runner.worker import dtensors
 from runner.worker.buffers import Rollback
 from runner.worker.group import Group
 from runner.worker.meter import to_numbers
@@ -60,7 +61,13 @@ class Guards:
     def tolerates(self, error: Exception) -> bool:
         """Whether an error in the user's loss is charged to `guards.bad_batches`."""
         ours = isinstance(error, RunnerError | torch.OutOfMemoryError | torch.distributed.DistError)
-        if ours or not self.limits.bad_batches or "deterministic implementation" in str(error):
+        # A rank that leaves a sharded forward pass has left the others inside its collectives.
+        if (
+            ours
+            or self.group.mesh is not None
+            or not self.limits.bad_batches
+            or "deterministic implementation" in str(error)
+        ):
             return False
         self.spoil(f"{type(error).__name__}: {error}")
         return True
@@ -85,11 +92,11 @@ class Guards:
         grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
         if not grads:  # an optimizer that this step's loss does not reach
             return torch.zeros(())
-        norm = nn.utils.get_total_norm([g.float() if g.dtype == torch.float16 else g for g in grads])
+        norm = dtensors.whole(nn.utils.get_total_norm([g.float() if g.dtype == torch.float16 else g for g in grads]))
         bad = ~(norm * math.nan if self.spoiled else norm).isfinite()
         self._verdicts.append((self._step, bad, True if scale is None else scale <= 1))
         self._rollback.undo_if(bad)
-        if act and all(map(_skips_on_device, optimizers)):
+        if act and self.group.mesh is None and all(map(_skips_on_device, optimizers)):
             for optimizer in optimizers:
                 optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
             self._armed += optimizers

@@ -10,9 +10,12 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
+
+from runner.core import targets
 
 # Under torch.backends. Each older switch comes before the precisions that it also sets.
 _FLAGS = (
@@ -80,7 +83,13 @@ def cleared() -> Iterator[None]:
 def is_fit() -> bool:
     """Whether nothing is left that only a new process would be rid of. Call it from the thread that trained."""
     ours = (threading.main_thread(), threading.current_thread())
-    return device_is_sound() and all(thread.daemon or thread in ours for thread in threading.enumerate())
+    return device_is_sound() and all(thread in ours or _is_a_librarys(thread) for thread in threading.enumerate())
+
+
+def _is_a_librarys(thread: threading.Thread) -> bool:
+    work = getattr(thread, "_target", None) or thread.run
+    file = getattr(getattr(work, "__code__", None), "co_filename", threading.__file__)
+    return thread.daemon and not targets.is_users(Path(file), [Path(os.sep)])
 
 
 def device_is_sound() -> bool:

@@ -22,6 +22,7 @@ from runner.worker.meter import Meter, scalar
 from runner.worker.micro_batching import MicroBatching
 from runner.worker.seeding import seed_all
 from runner.worker.session import Session
+from runner.worker.sharding import Sharding
 from runner.worker.source import Source
 from runner.worker.stages import Stages
 from runner.worker.state import State
@@ -46,9 +47,10 @@ class Loop:
         warm_start = WarmStart(self.settings.init) if self.settings.init.source and not self._saved else None
         inherited = bool(session.resumed and session.resumed.donor and self.job.mode == "train")
         self.inheritance = Inheritance(self._saved and self._saved.get("built", {}), inherited=inherited)
-        self.state = State(self.group.device, saved, warm_start, self.inheritance)
-        self.stages = Stages(self.job.config, cfg_class)
         self.guards = Guards(self.settings.guards, self.group)
+        self.sharding = Sharding(self.group, self.guards) if self.group.mesh is not None else None
+        self.state = State(self.group.device, saved, warm_start, self.inheritance, self.sharding)
+        self.stages = Stages(self.job.config, cfg_class)
         self.averagers = Averagers(self.group, self.guards)
         self.meter = Meter(self.group)
         self.state.track("unapplied.gradients", Gradients(lambda: self.state.optimizers.values(), self.guards.stepped))

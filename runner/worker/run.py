@@ -17,6 +17,7 @@ from runner.watchdog.pulse import Phase
 from runner.worker import batches
 from runner.worker.evaluation import Evaluation
 from runner.worker.loop import Loop
+from runner.worker.sharding import OWN_STEP
 from runner.worker.source import Source
 from runner.worker.update import Updater
 
@@ -91,6 +92,8 @@ class Run:
 
     def parallel(self, module: torch.nn.Module) -> torch.nn.Module:
         """The module on the device and wrapped for this group, for a loop with its own backward and step."""
+        if self._loop.sharding:
+            raise ConfigError(OWN_STEP)
         return self._loop.averagers.wrap(module)
 
     def validate(self, name: str, data: Any, fn: Scores, *, metrics: Mapping[str, Any] | None = None) -> None:

@@ -4,7 +4,6 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from runner.core.checkpoints import Manifest
 from runner.core.errors import Unscored, nearest
 from runner.core.settings import Validate
 
@@ -20,11 +19,6 @@ class Scoreboard:
     def restored(cls, validate: Validate, state: dict[str, Any] | None) -> "Scoreboard":
         same_goal = state and (state["metric"], state["mode"]) == (validate.metric, validate.mode)
         return cls(**state) if state and same_goal else cls(validate.metric, validate.mode)
-
-    def start_from(self, ranked: list[Manifest]) -> None:
-        """For a trial that has taken another's state, whose best it has no checkpoint of."""
-        self.best = {"step": ranked[0].step, "value": ranked[0].scores[self.metric or ""]} if ranked else None
-        self.stale = 0
 
     def judge(self, step: int, values: dict[str, float], known: list[str]) -> float | None:
         """The score among a step's values, if it has one. `known` are all the keys logged so far."""

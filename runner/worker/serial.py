@@ -14,6 +14,7 @@ import torch
 
 from runner.core.errors import ConfigError
 from runner.core.params import Params
+from runner.worker import dtensors
 
 _TAG = "__runner_type__"
 _SAFE = (type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device)
@@ -38,6 +39,8 @@ def encode(value: Any, where: str) -> Any:
     kind = type(value)
     if kind in _SAFE:
         return value
+    if dtensors.is_sharded(value):
+        return value.detach()
     if isinstance(value, torch.Tensor):
         return value.detach().as_subclass(torch.Tensor) if kind is not torch.Tensor or value.requires_grad else value
     if kind in (list, tuple, set):
@@ -100,6 +103,7 @@ def decode(value: Any) -> Any:
 def checksum(value: Any, crc: int = 0) -> int:
     """Equal for equal bits. For comparing ranks and steps; files have a stronger one."""
     if isinstance(value, torch.Tensor):
+        value = dtensors.local(value.detach())
         dense = value.detach().to_dense() if value.layout != torch.strided else value.detach()
         flat = dense.cpu().resolve_conj().reshape(-1)
         data = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat) if flat.stride() != (1,) else flat

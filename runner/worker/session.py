@@ -38,7 +38,7 @@ class Session:
     def read(self, manifest: Manifest) -> dict[str, Item]:
         same_ranks = manifest.world_size == self.group.world_size
         return checkpoint_files.read(
-            self.attempt.run, manifest, self.group.rank if same_ranks else 0, self.group.device
+            self.attempt.run, manifest, self.group.rank if same_ranks else 0, self.group.device, mesh=self.group.mesh
         )
 
     def _announce(self) -> None:

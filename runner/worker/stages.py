@@ -54,7 +54,8 @@ class Stages:
             return False
         if problem := self._futile(index):
             raise ConfigError(problem)
-        changes = self._changes(self.index, index)
+        shown = dict(leaves(self.config.to_record()[1][index]))
+        changes = {key: shown.get(key, "...") for key in self._changes(self.index, index)}
         say(f"Stage at step {at.step}: {', '.join(f'{dotted(key)}={value}' for key, value in changes.items())}")
         self.enter(index)
         return True

@@ -17,6 +17,7 @@ from runner.worker import accessors, serial, structure
 from runner.worker.attributes import Attributes
 from runner.worker.checkpoint_files import WEIGHT_KINDS, Item
 from runner.worker.inheritance import Inheritance
+from runner.worker.sharding import Sharding, fitted
 from runner.worker.warm_start import WarmStart
 
 _WRAPPERS = {"DistributedDataParallel": "module", "Parallel": "module", "OptimizedModule": "_orig_mod"}
@@ -35,9 +36,15 @@ class State:
     """The user's names are identifiers. Ours have a dot or a leading underscore."""
 
     def __init__(
-        self, device: torch.device, saved: dict[str, Item], warm_start: WarmStart | None, inheritance: Inheritance
+        self,
+        device: torch.device,
+        saved: dict[str, Item],
+        warm_start: WarmStart | None,
+        inheritance: Inheritance,
+        sharding: Sharding | None,
     ) -> None:
         self.device, self.warm_start, self.inheritance = device, warm_start, inheritance
+        self.sharding = sharding
         self.kept: dict[str, Kept] = {}
         self._layout: dict[str, Any] = saved.pop(_LAYOUT).state if saved else {}  # each optimizer's class and groups
         self.saved = saved  # a checkpoint's items, until the run has caught up with it
@@ -71,6 +78,8 @@ class State:
                     f"run.keep cannot keep '{name}', a {type(target).__name__}. "
                     "It takes anything with state_dict and load_state_dict, a random generator or a tensor."
                 )
+            if self.sharding and isinstance(target, Optimizer):
+                self.sharding.rebind(target)
             if isinstance(target, nn.Module):
                 self.add_module(name, Kept(target, *pair, "module"), Attributes(target))
             elif isinstance(target, nn.Parameter):
@@ -99,9 +108,14 @@ class State:
             )
 
     def add_module(self, name: str, kept: Kept, attributes: Attributes) -> None:
-        kept.target.to(self.device)
         if self.warm_start:
             self.warm_start.apply(kept.target, "" if kept.kind == "lightning" else f"{name}.")
+        if self.sharding:
+            self.sharding.shard(name, kept.target)
+            for optimizer in self.optimizers.values():
+                self.sharding.rebind(optimizer)
+        else:
+            kept.target.to(self.device)
         self.add(name, kept)
         if self._training:
             attributes.mark()
@@ -208,7 +222,8 @@ class State:
             structure.prune_alike(kept.target, item.state)
         try:
             # A module copies what it loads. Anything else may keep the tensors, and then change them.
-            kept.put(item.state if item.kind in WEIGHT_KINDS else copy.deepcopy(item.state))
+            state = fitted(kept.target, item.state) if self.sharding else item.state
+            kept.put(state if item.kind in WEIGHT_KINDS else copy.deepcopy(state))
         except (RuntimeError, ValueError, KeyError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise

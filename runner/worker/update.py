@@ -11,6 +11,7 @@ from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.worker import averaging
 from runner.worker.loop import Loop
+from runner.worker.sharding import OWN_STEP
 from runner.worker.torch_setup import autocast
 
 
@@ -48,11 +49,16 @@ class Updater:
         scaler: torch.amp.GradScaler | None,
     ) -> torch.Tensor:
         loop = self.loop
-        averager = loop.averagers.get(name, parameters, loop.state.modules.values())
+        if loop.sharding:
+            loop.sharding.check(name, parameters)
+        averager = loop.sharding or loop.averagers.get(name, parameters, loop.state.modules.values())
         # A GAN's generator loss must not touch the discriminator's gradients: its DDP would take note.
         inputs = parameters if len(loop.averagers.current) > 1 else None
         parts, total = loop.micro_batches(batch), None
         share = sum(size for _, size in parts)
+        if loop.sharding and loop.micro.is_split:
+            # Each pass is a collective, so a rank with a smaller share may need an idle one.
+            parts += [(parts[-1][0], 0)] * (max(loop.group.exchange("counting micro-batches", len(parts))) - len(parts))
         for index, (part, size) in enumerate(parts, 1):
             loss = self._forward(name, loss_fn, part, size)
             prepared = averager.prepare(loss, size / share, last=index == len(parts))
@@ -84,7 +90,7 @@ class Updater:
             )
         if loss is not None:
             values[self._key(name, "loss")] = loss
-        for key, value in values.items() if not loop.guards.spoiled else ():
+        for key, value in values.items() if size and not loop.guards.spoiled else ():
             loop.meter.average(key, value, loop.clock.step + 1, size)
         return loss.reshape(()) if isinstance(loss, torch.Tensor) else None
 
@@ -146,6 +152,8 @@ class Updater:
                     f"The loop's {type(optimizer).__name__} was not given to run.keep, so a resume will lose its state."
                 )
             return
+        if loop.sharding:
+            raise ConfigError(OWN_STEP)
         loop.guards.stepped.add(optimizer)
         unused = {
             "clip": self.train.clip,

@@ -2,7 +2,6 @@
 
 import fnmatch
 import pickle
-from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -12,6 +11,7 @@ from runner.core import origins
 from runner.core.errors import ConfigError
 from runner.core.messages import say, warn
 from runner.core.settings import Init
+from runner.core.storage import Store
 from runner.worker import checkpoint_files
 
 
@@ -19,8 +19,8 @@ class WarmStart:
     def __init__(self, init: Init) -> None:
         assert init.source
         self.init, self.label = init, f"init.from={init.source.partition('?')[0]}"
-        origin = origins.find(init.source)
-        self.weights = _read_file(origin) if isinstance(origin, Path) else checkpoint_files.weights(*origin)
+        store, what = origins.find(init.source)
+        self.weights = _read_file(store, what) if isinstance(what, str) else checkpoint_files.weights(store, what)
         self.loaded: list[str] = []
         self.skipped: dict[str, str] = {}
         self.used: set[str] = set()
@@ -65,18 +65,19 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
 
 
-def _read_file(path: Path) -> dict[str, torch.Tensor]:
+def _read_file(folder: Store, name: str) -> dict[str, torch.Tensor]:
     try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with folder.reader(name) as file:
+            if name.endswith(".safetensors"):
+                return safetensors.torch.load(file.read())
+            content = torch.load(file, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, safetensors.SafetensorError) as error:
         cause = (
             "it is damaged, or holds objects that the safe loader refuses"
             if isinstance(error, pickle.UnpicklingError)
             else error
         )
-        raise ConfigError(f"init.from cannot read weights from {path}: {cause}.") from None
+        raise ConfigError(f"init.from cannot read weights from {folder.child(name).label}: {cause}.") from None
     return _tensors(content.get("state_dict", content) if isinstance(content, dict) else {})
 
 

@@ -4,6 +4,8 @@ import gc
 import multiprocessing
 import os
 import subprocess
+import threading
+import time
 
 import kit
 import psutil
@@ -33,7 +35,9 @@ def main(run, cfg):
     }
     kit.note("found", [found, me.pid, me.memory_info().rss, gc.isenabled()])
     multiprocessing.set_start_method("fork")
-    if cfg.once:
+    if cfg.once == "thread":
+        threading.Thread(target=lambda: time.sleep(600), daemon=True).start()
+    elif cfg.once:
         torch.set_num_interop_threads(1)
     subprocess.Popen(["sleep", "600"])
     hoard = [torch.ones(25_000_000)]

@@ -1,0 +1,32 @@
+"""Keeping passwords and keys out of everything that a run stores or prints."""
+
+import re
+from typing import Any
+
+from runner.core.errors import ConfigError
+
+_IN_URI = re.compile(
+    r"(?<=://)[^/?#@\s]*:[^?#@\s]*@|(?<=[?&])(?:[\w-]*(?:secret|access|account)_key|[\w-]*(?:token|signature))=[^&\s]+",
+    re.I,
+)
+_VARIABLE = re.compile(r"(?:^|_)(?:SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|KEY|APIKEY)(?:_|$)", re.I)
+
+
+def are_in(value: Any) -> bool:
+    return isinstance(value, str) and "://" in value and bool(_IN_URI.search(value))
+
+
+def is_secret(variable: str, value: str) -> bool:
+    return bool(_VARIABLE.search(variable)) or are_in(value)
+
+
+def hidden(text: str) -> str:
+    return _IN_URI.sub(lambda match: "***" + "@" * match[0].endswith("@"), text) if "://" in text else text
+
+
+def refuse_in_uri(location: str, what: str) -> None:
+    if are_in(location):
+        raise ConfigError(
+            f"{what} {hidden(location)} holds credentials, which would reach logs and job records. "
+            "Give them in the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or through a role."
+        )

@@ -1,0 +1,121 @@
+"""`runner submit`: a command checked here, and run as a Ray job."""
+
+import math
+import os
+import re
+import shlex
+import tempfile
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from runner.cluster import upload
+from runner.core import credentials, provenance, reach, targets
+from runner.core.config import Config, load
+from runner.core.errors import ConfigError
+from runner.core.messages import say, warn
+from runner.core.periods import Period
+from runner.core.storage import is_uri
+from runner.core.tree import dotted
+
+
+@dataclass(frozen=True)
+class Submission:
+    command: str  # train or sweep
+    file: str
+    arguments: Sequence[str] = ()  # overrides and flags
+    address: str | None = None
+    stop_grace: str = "5min"
+    env: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    include: Sequence[str] = ()
+    check: bool = True
+    wait: bool = True
+
+
+def submit(order: Submission) -> int:
+    """Returns the job's exit status."""
+    root, variables = Path.cwd(), _variables(order)
+    for word in order.arguments:
+        credentials.refuse_in_uri(word, "The argument")
+    file = _inside(root, Path(os.path.abspath(os.path.expanduser(order.file))))
+    files = upload.choose(root, order.exclude, order.include)
+    if order.check:
+        _check(order, root, files, variables)
+    with tempfile.TemporaryDirectory(prefix="runner-submit-") as folder:
+        upload.pack(root, files, provenance.of_the_code(root), archive := Path(folder, "upload.zip"))
+        from runner.cluster.jobs import Jobs
+
+        jobs, words = Jobs(order.address), ["python", "-m", "runner", order.command, str(file), *order.arguments]
+        say(f"Uploading {len(files)} files, {upload.size_text(archive.stat().st_size)}, to {jobs.address}.")
+        name = f"{re.sub(r'[^A-Za-z0-9_-]', '-', file.stem)}-{time.strftime('%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        job = jobs.submit(shlex.join(words), archive, variables, name)
+    later = f"ray job logs --follow --address {jobs.address} {job}"
+    say(f"Submitted the job {job}. To stop it, saving first: ray job stop --address {jobs.address} {job}")
+    if not order.wait:
+        say(f"To follow it: {later}")
+        return 0
+    try:
+        return jobs.follow(job)
+    except KeyboardInterrupt:
+        say(f"\nThe job goes on. To follow it again: {later}")
+        raise
+
+
+def _variables(order: Submission) -> dict[str, str]:
+    try:
+        grace = Period.parse(order.stop_grace, work=False, time=True).seconds
+    except ValueError as error:
+        raise ConfigError(f"--stop-grace {order.stop_grace}: {error}.") from None
+    variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(grace))}  # Ray's own 3 s are too few to save in
+    for name, equals, value in (each.partition("=") for each in order.env):
+        if not equals and name not in os.environ:
+            raise ConfigError(f"--env {name}: that variable is not set here. Set it, or write --env {name}=VALUE.")
+        variables[name] = value if equals else os.environ[name]
+    return variables
+
+
+def _inside(root: Path, path: Path) -> Path:
+    if not path.is_relative_to(root):
+        raise ConfigError(f"{path} is outside {root}, the folder that is uploaded. Submit from a folder above it.")
+    return path.relative_to(root)
+
+
+def _check(order: Submission, root: Path, files: dict[Path, int], variables: dict[str, str]) -> None:
+    with mock.patch.dict(os.environ, variables):
+        try:
+            config, written = _load(order)
+        except ConfigError as error:
+            doubt = "is not set" in str(error) or "no module" in str(error) or "not installed" in str(error)
+            raise ConfigError(f"{error}{' If the cluster has it, add --no-check.' * doubt}") from None
+    if not is_uri(config.storage) and not Path(config.storage).expanduser().is_absolute():
+        raise ConfigError(config.vanishing_storage())
+    for name in sorted(config.variables - variables.keys()):
+        warn(
+            f"The config reads the variable {name}, which will have the cluster's value. To send this one: --env {name}"
+        )
+    script = targets.script(config.main, config.home)
+    for path in [*written, *config.document.files, *filter(None, [script])]:
+        if (needed := _inside(root, Path(os.path.abspath(path)))) not in files:
+            raise ConfigError(f"The job needs {needed}, which the upload leaves out. Add --include {needed}")
+    for key, value in reach.data_paths(config).items():
+        if not Path(value).expanduser().is_absolute():
+            path = Path(os.path.abspath(root / value))
+            if not path.is_relative_to(root) or not any(each.is_relative_to(path.relative_to(root)) for each in files):
+                raise ConfigError(
+                    f"{config.document.place(key)}: '{dotted(key)}' is {value}, which the upload leaves out. "
+                    f"{f'Add --include {value}, or give' if path.is_relative_to(root) else 'Give'} its path on the "
+                    f"cluster."
+                )
+
+
+def _load(order: Submission) -> tuple[Config, list[Path]]:
+    overrides = [word for word in order.arguments if not word.startswith("--")]
+    if order.command == "train":
+        return load(order.file, overrides), []
+    from runner.search import plan, sources
+
+    return plan.Plan(sources.read(order.file, overrides, {})).example, [Path(order.file)]

@@ -1,0 +1,17 @@
+"""Telling sharded tensors from whole ones, without the half second that their module takes to import."""
+
+import sys
+from typing import Any
+
+
+def is_sharded(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local(tensor: Any) -> Any:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Any:
+    """Every rank must call it."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
