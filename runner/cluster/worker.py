@@ -7,6 +7,7 @@ import signal
 import socket
 from typing import Any
 
+import psutil
 import ray
 import ray.train
 from ray.train.collective import broadcast_from_rank_zero
@@ -43,6 +44,7 @@ def work(task: dict[str, Any]) -> dict[str, Any]:
             greeting = number, (host, server.getsockname()[1])
             listener = server.detach()
     number, rendezvous = broadcast_from_rank_zero(greeting)
+    _use_rays_network()
     place = Place(
         rank,
         context.get_world_size(),
@@ -56,6 +58,14 @@ def work(task: dict[str, Any]) -> dict[str, Any]:
     )
     let_children_hear_sigterm()
     return Worker(job, place, Attempt(open_store(job.location), number)).run_attempt()
+
+
+def _use_rays_network() -> None:
+    """gloo would go by the host's name, which on many machines means loopback."""
+    host = ray.util.get_node_ip_address()
+    for card, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", card)
 
 
 def let_children_hear_sigterm() -> None:

@@ -29,6 +29,13 @@ class Restarts:
 
     def judge(self, failures: list[Failure]) -> Failure | None:
         """Record why the latest attempt ended. Returns the failure if the run must end too."""
+        try:
+            return self._judge(failures)
+        except StorageError as error:  # which has been tried for as long as it deserves
+            own = [each.message for each in failures if each.kind not in ("lost", "peer")]
+            return Failure("storage", own[0] if own else str(error), final=True)
+
+    def _judge(self, failures: list[Failure]) -> Failure | None:
         store = open_store(self.location)
         attempt = Attempt.latest(store)
         if attempt and attempt.failure:

@@ -9,14 +9,15 @@ from torch.utils.data import DataLoader
 
 
 def main(run, cfg):
+    name = str(run.dir).partition("?")[0].rpartition("/")[2]
     net = torch.nn.Linear(4, 2)
     opt = torch.optim.SGD(net.parameters(), lr=0.1)
     run.keep(net=net, opt=opt, ballast=torch.zeros(cfg.ballast))
-    kit.note("start", [run.dir.name, run.step, cfg.to_dict(), time.time()])
+    kit.note("start", [name, run.step, cfg.to_dict(), time.time()])
     luck = torch.rand(()).item() * cfg.luck
 
     def loss(batch):
-        kit.fault(run.step + 1, run.dir.name)
+        kit.fault(run.step + 1, name)
         time.sleep(3600 if cfg.fate == "sleep" and run.step else cfg.delay)
         if cfg.fate == "oom":
             raise torch.OutOfMemoryError("out of memory (simulated: there is no GPU to fill)")

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
+_FOLDER = Path(os.environ.get("LAB_FOLDER", ""))  # set where the working folder is a job's
+
 
 class Points(torch.utils.data.Dataset):
     """(features, label, index). `noisy` augments through all three global generators."""
@@ -51,7 +53,7 @@ def rank():
 
 
 def note(topic, value):
-    with open(f"notes-{topic}.jsonl", "a") as file:
+    with (_FOLDER / f"notes-{topic}.jsonl").open("a") as file:
         file.write(json.dumps([rank(), value]) + "\n")
 
 
@@ -63,7 +65,7 @@ def plan(folder, action, *, step, rank=0, where="step", times=1):
 
 def fault(step, where="step", as_rank=None):
     """Returns the planned action where the experiment has to carry it out itself."""
-    for file in sorted(Path().glob(f"fault-{where}-{step}-{rank() if as_rank is None else as_rank}-*"))[:1]:
+    for file in sorted(_FOLDER.glob(f"fault-{where}-{step}-{rank() if as_rank is None else as_rank}-*"))[:1]:
         action = file.read_text()
         file.unlink()
         return _ACTIONS.get(action, lambda: action)()
@@ -80,8 +82,8 @@ def _raise(error):
 
 
 def _pause():
-    Path("paused").write_text(str(os.getpid()))
-    while Path("paused").exists():
+    (_FOLDER / "paused").write_text(str(os.getpid()))
+    while (_FOLDER / "paused").exists():
         time.sleep(0.02)
 
 

@@ -1,0 +1,192 @@
+"""Real servers for the cluster tests: `ray start` with its job server, SeaweedFS as S3, and network namespaces."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import LAB, ROOT, wait_for
+
+BIN = Path(sys.executable).parent
+KEYS = {
+    "AWS_ACCESS_KEY_ID": "test-access-id",
+    "AWS_SECRET_ACCESS_KEY": "test-secret-key",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+# `ray start` joins a cluster only where it may look for its own address by way of a public one.
+START = """
+import sys
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+address = sys.argv.pop(1)
+ray_constants.ENABLE_RAY_CLUSTER, services.get_node_ip_address = True, lambda *_: address
+main()
+"""
+
+
+def program(name, root=False):
+    found = shutil.which(name, path=f"{ROOT / '.tools' / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    if lack := "root" if root and os.geteuid() else None if found else f"the program {name}":
+        (pytest.fail if os.environ.get("RUNNER_TEST_SKIP_NOTHING") else pytest.skip)(f"needs {lack}")
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Machine:
+    """Where commands run: on loopback, or in a network namespace. It has a home and a Ray folder of its own."""
+
+    def __init__(self, token, address="127.0.0.1", enter=()):
+        self.address, self.enter, self.started = address, list(enter), []
+        self.home = Path(tempfile.mkdtemp(prefix="m-", dir="/tmp"))
+        # With this file, a head does not ask the cloud metadata service where it is.
+        (self.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        self.env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")} | KEYS
+        self.env |= {
+            "HOME": str(self.home),
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "RAY_TMPDIR": str(self.home),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": token,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        }
+
+    def start(self, *command, env=None, cwd=None):
+        output = self.home / f"output-{len(self.started)}.txt"
+        with output.open("w") as file:
+            process = subprocess.Popen(
+                [*self.enter, *map(str, command)], env=self.env | (env or {}), cwd=cwd or self.home, stdout=file, stderr=file,
+                stdin=subprocess.DEVNULL, start_new_session=True,
+            )  # fmt: skip
+        process.output = output.read_text
+        self.started.append(process)
+        return process
+
+    def run(self, *command, status=0, **options):
+        process = self.start(*command, **options)
+        assert process.wait(300) == status, process.output()
+        return process.output()
+
+    def start_ray(self, *options, env=None):
+        ports = [f"--{name}-port=0" for name in ("dashboard-agent-listen", "min-worker", "max-worker")]
+        common = ["--block", f"--node-ip-address={self.address}", "--num-gpus=0", "--object-store-memory=100000000"]
+        process = self.start("python", "-c", START, self.address, "start", *common, *ports, *options, env=env)
+        wait_for(lambda: "This command will now block" in process.output() or process.poll() is not None)
+        assert process.poll() is None, process.output()
+
+    def start_head(self, cpus, *options, port=None, env=None):
+        port, dashboard = port or free_port(), free_port()
+        self.gcs, self.dashboard = f"{self.address}:{port}", f"http://127.0.0.1:{dashboard}"
+        ports = [f"--port={port}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={free_port()}"]
+        self.start_ray("--head", f"--num-cpus={cpus}", "--dashboard-host=127.0.0.1", *ports, *options, env=env)
+        self.env["RAY_API_SERVER_ADDRESS"] = self.dashboard
+
+    def kill(self):
+        """As a power cut would. Every process that was started here is a descendant, or has this home."""
+        doomed = set()
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("HOME") == str(self.home):
+                    doomed |= {process, *process.children(recursive=True)}
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        for process in self.started:
+            process.wait()
+
+    def close(self):
+        self.kill()
+        shutil.rmtree(self.home, ignore_errors=True)
+
+
+class Network:
+    """Machines in namespaces around a bridge, with no route to anywhere else."""
+
+    def __init__(self):
+        self.ip, self.token = program("ip", root=True), secrets.token_hex(32)
+        self.names, self.machines = [], []
+        self.switch = self._namespace()
+        self._ip(self.switch, "link add name bridge0 type bridge", "link set bridge0 up")
+
+    def add(self, private=None):
+        """`private` is a folder that this machine has a copy of, in place of the one that the others share."""
+        name, number = self._namespace(), len(self.names)
+        self._ip(
+            self.switch,
+            f"link add port{number} type veth peer name net0 netns {name}",
+            f"link set port{number} master bridge0 up",
+        )
+        self._ip(name, f"addr add 10.99.0.{number}/24 dev net0", "link set net0 up")
+        mount = ["sh", "-c", f'mount -t tmpfs none {private} && exec "$@"', "sh"] if private else []
+        self.machines.append(Machine(self.token, f"10.99.0.{number}", [self.ip, "netns", "exec", name, *mount]))
+        return self.machines[-1]
+
+    def close(self):
+        for machine in self.machines:
+            machine.close()
+        for name in self.names:
+            subprocess.run([self.ip, "netns", "delete", name], check=True)
+
+    def _namespace(self):
+        self.names.append(name := f"runner-{os.getpid()}-{secrets.token_hex(3)}")
+        subprocess.run([self.ip, "netns", "add", name], check=True)
+        self._ip(name, "link set lo up")
+        return name
+
+    def _ip(self, namespace, *commands):
+        for command in commands:
+            subprocess.run([self.ip, "-n", namespace, *command.split()], check=True)
+
+
+def start_s3(machine):
+    """Returns the address of an S3 server that has the bucket `bucket`."""
+    identity = {"accessKey": KEYS["AWS_ACCESS_KEY_ID"], "secretKey": KEYS["AWS_SECRET_ACCESS_KEY"]}
+    actions = ["Admin", "Read", "Write", "List"]
+    (machine.home / "s3.json").write_text(
+        json.dumps({"identities": [{"name": "test", "credentials": [identity], "actions": actions}]})
+    )
+    ports = {
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
+    server = machine.start(
+        program("weed"), "server", f"-dir={machine.home}", f"-ip={machine.address}", f"-ip.bind={machine.address}", "-s3",
+        "-s3.config=s3.json", "-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=30",
+        *(f"-{name}={port}" for name, port in ports.items()),
+    )  # fmt: skip
+    endpoint = f"{machine.address}:{ports['s3.port']}"
+    create = (
+        f"import pyarrow.fs; fs = pyarrow.fs.S3FileSystem(endpoint_override='http://{endpoint}', region='us-east-1', "
+        "allow_bucket_creation=True); fs.create_dir('bucket'); fs.open_output_stream('bucket/ready').write(b'1')"
+    )
+    wait_for(lambda: server.poll() is not None or machine.start("python", "-c", create).wait() == 0)
+    assert server.poll() is None, server.output()
+    return endpoint
+
+
+def s3(endpoint, path, **options):
+    query = {"endpoint_override": endpoint, "scheme": "http", "region": "us-east-1"} | options
+    return f"s3://bucket/{path}?{'&'.join(f'{key}={value}' for key, value in query.items())}"
+
+
+def project(lab):
+    """The test experiments as a user's repository, with an uncommitted change."""
+    folder = Path(shutil.copytree(LAB, lab.folder / "project"))
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
+        subprocess.run([*git, *command], check=True)
+    with (folder / "raw.py").open("a") as file:
+        file.write("# not yet committed\n")
+    return folder

@@ -1,0 +1,81 @@
+"""Ray nodes in network namespaces of their own, with SeaweedFS as S3."""
+
+import json
+import re
+
+import machines
+import pytest
+import sweeps
+import torch
+from harness import wait_for, weights
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
+
+
+@pytest.fixture
+def network():
+    machines.program("weed")
+    yield (network := machines.Network())
+    network.close()
+
+
+def join(network, head, **options):
+    node = network.add(**options)
+    node.start_ray(f"--address={head.gcs}", "--num-cpus=1", f"--temp-dir={node.home}/own")
+    return node
+
+
+def submit(head, lab, *arguments):
+    return head.start("runner", "submit", *arguments, "--env", f"LAB_FOLDER={lab.folder}", cwd=lab.folder / "project")
+
+
+def until_paused(lab, client):
+    wait_for(lambda: (lab.folder / "paused").exists() or client.poll() is not None, 300)
+    assert client.poll() is None, client.output()
+
+
+def test_a_run_outlives_a_node_and_a_sweep_outlives_its_whole_cluster(lab, network):
+    machines.project(lab)
+    (private := lab.folder / "private").mkdir()
+    endpoint = machines.start_s3(server := network.add())
+    storage = f"storage={machines.s3(endpoint, 'runs')}"
+    (head := network.add()).start_head(1)
+    node = join(network, head, private=private)
+
+    # Scenario 25.
+    client = submit(head, lab, "train", "raw.yaml", "workers.count=2", f"storage={private}/runs")
+    assert client.wait(200) == 2 and "does not see the driver's files" in client.output()
+    assert lab.notes("batch") == []
+
+    options = "workers.count=2 checkpoint.every=3steps"
+    lab.plan("pause", step=8)
+    client = submit(head, lab, "train", "raw.yaml", *options.split(), storage)
+    until_paused(lab, client)
+    node.kill()
+    (lab.folder / "paused").unlink()
+    node = join(network, head)
+    assert client.wait(400) == 0, client.output()
+    assert "Resuming from step 6" in client.output()
+    run, twin = machines.s3(endpoint, "runs/run"), lab.twin().train("raw", options, ranks=2)
+    server.run("runner", "export", f"{run}@last", "-o", lab.folder / "last.pt")
+    ours, theirs = torch.load(lab.folder / "last.pt"), weights(twin)
+    assert ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+    assert list(map(json.loads, server.run("runner", "metrics", run, "--json").splitlines())) == twin.metrics()
+
+    keys = {"trials": 5, "search": "optuna", "scheduler": "asha", "concurrency": 1}
+    lab.write("project/sweep.yaml", re.sub(r"config: .*", "config: bowl.yaml", sweeps.write(lab, **keys).read_text()))
+    lab.plan("pause", step=2, where="trial-0003")
+    until_paused(lab, submit(head, lab, "sweep", "sweep.yaml", storage))
+    for machine in (head, node):
+        machine.kill()
+    (head := network.add()).start_head(1)
+    client = submit(head, lab, "sweep", "sweep.yaml", storage)
+    assert client.wait(300) == 0, client.output()
+    shown = json.loads(server.run("runner", "show", machines.s3(endpoint, "runs/sweep"), "--json"))
+    sweeps.write(other := lab.twin("twin2"), **keys)
+    decided = [
+        [(each["state"], each["params"], each["best"]["value"]) for each in trials]
+        for trials in (shown["trials"], sweeps.run(other).trials)
+    ]
+    assert decided[0] == decided[1]
+    assert [name[-1] for name, *_ in lab.notes("start")] == list("012334")
