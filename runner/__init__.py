@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from runner.core.errors import RunnerError as RunnerError
     from runner.core.media import Histogram as Histogram
     from runner.core.media import Image as Image
+    from runner.core.media import Text as Text
     from runner.core.media import Video as Video
     from runner.core.params import Params as Params
     from runner.core.rundir import RunDir as RunDir
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from runner.core.user_code import instantiate as instantiate
     from runner.driver.launch import train as train
     from runner.driver.sweep import sweep as sweep
+    from runner.worker.export import read_checkpoint as read_checkpoint
     from runner.worker.run import Run as Run
 
 # Imported on first use, so that `runner --help` and a config error wait for neither torch nor Ray.
@@ -26,12 +28,14 @@ _HOMES = {
     "train": "driver.launch",
     "sweep": "driver.sweep",
     "instantiate": "core.user_code",
+    "read_checkpoint": "worker.export",
     "Config": "core.config",
     "Params": "core.params",
     "Run": "worker.run",
     "RunDir": "core.rundir",
     "SweepDir": "core.sweepdir",
     "Image": "core.media",
+    "Text": "core.media",
     "Video": "core.media",
     "Histogram": "core.media",
     "RunnerError": "core.errors",

@@ -68,9 +68,14 @@ class Machine:
         output = self.home / f"output-{len(self.started)}.txt"
         with output.open("w") as file:
             process = subprocess.Popen(
-                [*self.enter, *map(str, command)], env=self.env | (env or {}), cwd=cwd or self.home, stdout=file, stderr=file,
-                stdin=subprocess.DEVNULL, start_new_session=True,
-            )  # fmt: skip
+                [*self.enter, *map(str, command)],
+                env=self.env | (env or {}),
+                cwd=cwd or self.home,
+                stdout=file,
+                stderr=file,
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
         process.output = output.read_text
         self.started.append(process)
         return process
@@ -162,10 +167,19 @@ def start_s3(machine):
         f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }
     server = machine.start(
-        program("weed"), "server", f"-dir={machine.home}", f"-ip={machine.address}", f"-ip.bind={machine.address}", "-s3",
-        "-s3.config=s3.json", "-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=30",
+        program("weed"),
+        "server",
+        f"-dir={machine.home}",
+        f"-ip={machine.address}",
+        f"-ip.bind={machine.address}",
+        "-s3",
+        "-s3.config=s3.json",
+        "-s3.port.iceberg=0",
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=256",
+        "-volume.max=30",
         *(f"-{name}={port}" for name, port in ports.items()),
-    )  # fmt: skip
+    )
     endpoint = f"{machine.address}:{ports['s3.port']}"
     create = (
         f"import pyarrow.fs; fs = pyarrow.fs.S3FileSystem(endpoint_override='http://{endpoint}', region='us-east-1', "

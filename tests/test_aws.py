@@ -25,15 +25,17 @@ ec2, stacks, iam = (boto3.client(name) for name in ("ec2", "cloudformation", "ia
 values = {"Bucket": "runs", "Vpc": ec2.describe_vpcs()["Vpcs"][0]["VpcId"], "SshFrom": "203.0.113.7/32"}
 parameters = [{"ParameterKey": key, "ParameterValue": value} for key, value in values.items()]
 template = json.dumps(yaml.safe_load(open("deploy/aws.yaml")))
-stacks.create_stack(StackName="runner", TemplateBody=template, Parameters=parameters, Capabilities=["CAPABILITY_NAMED_IAM"])
+rights = ["CAPABILITY_NAMED_IAM"]
+stacks.create_stack(StackName="runner", TemplateBody=template, Parameters=parameters, Capabilities=rights)
 group = stacks.describe_stacks()["Stacks"][0]["Outputs"][0]["OutputValue"]
 config = _bootstrap_config(yaml.safe_load(text.replace("sg-REPLACE", group)), no_config_cache=True)
 provider = AWSNodeProvider(config["provider"], config["cluster_name"])
 for name, kind in config["available_node_types"].items():
     provider.create_node(kind["node_config"], {"ray-node-name": name}, 1)
 instances = [each for batch in ec2.describe_instances()["Reservations"] for each in batch["Instances"]]
-groups = ec2.describe_security_groups(GroupIds=sorted({g["GroupId"] for each in instances for g in each["SecurityGroups"]}))
-json.dump({"config": config, "instances": instances, "groups": groups["SecurityGroups"]}, open(sys.argv[1], "w"), default=str)
+used = sorted({group["GroupId"] for each in instances for group in each["SecurityGroups"]})
+groups = ec2.describe_security_groups(GroupIds=used)["SecurityGroups"]
+json.dump({"config": config, "instances": instances, "groups": groups}, open(sys.argv[1], "w"), default=str)
 """
 
 

@@ -22,7 +22,6 @@ from ray.util.placement_group import PlacementGroup
 _raylet: Any = ray._raylet
 HEAD = "node:__internal_head__"  # a resource that only the head has
 _RESERVATION = "placement-group"
-_UNLIMITED_NODES = 1000
 
 
 @contextlib.contextmanager
@@ -86,28 +85,13 @@ def drain(address: str, node: str, deadline: float) -> bool:
 
 
 def job_client(address: str) -> Any:
-    """Ray's client sends this machine's token only if told to, and lets a variable overrule its address."""
+    """Ray's client refuses to try without a token, though a cluster may need none, and lets a variable overrule its address."""
     from ray.job_submission import JobSubmissionClient
 
     tokens = _raylet.AuthenticationTokenLoader.instance()
-    headers = (
-        {"Authorization": f"Bearer {tokens.get_raw_token(ignore_auth_mode=True)}"}
-        if tokens.has_token(ignore_auth_mode=True)
-        else {}
-    )
+    token = tokens.get_raw_token(ignore_auth_mode=True) if tokens.has_token(ignore_auth_mode=True) else "none"
     with mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
-        return JobSubmissionClient(address, headers=headers)
-
-
-def node_types() -> list[tuple[dict[str, float], int]]:
-    """What an autoscaler may start: each type's resources, and its greatest number."""
-    config = ray._private.state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [
-        (dict(each.resources), each.max_count if each.max_count >= 0 else _UNLIMITED_NODES)
-        for each in groups
-        if each.max_count
-    ]
+        return JobSubmissionClient(address, headers={"Authorization": f"Bearer {token}"})
 
 
 def why_it_died(error: str) -> str:

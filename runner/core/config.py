@@ -124,11 +124,7 @@ class Draft:
         )
 
     def under(self, values: Iterable[tuple[str, Document]]) -> "Draft":
-        """With more layers, each a dotted key and its value."""
-        document = Document(copy.deepcopy(self.document.value), dict(self.document.origins), self.document.files)
-        for name, layer in values:
-            layers.put(document, name, copy.deepcopy(layer))
-        return dataclasses.replace(self, document=document)
+        return dataclasses.replace(self, document=layers.under(self.document, values))
 
     def build(self) -> Config:
         _settle_words(self.document)

@@ -52,7 +52,7 @@ def _check_code(config: "Config") -> None:
 def _check_lightning_params(config: "Config") -> None:
     params, place = config.settings.params, config.document.place
     written = str(config.document.value)
-    for name in params.keys() - {"model", "data", "trainer"}:
+    for name in params.keys() - {"model", "data", "datamodule", "trainer"}:
         # Other keys are welcome as sources for ${...}, unless they look like a slip.
         hint = nearest(str(name), {"model", "data", "trainer"} - params.keys(), "params.")
         if "Did you mean" in hint and f"{name}}}" not in written and f"{name}." not in written:

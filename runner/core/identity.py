@@ -22,6 +22,7 @@ _DEFAULTS: dict[str, Any] = {
     "train.graph": False,
     "train.shard": False,
     "init.from": None,
+    "init.into": None,
     "init.match": "shape",
     "init.skip": [],
     "params": {},

@@ -14,7 +14,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from runner.core import credentials, scalars
 from runner.core.errors import ConfigError, nearest
-from runner.core.tree import Key, dotted, fetch, leaves
+from runner.core.tree import Key, dotted, fetch, leaves, within
 
 # These two are served under private names, so a user's own use of OmegaConf is left as it was.
 _OUTSIDE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.(?=env))?(env|now)\s*:")
@@ -61,7 +61,7 @@ OmegaConf.register_resolver("runner.env", _env, replace=True)
 OmegaConf.register_resolver("runner.now", _now, replace=True)
 
 
-def resolve(raw: dict[str, Any], place: Callable[[Key], str], now: datetime | None = None) -> Resolved:
+def resolve(raw: dict[str, Any], place: Callable[[Key], str], now: datetime | None = None, only: Key = ()) -> Resolved:
     resolved = Resolved(copy.deepcopy(raw), {})
     pending = [(key, text) for key, text in leaves(raw, lists=True) if _needs_work(text)]
     if not pending:
@@ -75,7 +75,7 @@ def resolve(raw: dict[str, Any], place: Callable[[Key], str], now: datetime | No
             raise ConfigError(f"{place(key)}: '{dotted(key)}' {_explain(error, key, text, raw)}") from None
     tree = OmegaConf.create(private)
     now = now or datetime.now()
-    for key, text in pending:
+    for key, text in (each for each in pending if within(each[0], only)):
         _lookup.set(lookup := _Lookup(now))
         try:
             value = fetch(tree, key)

@@ -1,18 +1,20 @@
 """Stacking a config's layers: the files that it extends, the file itself, then overrides."""
 
+import copy
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.core import credentials, scalars, yaml_file
+from runner.core import computed, credentials, scalars, yaml_file
 from runner.core.errors import ConfigError, nearest
 from runner.core.interpolation import resolve
 from runner.core.settings import outline
 from runner.core.storage import open_store
-from runner.core.tree import Key, dotted, fetch, within
+from runner.core.tree import Key, dotted, fetch, leaves, within
 from runner.core.validation import unknown_key
-from runner.core.yaml_file import Document, Origin
+from runner.core.yaml_file import Document, Origin, Recipe
 
 Overrides = Iterable[str] | Mapping[str, Any]
 MAX_FILES = 100
@@ -29,9 +31,32 @@ def stack(source: Path | str, overrides: Overrides) -> tuple[Document, Path]:
         merged.value = merge(merged.value, layer.value)
         merged.origins |= {key: origin for key, origin in layer.origins.items() if key}
         home = file.parent if "main" in layer.value else home
+        if computed.KEY in layer.value:
+            merged.recipe = Recipe(merged, Path(os.path.abspath(file.parent)))
     main = merged.value.get("main")
-    override(merged, overrides)
+    merged = under(merged, parse_overrides(overrides))
     return merged, home if merged.value.get("main") == main else path.parent
+
+
+def under(document: Document, values: Iterable[tuple[str, Document]]) -> Document:
+    """A copy with more layers on it, each a dotted key and its value."""
+    if not (recipe := document.recipe):
+        return _with(document, values)
+    recipe = dataclasses.replace(recipe, overrides=(*recipe.overrides, *values))
+    base, settings = _with(recipe.files, ()), {}
+    if base.value[computed.KEY] is not None:
+        settings = plain(computed.layer(_with(base, recipe.overrides), recipe.folder), computed.KEY)
+    del base.value[computed.KEY]
+    base.value = merge(base.value, settings)
+    base.origins |= {key: Origin(base.place((computed.KEY,))) for key, _ in leaves(settings) if key}
+    return dataclasses.replace(_with(base, recipe.overrides), recipe=recipe)
+
+
+def _with(document: Document, values: Iterable[tuple[str, Document]]) -> Document:
+    document = Document(copy.deepcopy(document.value), dict(document.origins), document.files)
+    for name, layer in values:
+        put(document, name, copy.deepcopy(layer))
+    return document
 
 
 def override(document: Document, overrides: Overrides) -> None:

@@ -1,4 +1,4 @@
-"""Pictures, video and histograms for `run.log`."""
+"""Pictures, video, text and histograms for `run.log`."""
 
 import io
 from dataclasses import dataclass
@@ -44,6 +44,16 @@ class Video(Media):
         file = io.BytesIO()
         frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=1000 / self.fps, loop=0)
         return {"type": "video", "caption": self.caption, "data": file.getvalue(), "suffix": "gif"}
+
+
+@dataclass
+class Text(Media):
+    """Such as a sample from a language model."""
+
+    text: str
+
+    def encode(self) -> dict[str, Any]:
+        return {"type": "text", "text": str(self.text)}
 
 
 @dataclass

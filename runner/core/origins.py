@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from runner.core import checkpoints
+from runner.core import checkpoints, hub
 from runner.core.checkpoints import Manifest
 from runner.core.errors import ConfigError
 from runner.core.rundir import RunDir
@@ -12,6 +12,7 @@ from runner.core.sweepdir import SweepDir, open_any
 
 def find(source: str) -> tuple[Store, Manifest | str]:
     """A run with one of its checkpoints, or a folder with a file's name."""
+    source = hub.download(source) if source.startswith(hub.SCHEME) else source
     store = open_store(source.rpartition("@")[0] if is_uri(source) and "@" in source.rpartition("/")[2] else source)
     is_named_as_a_file = store.name.endswith((".pt", ".pth", ".ckpt", ".safetensors", ".bin")) and not store.names()
     if is_named_as_a_file and store.name not in store.parent.names():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import tempfile
 import time
@@ -22,6 +23,7 @@ from runner.core.storage import Store, on_progress
 T = TypeVar("T")
 _RETRY = "2min"
 _FIRST_CONTACT_SECONDS = 10.0  # a storage that has never answered is more likely misnamed than down
+_VERDICT_SECONDS = 10.0
 _CHUNK = 1 << 23
 
 
@@ -34,9 +36,12 @@ class _Link:
     patience: float
     has_answered: bool = False
     down_since: float | None = None
+    verdict: tuple[float, str] = (-math.inf, "")  # when it was last given up on, and why
 
     def call(self, work: Callable[[], T]) -> T:
         delay, began = 0.25, time.monotonic()
+        if began - self.verdict[0] < _VERDICT_SECONDS:  # or each step of a run's ending would wait its turn
+            raise ConnectionError(self.verdict[1])
         while True:
             try:
                 result = work()
@@ -59,7 +64,8 @@ class _Link:
         patience = self.patience if self.has_answered else min(self.patience, _FIRST_CONTACT_SECONDS)
         since = self.down_since = self.down_since or began
         if (waited := time.monotonic() - since) > patience:
-            raise ConnectionError(f"it has not answered for {waited:.0f} s ({_gist(error)})") from None
+            self.verdict = time.monotonic(), f"it has not answered for {waited:.0f} s ({_gist(error)})"
+            raise ConnectionError(self.verdict[1]) from None
         warn(f"The storage {self.label} does not answer ({_gist(error)}). Trying again for {patience:.0f} s.")
         on_progress.get()()  # this wait has a limit of its own
         time.sleep(delay)
@@ -137,8 +143,14 @@ class RemoteStore(Store):
     def delete(self, name: str) -> None:
         def remove() -> None:
             path = f"{self.root}/{name}"
-            if (kind := self.fs.get_file_info(path).type) != pyarrow.fs.FileType.NotFound:
-                (self.fs.delete_file if kind == pyarrow.fs.FileType.File else self.fs.delete_dir)(path)
+            if (info := self.fs.get_file_info(path)).is_file:
+                self.fs.delete_file(path)
+            elif info.type == pyarrow.fs.FileType.Directory:
+                self.fs.delete_dir(path)
+                # Some S3 servers have real folders, and remove only those that are already empty.
+                left = self.fs.get_file_info(pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=True))
+                for each in sorted([path] * bool(left) + [each.path for each in left], reverse=True):
+                    self.fs.delete_dir(each)
 
         with contextlib.suppress(OSError):
             self._link.call(remove)

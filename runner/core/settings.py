@@ -127,6 +127,7 @@ class Stage:
 @dataclass(frozen=True, config=STRICT)
 class Init:
     source: Text | None = Field(default=None, alias="from")
+    into: Text | None = None
     match: Annotated[Literal["shape", "exact"], BeforeValidator(word)] = "shape"
     skip: Texts = Field(default_factory=list)
 

@@ -24,15 +24,20 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def importable(config: "Config") -> Iterator[None]:
     """Work in the launch folder with the experiment's folders on the path, then forget its modules."""
+    with on_path(config.folders), contextlib.chdir(config.launch):
+        yield
+
+
+@contextlib.contextmanager
+def on_path(folders: list[Path]) -> Iterator[None]:
     path, known = list(sys.path), set(sys.modules)
-    sys.path[:0] = map(str, config.folders)
+    sys.path[:0] = map(str, folders)
     importlib.invalidate_caches()
     try:
-        with contextlib.chdir(config.launch):
-            yield
+        yield
     finally:
         sys.path[:] = path
-        for name in _modules(config.folders).keys() - known:
+        for name in _modules(folders).keys() - known:
             del sys.modules[name]
 
 

@@ -28,6 +28,8 @@ class Document:
     value: Any = None
     origins: dict[Key, Origin] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)  # that it was read from
+    # For a config with a computed layer, which each new override may change.
+    recipe: "Recipe | None" = None
 
     def place(self, key: Key) -> str:
         """Where a key was written, or else its closest parent."""
@@ -38,6 +40,13 @@ class Document:
     def part(self, key: Key) -> "Document":
         origins = {inner[len(key) :]: origin for inner, origin in self.origins.items() if within(inner, key)}
         return Document(fetch(self.value, key), {(): Origin(self.place(key))} | origins)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    files: Document
+    folder: Path  # where the function's module is
+    overrides: tuple[tuple[str, Document], ...] = ()
 
 
 class _Loader(yaml.BaseLoader):

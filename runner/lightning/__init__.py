@@ -9,6 +9,10 @@ if TYPE_CHECKING:
 
 
 def main(run: "Run", cfg: Any) -> None:
-    """Builds `params.model`, `params.data` and `params.trainer`, and fits."""
-    model, data, trainer = (instantiate(cfg[name]) if name in cfg else None for name in ("model", "data", "trainer"))
+    """Builds `params.model`, `params.data` and `params.trainer`, and fits.
+
+    Where there is a `params.datamodule`, it is built instead, and `params.data` is free to be a path.
+    """
+    names = ("model", "datamodule" if "datamodule" in cfg else "data", "trainer")
+    model, data, trainer = (instantiate(cfg[name]) if name in cfg else None for name in names)
     run.fit(model, data, **trainer or {})

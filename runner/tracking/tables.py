@@ -73,5 +73,5 @@ def history(rows: list[dict[str, Any]]) -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, dict):
-        return str(value.get("path", value["type"]))
+        return f"{value['text'][:40]!r}" if "text" in value else str(value.get("path", value["type"]))
     return number(value)

@@ -21,6 +21,8 @@ class WarmStart:
         self.init, self.label = init, f"init.from={init.source.partition('?')[0]}"
         store, what = origins.find(init.source)
         self.weights = _read_file(store, what) if isinstance(what, str) else checkpoint_files.weights(store, what)
+        if init.into:
+            self.weights = {f"{init.into}.{key}": value for key, value in self.weights.items()}
         self.loaded: list[str] = []
         self.skipped: dict[str, str] = {}
         self.used: set[str] = set()
@@ -35,6 +37,8 @@ class WarmStart:
             self.used.add(their_prefix + key)
             if any(_matches(name, pattern) for pattern in self.init.skip):
                 self.skipped[name] = "init.skip"
+            elif self.init.into and not _matches(name, self.init.into):
+                continue
             elif theirs is None:
                 self.skipped[name] = "not in the source"
             elif not nn.parameter.is_lazy(tensor) and theirs.shape != tensor.shape:
