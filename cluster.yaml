@@ -51,9 +51,9 @@ file_mounts:
   ~/runner-source/constraints.txt: constraints.txt
   ~/runner-source/README.md: README.md
 setup_commands:
-  - python3 -m pip install --user uv==0.8.22
-  - python3 -m uv venv --allow-existing --python 3.11 ~/venv
-  - python3 -m uv pip install --python ~/venv --constraint ~/runner-source/constraints.txt ~/runner-source boto3
+  - /usr/bin/python3 -m pip install --user uv==0.8.22
+  - /usr/bin/python3 -m uv venv --allow-existing --python 3.11 ~/venv
+  - /usr/bin/python3 -m uv pip install --python ~/venv --constraint ~/runner-source/constraints.txt ~/runner-source boto3
   - grep -q venv/bin ~/.bashrc || echo 'export PATH="$HOME/venv/bin:$PATH"' >> ~/.bashrc
 head_setup_commands: []
 worker_setup_commands: []

@@ -53,6 +53,10 @@ Resources:
                 Resource: '*'
                 Condition: {StringEquals: {ec2:ResourceTag/ray-cluster-name: runner}}
               - {Effect: Allow, Action: ssm:GetParameters, Resource: 'arn:aws:ssm:*::parameter/aws/service/*'}
+              - Effect: Allow   # an account's first spot request makes this role
+                Action: iam:CreateServiceLinkedRole
+                Resource: '*'
+                Condition: {StringEquals: {iam:AWSServiceName: spot.amazonaws.com}}
               - {Effect: Allow, Action: iam:PassRole, Resource: {Fn::GetAtt: [WorkerRole, Arn]}}
   Worker:
     Type: AWS::IAM::InstanceProfile

@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 from runner.core.errors import ConfigError, RunnerError
-from runner.core.messages import warn
 
 _OWN_PROCESS = object()  # the process is the command, rather than a program that calls it
 _config = click.argument("config")
@@ -67,15 +66,16 @@ def new(folder: Path, lightning: bool) -> None:
 @_overrides
 @click.option("--fresh", is_flag=True, help="Start over. The earlier run is renamed, not deleted.")
 @click.option("--debug", is_flag=True, help="One process, short epochs, anomaly detection, norms; nothing is saved.")
+@click.option("--profile", is_flag=True, help="Record a few steps with torch.profiler, in the run's profile folder.")
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
-def train(config: str, overrides: tuple[str, ...], fresh: bool, debug: bool, quiet: bool) -> None:
+def train(config: str, overrides: tuple[str, ...], fresh: bool, debug: bool, profile: bool, quiet: bool) -> None:
     """Start a run, or continue it."""
     from runner.driver.launch import train
     from runner.watchdog import lifeboat
 
     if click.get_current_context().obj is _OWN_PROCESS:
         lifeboat.launch()
-    run = train(config, overrides, fresh=fresh, debug=debug, quiet=quiet)
+    run = train(config, overrides, fresh=fresh, debug=debug, profile=profile, quiet=quiet)
     if not debug and run.state == "stopped":
         sys.exit(128 + signal.SIGTERM)
 
@@ -186,28 +186,29 @@ def export(run: str, output: str, only: str | None) -> None:
 
 @commands.command()
 @click.argument("storage", default="runs")
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    type=click.Choice(["pending", "running", "finished", "stopped", "pruned", "failed"]),
+)
+@click.option(
+    "--where", "conditions", multiple=True, metavar="KEY>VALUE", help="Such as 'val/acc>0.9' or params.lr=0.1."
+)
+@click.option("--sort", "order", default="created", metavar="[-]KEY", help="With a minus, the highest comes first.")
 @_json
-def ls(storage: str, as_json: bool) -> None:
-    """List the runs and sweeps in a folder or URI, or a sweep's trials. The default is runs."""
-    from runner.core.rundir import RunDir
-    from runner.core.storage import open_store
-    from runner.core.sweepdir import SweepDir
-    from runner.tracking import tables
+def ls(storage: str, states: tuple[str, ...], conditions: tuple[str, ...], order: str, as_json: bool) -> None:
+    """List the runs and sweeps in a folder or URI, or a sweep's trials. The default is runs.
 
-    store, summaries = open_store(storage), []
-    for each in [RunDir(store), *(kind(store.child(name)) for name in store.names() for kind in (RunDir, SweepDir))]:
-        try:
-            summaries += [each.summary()] if each.exists else []
-        except RunnerError as error:
-            warn(str(error))
-    summaries.sort(key=lambda each: each["created"])
-    click.echo(
-        tables.to_json(summaries, 2)
-        if as_json
-        else tables.runs(summaries)
-        if summaries
-        else f"There are no runs in {store.label}."
-    )
+    A KEY is name, state, step, progress, created, best, a logged value, or a key of the config.
+    """
+    from runner.core.storage import open_store
+    from runner.tracking import listing, tables
+
+    found = listing.find(store := open_store(storage))
+    chosen, keys = listing.select(found, states, conditions, order)
+    nothing = f"None of the {len(found)} runs matches." if found else f"There are no runs in {store.label}."
+    click.echo(tables.to_json(chosen, 2) if as_json else tables.runs(chosen, keys) if chosen else nothing)
 
 
 @commands.command()
@@ -240,13 +241,18 @@ def show(run: str, as_json: bool, stacks: bool) -> None:
 @commands.command()
 @click.argument("run")
 @_json
-def metrics(run: str, as_json: bool) -> None:
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV that is safe to open in a spreadsheet.")
+def metrics(run: str, as_json: bool, as_csv: bool) -> None:
     """Print a run's history, each step once."""
     from runner.core.sweepdir import open_any
     from runner.tracking import tables
 
+    if as_json and as_csv:
+        raise ConfigError("Choose one of --json and --csv.")
     rows = open_any(run).metrics()
-    if rows:
+    if as_csv:
+        click.echo(tables.as_csv(rows), nl=False)
+    elif rows:
         click.echo("\n".join(map(tables.to_json, rows)) if as_json else tables.history(rows))
 
 
@@ -258,3 +264,27 @@ def stop(run: str) -> None:
     from runner.driver import stored
 
     stored.stop(open_any(run))
+
+
+@commands.command()
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("-o", "--output", default="report.html", show_default=True, type=click.Path(dir_okay=False))
+def report(runs: tuple[str, ...], output: str) -> None:
+    """Write runs, or one sweep, as a page that works offline."""
+    from runner.core.storage import open_store
+    from runner.core.sweepdir import open_any
+    from runner.tracking.report import page
+
+    target = open_store(output)
+    target.parent.put(target.name, page(list(map(open_any, runs))).encode())
+    click.echo(f"Wrote {target.label}.")
+
+
+@commands.command()
+@click.argument("run")
+def sync(run: str) -> None:
+    """Send W&B whatever it lacks of a run, or of a sweep's trials."""
+    from runner.core.sweepdir import open_any
+    from runner.driver.mirrors import sync
+
+    sync(open_any(run))

@@ -1,5 +1,6 @@
 """Population-based training: an heir has its donor's state and its own settings."""
 
+import kit
 import pytest
 import sweeps
 import torch
@@ -56,8 +57,6 @@ def test_the_population_goes_on_when_the_trial_that_it_waits_for_fails(lab):
 
 
 def with_a_temperature(run, cfg):
-    import kit
-
     net = torch.nn.Linear(4, 2)
     net.register_buffer("temperature", torch.tensor(cfg.x, dtype=torch.float64))
     opt = torch.optim.SGD(net.parameters(), lr=0.1)

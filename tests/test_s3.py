@@ -16,6 +16,8 @@ from harness import LAB, assert_same_run, wait_for
 
 import runner
 from runner.cli import commands
+from runner.core import credentials
+from runner.core.storage import open_store
 
 
 @pytest.fixture(scope="module")
@@ -159,3 +161,28 @@ def test_no_credential_reaches_a_file_or_the_terminal(lab, monkeypatch, capsys):
         texts.append(str(caught.value))
     texts += [file.read_text("latin-1") for file in Path("runs").rglob("*") if file.is_file()]
     assert "${env:HUB_TOKEN}" in texts[0] and "hunter2" not in "".join([*texts, *capsys.readouterr()])
+
+
+def test_a_secret_is_left_out_of_lightnings_hyperparameters(lab, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "hunter2")
+    run = lab.train("lightning", "params.model.tags.0=${env:PGPASSWORD} train.length=1steps")
+    assert not [file for file in run.dir.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "h://x/?password=a",
+        "h://x/?a=1&sig=a",
+        "https://ghp_a@x/",
+        "s3://a:b/c@x",
+        "!http://h:80/m@v1",
+        "!s3://b/r@best",
+    ],
+)
+def test_credentials_are_told_from_the_rest_of_a_uri(uri):
+    assert credentials.are_in(uri) != uri.startswith("!")
+
+
+def test_a_missing_file_is_no_outage_whatever_its_name(lab):
+    assert open_store(f"file://{lab.folder}/skipConnection?retry=0s").get("Timeout.json") is None

@@ -102,6 +102,31 @@ def test_a_damaged_shard_is_passed_over_and_an_index_can_run_no_code(lab):
         weights(run)
 
 
+def in_place(run, cfg):
+    net = nn.Sequential(nn.Linear(2, 3), nn.ReLU(inplace=True), nn.Linear(3, 3))
+    opt, later = torch.optim.SGD(net[2].parameters(), lr=0.1), list(net[0].parameters())
+    run.keep(net=net, opt=opt)
+    opt.add_param_group({"params": later})
+    for batch in run.batches(kit.Points(24)):
+        run.update(opt, lambda batch: net(batch[0].view(-1, 2, 2)).div_(2).square().mean(), batch)
+
+
+def test_changes_in_place_and_a_group_that_is_added_later_train_as_on_one_worker(lab):
+    assert_close_weights(lab.train(in_place, SHARD, ranks=2), lab.twin().train(in_place))
+
+
+def stale(run, cfg):
+    weight = (net := kit.network())[0].weight
+    run.keep(net=net)
+    weight.data.zero_()
+
+
+def tied_across(run, cfg):
+    one, other = nn.Linear(2, 2), nn.Linear(2, 2)
+    other.weight = one.weight
+    run.keep(one=one, other=other)
+
+
 def own_step(run, cfg):
     run.keep(net=(net := kit.network()))
     run.parallel(net)
@@ -119,6 +144,8 @@ def loose(run, cfg):
     [
         ("lightning", "", "'train.shard' is not supported with Lightning"),
         ("raw", "train.precision=fp16", "Use train.precision=bf16"),
+        (stale, "", "from before run.keep"),
+        (tied_across, "", "'other.weight' is tied to another kept module"),
         (own_step, "", "step through run.update"),
         (loose, "", "train only the parameters of kept modules"),
     ],

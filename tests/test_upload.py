@@ -10,7 +10,7 @@ import pytest
 
 import runner
 from runner.cluster import upload
-from runner.core import unpacked
+from runner.core import provenance, reach, unpacked
 from runner.driver.submit import Submission, submit
 
 STORAGE = "storage=/shared/runs"
@@ -34,20 +34,22 @@ def test_history_results_environments_secrets_and_ignored_files_stay_behind(lab,
     before = set(upload.choose(project))
     left = [
         "old/a/run.json",
+        "old/a/claims/x",
+        ".env.local",
         "old/a/net.pt",
         "env/pyvenv.cfg",
-        "env/lib.py",
+        "env/lib/x.py",
         ".env",
         "data/big.csv",
         "sub/x.log",
         "notes.md",
     ]
-    for name in [*left, "sub/keep.log", "sub/code.py"]:
+    for name in [*left, "sub/keep.log", "sub/run.json"]:
         lab.write(f"project/{name}", "x")
     lab.write("project/.gitignore", "\ufeffdata/\r\n*.log\r\n")
     lab.write("project/sub/.gitignore", "!keep.log")
     (project / "sub" / "loop").symlink_to(project)
-    added = {".gitignore", "sub/.gitignore", "sub/keep.log", "sub/code.py"}
+    added = {".gitignore", "sub/.gitignore", "sub/keep.log", "sub/run.json"}
     assert set(map(str, upload.choose(project, ["*.md"]).keys() - before)) == added
     assert not any(".git" in each.parts for each in before)
     assert Path("data/big.csv") in upload.choose(project, include=["data"])
@@ -98,3 +100,25 @@ def test_each_node_finds_the_upload_in_its_own_folder(monkeypatch):
     monkeypatch.setattr(sys, "path", [os.fspath(ours)])
     assert unpacked.here(theirs / "code" / "train.py") == ours / "code" / "train.py"
     assert unpacked.here(Path("/data/train.csv")) == Path("/data/train.csv")
+
+
+def test_the_changes_to_a_file_that_stays_behind_stay_behind_too(lab, project):
+    lab.write("project/kit.py", "a private change")
+    diff = provenance.of_the_code(project, upload.choose(project, ["kit.py"]))["diff"]
+    assert "not yet committed" in diff and "a private change" not in diff
+
+
+def test_data_paths_are_told_from_other_values(lab):
+    lab.write("here.csv", "")
+    inputs = {"a": "here.csv", "b": "./gone", "root": "~/gone", "train_file": "gone/train.csv"}
+    others = {
+        "outdir": "./o",
+        "checkpoint_dir": "./c",
+        "logdir": "/l",
+        "dataset": "org/name",
+        "mode": "here",
+        "url": "https://h/a.csv",
+    }
+    assert [key[1] for key in reach.data_paths(lab.config("raw", params=inputs | others), on_cluster=True)] == list(
+        inputs
+    )

@@ -66,7 +66,7 @@ class Jobs:
                 if info.status == JobStatus.PENDING and heard - reminded > _REMINDER_SECONDS:
                     reminded = heard
                     say(f"Waiting for the job to start: {info.message}")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(min(_POLL_SECONDS + shown / 2**18, 30))  # each look fetches the whole log
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

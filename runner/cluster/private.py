@@ -85,13 +85,18 @@ def drain(address: str, node: str, deadline: float) -> bool:
 
 
 def job_client(address: str) -> Any:
-    """Ray's client refuses to try without a token, though a cluster may need none, and lets a variable overrule its address."""
+    """Ray's client will not try without a token, which a cluster may not need. A variable overrules its address."""
     from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+            # It has no limit of its own, and a tunnel may stall. An upload is answered only once it is stored.
+            return super()._do_request(method, endpoint, timeout=30 if method == "GET" else 300, **options)
 
     tokens = _raylet.AuthenticationTokenLoader.instance()
     token = tokens.get_raw_token(ignore_auth_mode=True) if tokens.has_token(ignore_auth_mode=True) else "none"
     with mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
-        return JobSubmissionClient(address, headers={"Authorization": f"Bearer {token}"})
+        return Client(address, headers={"Authorization": f"Bearer {token}"})
 
 
 def why_it_died(error: str) -> str:

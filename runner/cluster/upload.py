@@ -21,10 +21,12 @@ _EXCLUDES = (
     ".ipynb_checkpoints",
     "node_modules",
     ".env",
+    ".env.*",
     "wandb/",
     "lightning_logs/",
 )
-_MARKS = ("run.json", "sweep.json", "pyvenv.cfg", "conda-meta")  # of folders that are results or environments
+# Pairs of names that mark a folder as a run, a sweep or an environment.
+_MARKS = (("run.json", "claims"), ("sweep.json", "claims"), ("pyvenv.cfg", "lib"), ("conda-meta", "lib"))
 _LARGEST = 5
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
@@ -44,10 +46,10 @@ def pack(root: Path, files: dict[Path, int], note: dict[str, Any], archive: Path
     """The same files give the same bytes, so Ray need not take them twice."""
     with zipfile.ZipFile(archive, "w") as target:
         for name in files if sum(files.values()) <= 10 * LIMIT else _refuse(files):
-            entry = zipfile.ZipInfo(name.as_posix())
+            entry = zipfile.ZipInfo(name.as_posix() + "/" * (root / name).is_dir())
             try:
                 entry.external_attr = (root / name).stat().st_mode << 16
-                target.writestr(entry, (root / name).read_bytes(), zipfile.ZIP_DEFLATED, 1)
+                target.writestr(entry, b"" if entry.is_dir() else (root / name).read_bytes(), zipfile.ZIP_DEFLATED, 1)
             except OSError as error:
                 raise ConfigError(f"Cannot upload {name}: {error.strerror}. Leave it out with --exclude.") from None
         target.writestr(zipfile.ZipInfo(unpacked.NOTE), json.dumps(note))
@@ -77,14 +79,16 @@ def _refuse(files: dict[Path, int]) -> dict[Path, int]:
 
 def _walk(folder: Path, rules: Rules, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     real = folder.resolve()
-    if real in above or (above and any((folder / mark).exists() for mark in _MARKS)):
+    if real in above or (above and any(all((folder / name).exists() for name in mark) for mark in _MARKS)):
         return
     for file in (folder / ".gitignore", folder / ".rayignore"):
         if file.is_file():
             # Our own rules stay last, where they have the last word.
             lines = file.read_text("utf-8-sig", errors="replace").splitlines()
             rules = [*rules[:-1], (folder, GitIgnoreSpec.from_lines(lines)), rules[-1]]
-    for path in folder.iterdir() if os.access(folder, os.R_OK | os.X_OK) else ():
+    paths = list(folder.iterdir()) if os.access(folder, os.R_OK | os.X_OK) else []
+    yield from [folder] * bool(above and not paths)
+    for path in paths:
         is_folder = path.is_dir()
         verdicts = (
             spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include for base, spec in rules[::-1]

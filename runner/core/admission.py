@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+import uuid
 from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
@@ -28,7 +29,7 @@ from runner.core.yaml_file import Document, Origin
 def check(config: Config, run: RunDir) -> Config:
     """Refuse other settings under the same name. Returns the config with its time fixed at the run's start."""
     if not run.exists:
-        if set(run.store.names()) - {"claims"}:
+        if run.is_taken:
             raise ConfigError(f"{run.store.label} holds files that are not a run. Choose another name or storage.")
         return config
     if changes := identity.difference(run.record["identity"], config.identity, config.per_machine):
@@ -84,6 +85,7 @@ def register(config: Config, run: RunDir, lineage: list[dict[str, Any]] | None =
     del values["storage"]  # the run may be moved
     values["main"] = targets.relative_main(config.main, config.home, config.file.parent)
     run.record = {
+        "id": (run.exists and run.record.get("id")) or uuid.uuid4().hex[:16],
         "created": config.now.isoformat(),
         "identity": config.identity,
         "config": values,

@@ -79,6 +79,11 @@ class Attempt:
         names = [name for name in self.store.names() if name.startswith("pulse-")]
         return dict(sorted((pulse["rank"], pulse) for pulse in filter(None, map(self.store.get_record, names))))
 
+    def times(self) -> list[dict[str, Any]]:
+        """What each rank has noted of its time and memory, in the order of the ranks."""
+        names = [name for name in self.store.names() if name.startswith("time-")]
+        return sorted(filter(None, map(self.store.get_record, names)), key=lambda record: record["rank"])
+
     def stacks(self, rank: int) -> str:
         return (self.store.get(f"stacks-{rank}.txt") or b"").decode(errors="replace")
 

@@ -59,7 +59,7 @@ def catalogue(store: Store, on_damage: Callable[[str], None] = lambda name: None
         if manifest := read(store, name):
             # An heir's earlier weights belong to values, and maybe to a shape, that it no longer has.
             found = [manifest] if manifest.donor else [*found, manifest]
-        else:
+        elif store.has_files(f"checkpoints/{name}"):
             on_damage(name)
     return found
 

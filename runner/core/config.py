@@ -56,6 +56,16 @@ class Config:
                     parent[key[-1]] = text  # type: ignore[index]
         return values, [each["params"] for each in staged]
 
+    @property
+    def secret_values(self) -> set[str]:
+        values = (
+            fetch(params, key[1:])
+            for params, keys in zip(self.staged, self.secrets, strict=False)
+            for key in keys
+            if key[0] == "params"
+        )
+        return {leaf for value in values for _, leaf in leaves(value, lists=True) if isinstance(leaf, str) and leaf}
+
     def on_this_node(self) -> "Config":
         return dataclasses.replace(
             self, file=unpacked.here(self.file), home=unpacked.here(self.home), launch=unpacked.here(self.launch)

@@ -106,6 +106,6 @@ def _check_combinations(config: "Config") -> None:
                 ("per_machine", index),
                 f"unknown key '{name}' in per_machine.{nearest(name, map(dotted, known))}",
             )
-    for key in [("train", "compile"), ("train", "graph"), ("log", "wandb"), ("log", "tensorboard")]:
+    for key in [("train", "compile"), ("train", "graph")]:
         if fetch(config.to_dict(), key):
             warn(f"{place(key)}: '{dotted(key)}' is not supported yet; the run goes on without it.")

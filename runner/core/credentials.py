@@ -6,10 +6,12 @@ from typing import Any
 from runner.core.errors import ConfigError
 
 _IN_URI = re.compile(
-    r"(?<=://)[^/?#@\s]*:[^?#@\s]*@|(?<=[?&])(?:[\w-]*(?:secret|access|account)_key|[\w-]*(?:token|signature))=[^&\s]+",
+    r"(?<=://)[^/?#@\s]*:(?!\d+/)[^?#@\s]*@"  # not a port and a path
+    r"|(?<=https://)[^/?#@\s]+@"
+    r"|(?<=[?&])(?:[\w-]*(?:secret|access|account|api)[_-]?key|[\w-]*(?:token|signature|password)|sig)=[^&\s]+",
     re.I,
 )
-_VARIABLE = re.compile(r"(?:^|_)(?:SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|KEY|APIKEY)(?:_|$)", re.I)
+_VARIABLE = re.compile(r"(?:SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIALS?|APIKEY|(?:^|_)(?:KEY|PASS|PAT))(?:_|$)", re.I)
 
 
 def are_in(value: Any) -> bool:

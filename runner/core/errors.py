@@ -51,11 +51,12 @@ _NETWORK = re.compile(
 
 def may_pass(error: BaseException) -> bool:
     """Whether an error comes from a disk or a network, and so may be gone in a moment."""
-    if not isinstance(error, OSError):
+    if not isinstance(error, OSError) or isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
         return False
     # A DataLoader re-raises its process's error with the number only in the text.
     numbers = {error.errno, *map(int, re.findall(r"\[Errno (\d+)\]", str(error)))}
-    by_name = _NETWORK.search(f"{type(error).__name__} {str(error).splitlines()[-1:]}")
+    last_line = re.sub(r"'[^']*'", "", str(error).strip().rpartition("\n")[2])  # a quoted path may hold any word
+    by_name = _NETWORK.search(f"{type(error).__name__} {last_line}")
     return bool(by_name or numbers & {getattr(errno, name) for name in _PASSING})
 
 

@@ -1,10 +1,11 @@
 """A run's logged values, as immutable segments from which readers hide abandoned steps."""
 
+import contextlib
 import json
 import math
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from runner.core.messages import warn
@@ -42,34 +43,46 @@ class Writer:
 
 def horizon(store: Store) -> Callable[[int], float]:
     """A function from an attempt to its last step that still counts: later attempts redid the rest."""
-    starts = {attempt: start for attempt, start, _, _ in _segments(store)}
+    starts = {attempt: start for attempt, start, _, _ in segments(store)}
     return lambda attempt: min((start for later, start in starts.items() if later > attempt), default=math.inf)
 
 
 def read(store: Store) -> list[dict[str, Any]]:
     """One row for each step that has values, in order."""
-    last_step = horizon(store)
     rows: dict[int, dict[str, Any]] = {}
-    for attempt, _, _, name in _segments(store):
-        limit = last_step(attempt)
-        for row in _rows(store, f"history/{name}"):
-            if row["step"] <= limit:
-                rows.setdefault(row["step"], {}).update(row)
+    for row in surviving_rows(store):
+        rows.setdefault(row["step"], {}).update(row)
     return [{"step": step} | dict(sorted(rows[step].items())) for step in sorted(rows)]
 
 
-def _segments(store: Store) -> list[tuple[int, int, int, str]]:
+def surviving_rows(store: Store) -> Iterator[dict[str, Any]]:
+    """As they were written. Of two values for one step and key, the later counts."""
+    last_step = horizon(store)
+    for attempt, _, _, name in segments(store):
+        limit = last_step(attempt)
+        yield from (row for row in segment_rows(store, name) if row["step"] <= limit)
+
+
+def segments(store: Store) -> list[tuple[int, int, int, str]]:
+    """Each one's attempt, the step that this began after, its number and its name."""
     matches = filter(None, map(_SEGMENT.fullmatch, store.names("history")))
     return sorted((int(m[1]), -1 if m[2] == "start" else int(m[2]), int(m[3]), m[0]) for m in matches)
 
 
-def _rows(store: Store, name: str) -> list[dict[str, Any]]:
-    header, *lines = [_parse(line) for line in (store.get(name) or b"\n").splitlines()]
+def segment_rows(store: Store, segment: str) -> list[dict[str, Any]]:
+    header, *lines = _parse_all((store.get(name := f"history/{segment}") or b"\n").splitlines())
     store.check_format(name, header.get("format", FORMAT))
     rows = [row for row in lines if isinstance(row.get("step"), int)]
     if len(rows) != header.get("rows"):
         warn(f"{store.label}/{name} is damaged; {len(rows)} of its rows could be read.")
     return rows
+
+
+def _parse_all(lines: list[bytes]) -> list[dict[str, Any]]:
+    with contextlib.suppress(ValueError):  # one call is several times faster, where nothing is damaged
+        if {dict} == set(map(type, rows := json.loads(b"[%s]" % b",".join(lines)))):
+            return rows
+    return list(map(_parse, lines))
 
 
 def _parse(line: bytes) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Pictures, video, text and histograms for `run.log`."""
 
 import io
+import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 import PIL.Image
 
 from runner.core.errors import ConfigError
+from runner.core.storage import Store
 
 
 class Media:
@@ -18,7 +21,7 @@ class Media:
 
 @dataclass
 class Image(Media):
-    """A PIL image, or a tensor or array of shape HW, CHW or HWC, with floats in 0..1 or bytes."""
+    """A PIL image, a file, or a tensor or array of shape HW, CHW or HWC, with floats in 0..1 or bytes."""
 
     data: Any
     caption: str | None = None
@@ -69,6 +72,19 @@ class Histogram(Media):
         return {"type": "histogram", "counts": counts.tolist(), "edges": edges.tolist()}
 
 
+@dataclass
+class Encoded(Media):
+    record: dict[str, Any]
+
+    def encode(self) -> dict[str, Any]:
+        return dict(self.record)
+
+
+def read(run: Store, value: dict[str, Any]) -> bytes | None:
+    """The file of a picture or a video in the history, which can name no other."""
+    return run.get(value["path"]) if re.fullmatch(r"media/\w+\.\w+", value["path"]) else None
+
+
 def _array(data: Any) -> np.ndarray:
     if hasattr(data, "detach"):
         data = data.detach().cpu()
@@ -80,6 +96,8 @@ def _array(data: Any) -> np.ndarray:
 def _picture(data: Any) -> PIL.Image.Image:
     if isinstance(data, PIL.Image.Image):
         return data
+    if isinstance(data, str | os.PathLike):
+        return PIL.Image.open(data)
     pixels = _array(data)
     if (
         pixels.ndim == 3

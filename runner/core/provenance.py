@@ -3,6 +3,7 @@
 import importlib.metadata
 import platform
 import subprocess
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,16 @@ def collect(folder: Path) -> dict[str, Any]:
     }
 
 
-def of_the_code(folder: Path) -> dict[str, Any]:
+def of_the_code(folder: Path, only: Container[Path] | None = None) -> dict[str, Any]:
+    """`only` are the files whose changes may be told, by their paths from `folder`."""
     if root := unpacked.root(folder):
         return {"commit": None, "diff": "", "upload": root.name} | unpacked.note(root)
     commit = _git(folder, "rev-parse", "--verify", "HEAD")
-    diff = _git(folder, "diff", "HEAD", "--no-color", "--no-ext-diff") if commit else None
+    paths = [":/", ":(top,exclude,glob)**/.env*"]
+    if commit and only is not None:
+        changed = (_git(folder, "diff", "HEAD", "--name-only", "--relative", "-z") or "").split("\0")
+        paths = [f":(literal){name}" for name in changed if Path(name) in only]
+    diff = _git(folder, "diff", "HEAD", "--no-color", "--no-ext-diff", "--", *paths) if commit and paths else None
     return {"commit": commit.strip() if commit else None, "diff": (diff or "")[:MAX_DIFF]}
 
 

@@ -11,7 +11,10 @@ from runner.core.errors import ConfigError, StorageError
 from runner.core.storage import Store, is_uri
 from runner.core.tree import Key, dotted, leaves
 
-_OUTPUT = re.compile(r"(?:^|_)(?:out|outputs?|save|logs?|cache|tmp|temp|results?|export|dirpath)(?:_|$)", re.I)
+_OUTPUT = re.compile(
+    r"(?:^|_)(?:out|outputs?|save|logs?|cache|te?mp|results?|export|dirpath|(?:checkpoints?|ckpt|samples?)_?(?=dir))(?:dir|_|$)",
+    re.I,
+)
 _INPUT = re.compile(r"(?:^|_)(?:data|dataset|root|path|dir|folder|file)s?(?:_|$)", re.I)
 _SHARE = "Use a file system that every node mounts at the same path, or an s3:// URI."
 
@@ -23,8 +26,10 @@ def data_paths(config: Config, *, on_cluster: bool = False) -> dict[Key, str]:
         name = next(part for part in reversed(key) if isinstance(part, str))
         if isinstance(value, str) and value and not is_uri(value) and not _OUTPUT.search(name) and name != "_target_":
             looks_like_one = "/" in value or Path(value).suffix or _INPUT.search(name)
-            plain = on_cluster and key[0] == "params" and re.fullmatch(r"\.{0,2}/[^*?{}\n]+", value)
-            if plain or (looks_like_one and _exists(config, value)):
+            plain = re.fullmatch(r"[.~]{0,2}/[^*?{}\n]+", value) or (
+                _INPUT.search(name) and re.fullmatch(r"[^*?{}\n]+/[^*?{}/]+\.[a-z]\w{1,7}", value)
+            )
+            if (plain and on_cluster and key[0] == "params") or (looks_like_one and _exists(config, value)):
                 found[key] = value
     return found if config.guards.paths else {}
 

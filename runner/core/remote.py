@@ -39,8 +39,8 @@ class _Link:
     verdict: tuple[float, str] = (-math.inf, "")  # when it was last given up on, and why
 
     def call(self, work: Callable[[], T]) -> T:
-        delay, began = 0.25, time.monotonic()
-        if began - self.verdict[0] < _VERDICT_SECONDS:  # or each step of a run's ending would wait its turn
+        delay = 0.25
+        if time.monotonic() - self.verdict[0] < _VERDICT_SECONDS:  # or each step of a run's ending would wait its turn
             raise ConnectionError(self.verdict[1])
         while True:
             try:
@@ -49,7 +49,7 @@ class _Link:
                 if not may_pass(error):
                     self._note_answer()
                     raise
-                self._sit_out(error, began, delay)
+                self._sit_out(error, delay)
                 delay = min(2 * delay, 5)
             else:
                 self._note_answer()
@@ -60,9 +60,9 @@ class _Link:
         if since:
             say(f"The storage {self.label} answers again, after {time.monotonic() - since:.0f} s.")
 
-    def _sit_out(self, error: OSError, began: float, delay: float) -> None:
+    def _sit_out(self, error: OSError, delay: float) -> None:
         patience = self.patience if self.has_answered else min(self.patience, _FIRST_CONTACT_SECONDS)
-        since = self.down_since = self.down_since or began
+        since = self.down_since = self.down_since or time.monotonic()
         if (waited := time.monotonic() - since) > patience:
             self.verdict = time.monotonic(), f"it has not answered for {waited:.0f} s ({_gist(error)})"
             raise ConnectionError(self.verdict[1]) from None
@@ -83,11 +83,14 @@ def _link(scheme: str, bucket: str, query: str, pid: int) -> _Link:
         patience = Period.parse(options.pop("retry", _RETRY), work=False, time=True, zero=True).seconds
     except ValueError as error:
         raise ConfigError(f"The 'retry' of the storage {label}: {error}.") from None
+    link, uri = _Link(None, label, patience), f"{label}/?{urlencode(options, quote_via=quote)}".removesuffix("?")
     try:
-        fs, _ = pyarrow.fs.FileSystem.from_uri(f"{label}/?{urlencode(options, quote_via=quote)}".removesuffix("?"))
+        link.fs, _ = link.call(lambda: pyarrow.fs.FileSystem.from_uri(uri))  # which may ask for the bucket's region
     except (OSError, pyarrow.ArrowException) as error:
-        raise ConfigError(f"Cannot open the storage {label}: {error}") from None
-    return _Link(fs, label, patience)
+        text = f"Cannot open the storage {label}: {error}"
+        raise (StorageError(text, True) if may_pass(error) else ConfigError(text)) from None
+    link.has_answered = False
+    return link
 
 
 class RemoteStore(Store):
@@ -140,6 +143,15 @@ class RemoteStore(Store):
     def names(self, folder: str = "") -> list[str]:
         return sorted(name for each in self._list(folder) if not (name := each.base_name).startswith("."))
 
+    def has_files(self, name: str = "") -> bool:
+        # Some S3 servers go on listing a folder for a while after its last file has gone.
+        return any(each.is_file for each in self._list(name, recursive=True)) or self._is_file(name)
+
+    def _is_file(self, name: str) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(name) and self._link.call(lambda: self.fs.get_file_info(f"{self.root}/{name}").is_file)
+        return False
+
     def delete(self, name: str) -> None:
         def remove() -> None:
             path = f"{self.root}/{name}"
@@ -147,10 +159,6 @@ class RemoteStore(Store):
                 self.fs.delete_file(path)
             elif info.type == pyarrow.fs.FileType.Directory:
                 self.fs.delete_dir(path)
-                # Some S3 servers have real folders, and remove only those that are already empty.
-                left = self.fs.get_file_info(pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=True))
-                for each in sorted([path] * bool(left) + [each.path for each in left], reverse=True):
-                    self.fs.delete_dir(each)
 
         with contextlib.suppress(OSError):
             self._link.call(remove)
@@ -161,7 +169,7 @@ class RemoteStore(Store):
             if each.is_file:
                 self.copy_to(target, each.path.removeprefix(f"{self.root}/"))
         self.parent.delete(self.name)
-        if self.names():
+        if self.has_files():
             raise StorageError(f"{self.label} was copied to {target.label}, but could not be removed.")
         return target.location
 

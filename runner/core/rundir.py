@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runner.core import checkpoints, history
+from runner.core import checkpoints, history, timing
 from runner.core.attempts import Attempt
 from runner.core.checkpoints import Manifest
 from runner.core.errors import ConfigError, StorageError, nearest
@@ -34,10 +34,12 @@ class RunDir(Stored):
     @cached_property
     def record(self) -> dict[str, Any]:
         """The identity, the resolved config and where the code was. Each attempt holds a spare copy."""
-        spares = (attempt.record.get("run") for attempt in reversed(Attempt.all(self.store)))
-        if not (record := self.store.get_record("run.json") or next(filter(None, spares), None)):
-            raise StorageError(f"{self.store.label}/run.json is damaged, and no attempt holds a copy.")
-        return record
+        if record := self.store.get_record("run.json"):
+            return record
+        for attempt in reversed(Attempt.all(self.store)):
+            if record := attempt.record.get("run"):
+                return record
+        raise StorageError(f"{self.store.label}/run.json is damaged, and no attempt holds a copy.")
 
     @property
     def config(self) -> dict[str, Any]:
@@ -71,6 +73,20 @@ class RunDir(Stored):
     def metrics(self) -> list[dict[str, Any]]:
         return history.read(self.store)
 
+    def brief(self) -> dict[str, Any]:
+        """What `runner ls` needs, from three files."""
+        progress, metric = self.progress, self.goal[0]
+        return {
+            "name": self.name,
+            "state": self.state,
+            "step": progress.get("step", 0),
+            "progress": progress.get("progress", 0.0),
+            "best": progress.get("best") and {"metric": metric, **progress["best"]},
+            "values": progress.get("values", {}),
+            "config": self.config,
+            "created": self.record["created"],
+        }
+
     def summary(self) -> dict[str, Any]:
         """What `runner show --json` prints."""
         status, progress, attempts = self.status, self.progress, Attempt.all(self.store)
@@ -100,6 +116,7 @@ class RunDir(Stored):
                 | {"age": round(pulse["age"] + max(0.0, time.time() - pulse["time"]), 1)}
                 for pulse in pulses.values()
             ],
+            "time": timing.account(attempts),
             "commit": attempts[-1].record.get("commit") if attempts else None,
             "created": self.record["created"],
         }

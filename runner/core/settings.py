@@ -182,11 +182,35 @@ class Workers:
         return self.count[1] if isinstance(self.count, tuple) else self.count
 
 
+def _switch(value: Any) -> Any:
+    return {} if value is True else None if value is False else nothing(value)
+
+
+@dataclass(frozen=True, config=STRICT)
+class Wandb:
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
+    entity: Text | None = None
+    group: Text | None = None
+    tags: Annotated[list[Annotated[str, Field(min_length=1, max_length=64)]], BeforeValidator(_listed)] = Field(
+        default_factory=list
+    )
+    mode: Annotated[Literal["online", "offline"] | None, BeforeValidator(word)] = None
+    artifact: bool = False
+
+
+@dataclass(frozen=True, config=STRICT)
+class Profile:
+    after: Size = 10
+    steps: Size = 5
+
+
 @dataclass(frozen=True, config=STRICT)
 class Log:
     every: AnyOrNever = Period.parse("20steps")
-    wandb: dict[str, Any] | None = None
+    wandb: Annotated[Wandb | None, BeforeValidator(_switch)] = None
     tensorboard: bool = False
+    watch: WorkOrNever = None
+    profile: Annotated[Profile | None, BeforeValidator(_switch)] = None
 
 
 @dataclass(frozen=True, config=STRICT, kw_only=True)

@@ -55,6 +55,10 @@ class Store(ABC):
         """A folder's direct children, sorted; none if it is missing."""
 
     @abstractmethod
+    def has_files(self, name: str = "") -> bool:
+        """Whether this is a file, or a folder with one at any depth."""
+
+    @abstractmethod
     def delete(self, name: str) -> None:
         """Remove an object or a whole folder, if it is there."""
 
@@ -176,6 +180,9 @@ class LocalStore(Store):
             return []
         except OSError as error:
             raise StorageError(f"Cannot list {self.child(folder).label}: {error.strerror}.", may_pass(error)) from None
+
+    def has_files(self, name: str = "") -> bool:
+        return (self.root / name).is_file() or any(files for _, _, files in os.walk(self.root / name))
 
     def delete(self, name: str) -> None:
         shutil.rmtree(self.root / name, ignore_errors=True)

@@ -19,6 +19,11 @@ class Stored:
         return self.RECORD in self.store.names()
 
     @property
+    def is_taken(self) -> bool:
+        """By something else."""
+        return not self.exists and any(map(self.store.has_files, set(self.store.names()) - {"claims"}))
+
+    @property
     def name(self) -> str:
         return self.store.name
 

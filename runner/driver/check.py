@@ -38,7 +38,7 @@ def resume(config: Config) -> None:
             checkpoint={"every": "1steps"},
             workers={"count": 1},
             guards={"patience": None},
-            log={"every": "1steps", "wandb": None},
+            log={"every": "1steps", "wandb": None, "tensorboard": False},
         )
         say(f"Training for {_STEPS} steps in epochs of {brief.train.epoch_steps}, in one process.")
         straight = _traced(brief.replace(name="straight"), [None])

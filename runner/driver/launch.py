@@ -21,6 +21,7 @@ from runner.core.rundir import RunDir
 from runner.core.storage import Store, open_store
 from runner.core.stored import write_status
 from runner.driver import handover, local, preflight
+from runner.driver.mirrors import Mirrors
 from runner.driver.stopping import Stopper
 from runner.tracking.console import Console
 from runner.tracking.tables import best_text
@@ -35,6 +36,7 @@ def train(
     *,
     fresh: bool = False,
     debug: bool = False,
+    profile: bool = False,
     quiet: bool = False,
 ) -> RunDir:
     """Start or continue a run, and return it.
@@ -48,6 +50,8 @@ def train(
             config = load(config, overrides)
         elif overrides:
             raise ConfigError("This config is already resolved. Give the overrides to runner.load.")
+        if profile and not config.log.profile:
+            config = config.replace(log={"profile": {}})
         if not debug:
             return Launch(config).run(fresh)
         with tempfile.TemporaryDirectory(prefix="runner-debug-") as folder:
@@ -63,7 +67,7 @@ def _for_debugging(config: Config, folder: str) -> Config:
         checkpoint={"every": "never"},
         guards={"hang": "never", "startup": "never", "bad_batches": 0},
         workers={"count": 1, "restarts": 0},
-        log={"every": "1steps", "wandb": None},
+        log={"every": "1steps", "wandb": None, "tensorboard": False},
     )
 
 
@@ -92,6 +96,7 @@ class Launch:
                 return RunDir(self.store)
             admission.report_changes(self.config, RunDir(self.store))
             admission.register(self.config, RunDir(self.store))
+            self._mirror(stack)
             stopper = stack.enter_context(Stopper(held).listening())
             self._train(stopper)
         stored = RunDir(self.store)
@@ -101,6 +106,9 @@ class Launch:
 
     def _check(self) -> None:
         preflight.check(self.config, typed=self.on_ray, resuming=bool(checkpoints.catalogue(self.store)))
+
+    def _mirror(self, stack: contextlib.ExitStack) -> None:
+        stack.enter_context(Mirrors(self.config.log, self.store).running()).follow(self.store)
 
     def _provenance(self) -> dict[str, Any]:
         return provenance.collect(self.config.file.parent)

@@ -18,7 +18,7 @@ from runner.core.config import Config, load
 from runner.core.errors import ConfigError
 from runner.core.messages import say, warn
 from runner.core.periods import Period
-from runner.core.storage import is_uri
+from runner.core.storage import is_uri, open_store
 from runner.core.tree import dotted
 
 
@@ -39,19 +39,20 @@ class Submission:
 def submit(order: Submission) -> int:
     """Returns the job's exit status."""
     root, variables = Path.cwd(), _variables(order)
-    for word in order.arguments:
+    for word in (order.file, *order.arguments):
         credentials.refuse_in_uri(word, "The argument")
-    file = _inside(root, Path(os.path.abspath(os.path.expanduser(order.file))))
+    file = order.file if is_uri(order.file) else _inside(root, Path(os.path.abspath(os.path.expanduser(order.file))))
     files = upload.choose(root, order.exclude, order.include)
     if order.check:
         _check(order, root, files, variables)
     with tempfile.TemporaryDirectory(prefix="runner-submit-") as folder:
-        upload.pack(root, files, provenance.of_the_code(root), archive := Path(folder, "upload.zip"))
+        upload.pack(root, files, provenance.of_the_code(root, files), archive := Path(folder, "upload.zip"))
         from runner.cluster.jobs import Jobs
 
         jobs, words = Jobs(order.address), ["python", "-m", "runner", order.command, str(file), *order.arguments]
         say(f"Uploading {len(files)} files, {upload.size_text(archive.stat().st_size)}, to {jobs.address}.")
-        name = f"{re.sub(r'[^A-Za-z0-9_-]', '-', file.stem)}-{time.strftime('%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        stem = re.sub(r"[^A-Za-z0-9_-]", "-", Path(open_store(order.file).name).stem)
+        name = f"{stem}-{time.strftime('%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         job = jobs.submit(shlex.join(words), archive, variables, name)
     later = f"ray job logs --follow --address {jobs.address} {job}"
     say(f"Submitted the job {job}. To stop it, saving first: ray job stop --address {jobs.address} {job}")

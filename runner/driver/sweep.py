@@ -18,6 +18,7 @@ from runner.core.messages import say
 from runner.core.stored import write_status
 from runner.core.sweepdir import BEST_CONFIG, SweepDir
 from runner.driver import launch, preflight
+from runner.driver.mirrors import Mirrors
 from runner.driver.stopping import Stopper
 from runner.search import sources
 from runner.search.plan import Plan
@@ -119,7 +120,7 @@ class SweepLaunch:
 
     def _admit(self) -> None:
         if not SweepDir(self.store).exists:
-            if set(self.store.names()) - {"claims"}:
+            if SweepDir(self.store).is_taken:
                 raise ConfigError(
                     f"{self.store.label} holds files that are not a sweep. Choose another name or storage."
                 )
@@ -159,9 +160,12 @@ class SweepLaunch:
             board = Board(
                 director.journal, (self.plan.metric, self.plan.mode), self.plan.trials, self.plan.settings.repeats
             )
-            director.on_end, director.on_exploit = board.ended, board.exploited
+            mirrors = Mirrors(self.plan.example.log, self.store)
+            director.on_start.append(lambda trial: mirrors.follow(self.store.child(trial.name)))
+            director.on_exploit.append(board.exploited)
+            director.on_end += [board.ended, lambda trial: mirrors.end(self.store.child(trial.name))]
             director.halted = self._is_out_of_time
-            with contextlib.suppress(Stopped), board.showing():
+            with contextlib.suppress(Stopped), mirrors.running(), board.showing():
                 if not director.is_over:
                     self._conduct(director, lambda: self._tick(director, board, stopper))
             stopper.requested, interrupted = True, stopper.requested and director.is_unfinished

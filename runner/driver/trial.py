@@ -99,6 +99,9 @@ class _TrialLaunch(Launch):
     def _check(self) -> None:
         """The sweep has done it."""
 
+    def _mirror(self, stack: contextlib.ExitStack) -> None:
+        """The sweep's command feeds the mirrors of all its trials."""
+
     def _provenance(self) -> dict[str, Any]:
         return self.stint.provenance
 

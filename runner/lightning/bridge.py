@@ -172,7 +172,7 @@ class Bridge:
         return self.scores
 
     def _dump(self) -> dict[str, Any]:
-        return hparams.made_plain(private.dump_checkpoint(self.trainer))
+        return hparams.made_plain(private.dump_checkpoint(self.trainer), self.loop.job.config.secret_values)
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         """The first restore is Lightning's own. This one undoes the hooks that have run again since."""

@@ -12,14 +12,14 @@ import torch
 from runner.core.messages import warn
 
 
-def made_plain(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def made_plain(checkpoint: dict[str, Any], secrets: set[str]) -> dict[str, Any]:
     for prefix in ("", "datamodule_"):
         checkpoint.pop(f"{prefix}hparams_type", None)
         if (key := f"{prefix}hyper_parameters") in checkpoint:
             values, checkpoint[key] = checkpoint[key], {}
             for name in values:
                 try:
-                    checkpoint[key][name] = _plain(values[name])
+                    checkpoint[key][name] = _plain(values[name], secrets)
                 except TypeError as error:
                     warn(
                         f"The hyperparameter '{name}' holds {error}, so checkpoints leave it out. "
@@ -28,15 +28,17 @@ def made_plain(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, secrets: set[str]) -> Any:
+    if isinstance(value, str) and any(each in value for each in secrets):
+        return "***"
     if type(value) in (type(None), bool, int, float, str, torch.dtype, torch.device) or isinstance(value, torch.Tensor):
         return value
     if isinstance(value, argparse.Namespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
         value = vars(value)
     if isinstance(value, Mapping):
-        return {key: _plain(value[key]) for key in value}
+        return {key: _plain(value[key], secrets) for key in value}
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+        return (tuple if isinstance(value, tuple) else list)(_plain(each, secrets) for each in value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, np.ndarray | np.generic):

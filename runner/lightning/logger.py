@@ -1,5 +1,6 @@
 """`self.logger`: what a module or callback logs directly goes to the run's history."""
 
+import argparse
 import numbers
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,9 +9,28 @@ import torch
 
 from runner.core.media import Histogram, Image, Media
 from runner.core.messages import warn
+from runner.core.periods import Period
+from runner.core.rundir import RunDir
+from runner.lightning import foreign_media
+from runner.worker import inspection
 
 if TYPE_CHECKING:
     from runner.lightning.bridge import Bridge
+
+
+class _Notes(dict[str, Any]):
+    """W&B's `config` and `summary`, which a module may write to and read back."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        warn(f"What is put in logger.experiment.{self._name} is not recorded. Log it instead.")
+        super().__setitem__(key, value)
+
+    def update(self, values: Any = (), /, **options: Any) -> None:
+        for key, value in dict(vars(values) if isinstance(values, argparse.Namespace) else values).items():
+            self[key] = value
 
 
 class Experiment:
@@ -18,15 +38,29 @@ class Experiment:
 
     def __init__(self, bridge: "Bridge") -> None:
         self._bridge = bridge
+        self.name, self.id = (run := RunDir(bridge.loop.session.attempt.run)).name, run.exists and run.record["id"]
+        self.config, self.summary = _Notes("config"), _Notes("summary")
 
     def log(self, values: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         if self._bridge.trainer.sanity_checking:
             return
-        for key, value in values.items():
+        for key, given in values.items():
+            value = foreign_media.convert(given)
             if isinstance(value, Media | numbers.Real) or (isinstance(value, torch.Tensor) and value.numel() == 1):
                 self._bridge.loop.log({key: value} if key != "step" else {})
+            elif isinstance(value, Mapping):
+                self.log({f"{key}.{name}": each for name, each in value.items()})
+            elif isinstance(value, list) and all(isinstance(foreign_media.convert(each), Media) for each in value):
+                self.log({key if len(value) == 1 else f"{key}/{at}": each for at, each in enumerate(value)})
             else:
                 warn(f"The history cannot hold '{key}', a {type(value).__name__}, and leaves it out.")
+
+    def watch(self, models: Any = None, *args: Any, log_freq: int = 100, **kwargs: Any) -> None:
+        if not (loop := self._bridge.loop).boundary.periodic_looks:
+            inspection.watch(loop, Period.parse(f"{log_freq}steps"))
+
+    def add_text(self, tag: str, text_string: str, *args: Any, **kwargs: Any) -> None:
+        self.log({tag: text_string})
 
     def add_scalar(self, tag: str, scalar_value: Any, *args: Any, **kwargs: Any) -> None:
         self.log({tag: scalar_value})
@@ -57,8 +91,18 @@ def make_logger(bridge: "Bridge") -> Any:
 
         def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
             captions = kwargs.get("caption") or [None] * len(images)
-            names = [key] if len(images) == 1 else [f"{key}/{at}" for at in range(len(images))]
-            self.experiment.log({name: Image(*each) for name, *each in zip(names, images, captions, strict=True)})
+            self.experiment.log({key: [Image(*each) for each in zip(images, captions, strict=True)]})
+
+        def log_table(
+            self, key: str, columns: Any = None, data: Any = None, dataframe: Any = None, **kwargs: Any
+        ) -> None:
+            columns, data = (columns, data) if dataframe is None else (list(dataframe), dataframe.values.tolist())
+            self.experiment.log({key: foreign_media.table(columns, data)})
+
+        log_text = log_table
+
+        def watch(self, *args: Any, **kwargs: Any) -> None:
+            self.experiment.watch(*args, **kwargs)
 
         def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
             """The run's config is their record."""

@@ -37,8 +37,9 @@ class Director:
         self.active: dict[str, Stint] = {}
         self.halted = False  # no further stint starts
         self.hopeless: Trial | None = None  # the failure that has ended the sweep
-        self.on_end: Callable[[Trial], None] = lambda trial: None
-        self.on_exploit: Callable[[Trial], None] = lambda trial: None
+        self.on_start: list[Callable[[Trial], object]] = []
+        self.on_exploit: list[Callable[[Trial], object]] = []
+        self.on_end: list[Callable[[Trial], object]] = []
         count = plan.settings.keep_best
         self._retention = Retention(journal, count, (plan.metric, plan.mode)) if count else None
         self._first: set[int] = set()  # the points that this command began with
@@ -76,6 +77,7 @@ class Director:
                 self._first.add(trial.point)
             if found := self._stint(trial):
                 self.active[trial.name], self._began[trial.name] = found, time.monotonic()
+                _tell(self.on_start, trial)
                 return found
         return None
 
@@ -203,7 +205,7 @@ class Director:
         end = {key: getattr(outcome, key) for key in ("state", "step", "best", "scores", "cause", "error")}
         overhead = self._overhead.pop(trial.name, None) if outcome.seconds else None
         self._record({"event": "end", "trial": trial.name, "end": end | {"overhead": overhead}})
-        self.on_end(trial)
+        _tell(self.on_end, trial)
         self._retain([self.journal.points[trial.point]])
         if outcome.cause == "unscored" or (trial.point in self._first and self._all_fail()):
             self.halted, self.hopeless = True, trial
@@ -230,8 +232,13 @@ class Director:
             shelf.put(self.store, saved)
         self.journal.append(event | ({"effects": effects} if effects else {}))
         for name in (name for name, effect in effects.items() if "inherit" in effect):
-            self.on_exploit(self.journal.trials[name])
+            _tell(self.on_exploit, self.journal.trials[name])
         if schedulers.exploits(self.advisor.scheduler) and event["event"] in ("report", "end"):
             alive = [trial for trial in self.journal.trials.values() if not trial.end or trial.end["state"] == "failed"]
             offers = [trial.offer for trial in self.journal.unended.values() if trial.offer]
             shelf.clear(self.store, [*offers, *(trial.lineage[-1] for trial in alive if trial.heir)])
+
+
+def _tell(listeners: list[Callable[[Trial], object]], trial: Trial) -> None:
+    for listener in listeners:
+        listener(trial)

@@ -17,7 +17,16 @@ from runner.core.yaml_file import Document, Origin
 from runner.search.sources import Source
 from runner.search.space import LISTS, Dimension, Point, Space
 
-_FIXED = ("name", "storage", "workers", "validate.metric", "validate.mode", "per_machine")
+_FIXED = (
+    "name",
+    "storage",
+    "workers",
+    "validate.metric",
+    "validate.mode",
+    "per_machine",
+    "log.wandb",
+    "log.tensorboard",
+)
 _MOST_CHECKED_CHOICES = 50
 
 
@@ -185,7 +194,7 @@ class Plan:
 
     def _compare(self, dimension: Dimension, one: Config, other: Config) -> None:
         self.length_varies |= one.train.length != other.train.length
-        for name in _FIXED[1:]:
+        for name in _FIXED[1:-2]:
             if operator.attrgetter(name)(one) != operator.attrgetter(name)(other):
                 dimension.refuse(f"changes '{name}', which all the trials of a sweep share.")
 

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import mmap
+import time
 from collections.abc import Iterator
 
 
@@ -22,6 +23,7 @@ class Phase(enum.IntEnum):
         return "start-up" if self is Phase.START_UP else self.name.lower().replace("_", " ")
 
 
+_WHOLE = (Phase.START_UP, Phase.VALIDATION, Phase.SAVING, Phase.FINISHING)
 _PHASE, _TICKS, _STEP, _COLLECTIVES, _WARM = range(5)
 SIZE = 5 * 8
 
@@ -31,8 +33,22 @@ class Pulse:
 
     def __init__(self, descriptor: int = -1) -> None:
         self._cells = memoryview(mmap.mmap(descriptor, SIZE)).cast("q")
+        self._spent, self._since = [0.0] * len(Phase), time.monotonic()
+        self._account: int = Phase.START_UP  # the phase that the time goes to
+
+    def seconds(self) -> dict[str, float]:
+        """In each phase, as this process has counted them."""
+        now = time.monotonic() - self._since
+        return {str(each): self._spent[each] + now * (each == self._account) for each in Phase}
 
     def enter(self, phase: int) -> None:
+        now = time.monotonic()
+        self._spent[self._account] += now - self._since
+        # A collective belongs to the validation, the save or the start-up that it is a part of.
+        self._account, self._since = (
+            self._account if phase == Phase.COLLECTIVE and self._account in _WHOLE else phase,
+            now,
+        )
         self._cells[_PHASE] = phase
         self._cells[_TICKS] += 1
 

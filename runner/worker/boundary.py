@@ -29,6 +29,7 @@ class Boundary:
         self.validations: dict[str, Scorer] = {}
         self.tests: dict[str, Scorer] = {}
         self.periodic: list[tuple[Period, Callable[[], object]]] = []
+        self.periodic_looks: list[tuple[Period, Callable[[], object]]] = []  # which change no seed
         self.signals = Signals(self.settings, self.group, self.recorder)
         resumed = loop.session.resumed if loop.job.mode == "train" else None
         self.saver = Saver(loop.session.attempt, self.settings, self.group, self.recorder, resumed)
@@ -80,6 +81,9 @@ class Boundary:
         """Periodic work and validation. Lightning calls it early, since its epoch-end hooks need the scores."""
         before, now = self._reviewed, self.loop.clock.position
         self._reviewed = now
+        for period, look in self.periodic_looks:
+            if period.due(before, now):
+                look()
         for index, (period, work) in enumerate(self.periodic):
             if period.due(before, now):
                 self.loop.seed("every", now.step, index)

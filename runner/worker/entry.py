@@ -16,6 +16,7 @@ from runner.watchdog.watch import watched
 from runner.worker import failures, leftovers
 from runner.worker.place import Place
 from runner.worker.recorder import Recorder
+from runner.worker.usage import Usage
 
 if TYPE_CHECKING:
     from runner.worker.loop import Loop
@@ -58,6 +59,7 @@ class Worker:
                 pulse = stack.enter_context(
                     watched(self.attempt, job.config.guards, place.rank, place.world_size, place.node)
                 )
+                self.recorder.usage = Usage(pulse, place.rank)
                 stack.enter_context(self.recorder.running())
                 stack.callback(on_progress.reset, on_progress.set(pulse.tick))
             stack.enter_context(messages.scope(silent=place.rank != 0))
@@ -81,6 +83,7 @@ class Worker:
         from runner.worker import inspection, torch_setup
         from runner.worker.group import Group
         from runner.worker.loop import FirstBatch, Loop
+        from runner.worker.profiling import Profiler
         from runner.worker.run import Run
         from runner.worker.seeding import seed_all
         from runner.worker.session import Session
@@ -100,6 +103,12 @@ class Worker:
         stack.callback(loop.close)
         loop.on_start.append(self._end_set_up)
         inspection.attach(loop)
+        if self.recorder.usage:
+            self.recorder.usage.watch(group.device, loop.clock.step)
+        profiler = Profiler(loop, config.log.profile) if config.log.profile and job.mode == "train" else None
+        if profiler:
+            loop.observers.append(profiler.after_step)
+            stack.callback(profiler.abandon)
         try:
             main(Run(loop, stack), loop.stages.cfg)
             if not loop.started:
@@ -116,6 +125,9 @@ class Worker:
             if not loop.boundary.halt:
                 raise
             outcome = {"state": loop.boundary.halt}
+        if profiler:
+            profiler.finish()
+        self.recorder.flush_usage()
         self.recorder.flush_history()
         self.recorder.flush_progress()
         group.close()

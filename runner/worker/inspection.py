@@ -1,4 +1,4 @@
-"""Looking inside a run, for `runner eval`, `runner check` and `--debug`."""
+"""Looking inside a run, for `runner eval`, `runner check`, `--debug` and `log.watch`."""
 
 import json
 import os
@@ -8,17 +8,34 @@ from typing import Any
 import torch
 
 from runner.core.errors import ConfigError
+from runner.core.media import Histogram
 from runner.core.messages import say
+from runner.core.periods import Period
 from runner.core.tree import dotted, leaves
-from runner.worker import serial
+from runner.worker import dtensors, serial
 from runner.worker.loop import Loop
 
 
 def attach(loop: Loop) -> None:
     if loop.job.debug:
         loop.observers.append(lambda: _print_norms(loop))
+    if loop.settings.log.watch:
+        watch(loop, loop.settings.log.watch)
     if loop.job.trace:
         loop.observers.append(lambda: _trace(loop))
+
+
+def watch(loop: Loop, period: Period) -> None:
+    """Log histograms of each trained parameter and its gradient."""
+
+    def log() -> None:
+        for name, parameter in loop.state.parameters.items():
+            for kind, values in (("parameters", parameter), ("gradients", parameter.grad)):
+                if parameter.requires_grad and values is not None:
+                    label = f"{kind}/{name.removeprefix('lightning.')}"
+                    loop.log({label: Histogram(dtensors.whole(values.detach()).to_dense().real)})
+
+    loop.boundary.periodic_looks.append((period, log))
 
 
 def evaluate(loop: Loop) -> dict[str, Any]:

@@ -161,6 +161,8 @@ class Loop:
         self.pulse.enter(Phase.LOADING_DATA)
         self.share, self.stepped = (share := self.feed.take()), False
         self.group.weight, self.log_weight = share.size / share.total, share.size
+        if usage := self.session.recorder.usage:
+            usage.samples += share.size
         self.guards.begin_step(self.clock.step + 1, self.clock.epoch, share.fault)
         self.pulse.enter(Phase.STEP)
         self.seed("step", self.clock.step, self.group.rank)

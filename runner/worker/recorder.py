@@ -13,6 +13,7 @@ from runner.core import claim, history, logs
 from runner.core.attempts import Attempt
 from runner.core.errors import StorageError
 from runner.core.job import Job
+from runner.worker.usage import Usage
 
 
 class Superseded(StorageError):
@@ -27,10 +28,11 @@ class Recorder:
         self.log = logs.Writer(attempt.store, rank)
         self.history: history.Writer | None = None
         self.progress: dict[str, Any] = {}
+        self.usage: Usage | None = None
         self.stop_requested = False
         self.save_request: str | None = None
         self._sent: dict[str, Any] = {}
-        self._started = self._history_sent = time.monotonic()
+        self._started = self._history_sent = self._usage_sent = time.monotonic()
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -48,7 +50,7 @@ class Recorder:
         finally:
             done.set()
             thread.join()
-            for send in (self.flush_history, self.flush_progress, self.log.flush):
+            for send in (self.flush_history, self.flush_progress, self.flush_usage, self.log.flush):
                 with contextlib.suppress(StorageError):  # an error on its way out matters more
                     send()
 
@@ -71,6 +73,11 @@ class Recorder:
                 self.attempt.store.put_record("progress.json", progress, durable=False)
                 self._sent = progress
 
+    def flush_usage(self) -> None:
+        self._usage_sent = time.monotonic()
+        if self.usage:
+            self.attempt.store.put_record(f"time-{self.rank}.json", self.usage.record(), durable=False)
+
     def check_current(self) -> None:
         latest = Attempt.latest(self.attempt.run)
         if claim.is_lost(self.attempt.run, self.job.claim) or not latest or latest.number != self.attempt.number:
@@ -83,6 +90,8 @@ class Recorder:
                 self._listen()
                 self.log.flush()
                 self.flush_progress()
+                if time.monotonic() - self._usage_sent > 10 * self.attempt.store.poll_seconds:
+                    self.flush_usage()
                 # Each flush is a file, so a long run flushes less often.
                 if time.monotonic() - self._history_sent > min(60, max(2, (self._history_sent - self._started) / 20)):
                     self.flush_history()

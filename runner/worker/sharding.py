@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from runner.core.errors import ConfigError
 from runner.worker.dtensors import is_sharded
@@ -15,6 +16,29 @@ from runner.worker.group import Group
 from runner.worker.guards import Guards
 
 OWN_STEP = "Under train.shard, step through run.update, which weights each rank by its share of the batch."
+
+
+class _Replaced(nn.Parameter):
+    """A whole parameter that sharding has emptied. Work on it would be lost in silence."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            function.__name__ not in ("__get__", "__hash__")
+            or getattr(getattr(function, "__self__", None), "__name__", "") == "data"
+        ):
+            raise ConfigError(
+                "This parameter is from before run.keep, and train.shard has replaced it. Ask its module again."
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+
+def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """A change in place to a view would drop the hook that gathers the weights for the backward pass."""
+    return tree_map_only(
+        torch.Tensor, lambda each: each.clone() if each.requires_grad and each._is_view() else each, output
+    )
 
 
 class Sharding:
@@ -31,9 +55,15 @@ class Sharding:
         if not before:
             module.to(self.group.device)
             return
+        if tied := [key for key, each in before.items() if each in self._successors]:
+            raise ConfigError(
+                f"'{name}.{tied[0]}' is tied to another kept module. Under train.shard, keep one module that holds "
+                f"both."
+            )
         uses = Counter(each for _, each in module.named_parameters(remove_duplicate=False))
         try:
             for block in [*_blocks(module, uses), module]:
+                block.register_forward_hook(_without_views)
                 fully_shard(block, mesh=self.group.mesh, reshard_after_forward=True)
         except (ValueError, NotImplementedError, AssertionError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
@@ -43,6 +73,7 @@ class Sharding:
         for key, whole in before.items():
             self._successors[whole] = after[key]
             whole.data = whole.new_empty(0)
+            whole.__class__ = _Replaced
 
     def rebind(self, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:

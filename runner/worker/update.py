@@ -28,6 +28,8 @@ class Updater:
             raise ConfigError("run.update belongs in the body of `for batch in run.batches(...)`, outside any loss_fn.")
         loop.stepped = True
         for optimizer in optimizers:
+            if loop.sharding:  # it may have a new group
+                loop.sharding.rebind(optimizer)
             optimizer.zero_grad(set_to_none=True)
         if not (parameters := averaging.trainable(optimizers)):
             raise ConfigError(f"run.update has nothing to train: every parameter of '{name}' is frozen.")

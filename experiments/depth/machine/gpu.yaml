@@ -1,0 +1,3 @@
+extends: [cpu.yaml]
+params: {loaders: 4}
+train: {precision: bf16}

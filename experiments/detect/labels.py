@@ -1,0 +1,108 @@
+"""Pascal VOC, KITTI and COCO labels, each as a list of (image file, [(class name, box), ...])."""
+
+import contextlib
+import json
+import math
+import sys
+from collections import defaultdict
+from pathlib import Path
+from xml.etree import ElementTree
+
+import runner
+
+SPLITS = ("train", "val", "test")
+IMAGES = (".jpg", ".jpeg", ".png")
+WHERE = "Clone github.com/Shenggan/BCCD_Dataset and set params.data to its BCCD folder, or see the README for others."
+
+
+def splits(folder):
+    """VOC's own lists; or train/, val/ and test/ folders; or else every fifth image for validation."""
+    folder = Path(folder)
+    if (folder / "train").is_dir():
+        found = {name: read(folder / name) for name in SPLITS if name != "test" or (folder / name).is_dir()}
+    elif (lists := folder / "ImageSets" / "Main").is_dir():
+        known, found = {image.stem: (image, objects) for image, objects in read(folder)}, {}
+        for file in (file for name in SPLITS if (file := lists / f"{name}.txt").exists() or name != "test"):
+            with _naming(file):
+                found[file.stem] = [known[name] for name in file.read_text("utf-8-sig").split()]
+    else:
+        images = read(folder)
+        found = {"train": [each for at, each in enumerate(images, 1) if at % 5], "val": images[4::5]}
+    if empty := [name for name in found if not found[name]]:
+        raise runner.ConfigError(f"{folder} has no images for '{empty[0]}'.")
+    return found
+
+
+def read(folder):
+    for name, reader in (("Annotations", _voc), ("labels", _kitti), ("annotations.json", _coco)):
+        if (folder / name).exists():
+            return reader(folder)
+    raise runner.ConfigError(f"{folder} has no Annotations/ (VOC), labels/ (KITTI) or annotations.json (COCO). {WHERE}")
+
+
+def pictures(folder):
+    return sorted(file for file in Path(folder).glob("[!.]*") if file.suffix.lower() in IMAGES)
+
+
+def _voc(folder):
+    found, images = [], {file.stem: file for file in pictures(folder / "JPEGImages")}
+    for file in sorted((folder / "Annotations").glob("[!.]*.xml")):
+        with _naming(file):
+            objects = [
+                (each.findtext("name"), [each.findtext(f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")])
+                for each in ElementTree.parse(file).findall("object")
+            ]
+            found.append((images[file.stem], _checked(file, objects)))
+    return found
+
+
+def _kitti(folder):
+    found = []
+    for image in pictures(folder / "images"):
+        with _naming(file := folder / "labels" / f"{image.stem}.txt"):
+            rows = [line.split() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
+            found.append((image, _checked(file, [(row[0], row[4:8]) for row in rows if row[0].lower() != "dontcare"])))
+    return found
+
+
+def _coco(folder):
+    with _naming(file := folder / "annotations.json"):
+        data = json.loads(file.read_bytes())
+        names, objects = {each["id"]: each["name"] for each in data["categories"]}, defaultdict(list)
+        images = {each["id"]: folder / "images" / each["file_name"] for each in data["images"]}
+        for each in (each for each in data["annotations"] if not each.get("iscrowd")):
+            x, y, width, height = map(float, each["bbox"])
+            objects[images[each["image_id"]]].append((names[each["category_id"]], [x, y, x + width, y + height]))
+        if outside := [
+            each for each in images.values() if not each.resolve().is_relative_to((folder / "images").resolve())
+        ]:
+            raise ValueError(f"{outside[0]} is outside images/")
+        return [(image, _checked(f"{file}, {image.name}", objects[image])) for image in images.values()]
+
+
+def _checked(place, objects):
+    kept = []
+    for number, (name, edges) in enumerate(objects, 1):
+        try:
+            x0, y0, x1, y1 = box = list(map(float, edges))
+            if not name.strip() or not all(map(math.isfinite, box)) or x1 < x0 or y1 < y0:
+                raise ValueError
+        except (ValueError, TypeError, AttributeError):
+            raise runner.ConfigError(
+                f"{place}: object {number} needs a name and a box, and has {name!r}, {edges}."
+            ) from None
+        if x1 == x0 or y1 == y0:
+            print(f"warning: {place}: object {number} has no area, and is left out.", file=sys.stderr)
+        else:
+            kept.append((name.strip(), box))
+    return kept
+
+
+@contextlib.contextmanager
+def _naming(file):
+    try:
+        yield
+    except KeyError as error:
+        raise runner.ConfigError(f"{file} needs {error}, which is missing.") from None
+    except (OSError, ValueError, TypeError, ElementTree.ParseError) as error:
+        raise runner.ConfigError(f"Cannot read {file}: {error}") from None

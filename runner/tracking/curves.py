@@ -1,0 +1,48 @@
+"""A run's history as curves with few enough points to draw, and as lines of text."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from runner.core import history
+from runner.core.storage import Store
+
+_BLOCKS = "▁▂▃▄▅▆▇█"
+Series = dict[str, dict[int, Any]]
+
+
+def by_key(store: Store) -> tuple[Series, Series]:
+    """The numbers and the media, each from a key to its value at each step."""
+    series: Series = defaultdict(dict)
+    for row in history.surviving_rows(store):
+        step = row.pop("step")
+        for key, value in row.items():
+            series[key][step] = value
+    media = {
+        key: found
+        for key, values in series.items()
+        if dict in set(map(type, values.values()))
+        and (found := {step: each for step, each in values.items() if isinstance(each, dict)})
+    }
+    return {key: values for key, values in sorted(series.items()) if key not in media}, dict(sorted(media.items()))
+
+
+def thinned(values: dict[int, Any], most: int) -> tuple[list[int], list[float]]:
+    """The finite points in order. Of each stretch only the lowest and the highest stay, so that no spike is lost."""
+    steps, numbers = np.fromiter(values, int, len(values)), np.fromiter(values.values(), float, len(values))
+    order = (order := np.argsort(steps))[np.isfinite(numbers[order])]
+    if len(order) > most:
+        parts = np.array_split(order, most // 2)
+        ends = {part[pick(numbers[part])] for part in parts for pick in (np.argmin, np.argmax)}
+        order = np.array(sorted(ends | {order[0], order[-1]}, key=steps.__getitem__))
+    return steps[order].tolist(), numbers[order].tolist()
+
+
+def sparkline(values: dict[int, Any], width: int = 40) -> str:
+    numbers = np.array([value for _, value in sorted(values.items()) if math.isfinite(value)], float)
+    if not len(numbers):
+        return ""
+    means = np.array([part.mean() for part in np.array_split(numbers, min(width, len(numbers)))])
+    return "".join(_BLOCKS[round(level)] for level in (means - means.min()) / (np.ptp(means) or 1) * (len(_BLOCKS) - 1))

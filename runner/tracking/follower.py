@@ -1,0 +1,175 @@
+"""The process that feeds runs to their mirrors. It only reads their directories, so it cannot slow or stop training.
+
+Its other half is driver/mirrors.py.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import queue
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from runner.core import claim
+from runner.core.errors import ConfigError, StorageError
+from runner.core.rundir import RunDir
+from runner.core.storage import open_store
+from runner.tracking.mirror import Mirror, Rows
+from runner.tracking.tensorboard_mirror import TensorBoardMirror
+from runner.tracking.wandb_mirror import Unreachable, WandbMirror
+
+_LOOK_SECONDS = 1.0
+Tell = Callable[[str, str], object]
+
+
+def patience() -> float:
+    """How long W&B's server may take to open or close a run."""
+    return float(os.environ.get("WANDB_INIT_TIMEOUT") or 20)
+
+
+class Feed:
+    """One run, and its open mirrors. Its claim keeps a second process from sending the same rows."""
+
+    def __init__(self, run: RunDir, scratch: Path) -> None:
+        self.run, self.rows, self.count = run, Rows(run.store), itertools.count()
+        self.mirrors: list[Mirror] = []
+        self.scratch = Path(tempfile.mkdtemp(dir=scratch))
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(claim.Claim(run.store.child("mirror")).held())
+
+    def pump(self, tell: Tell) -> None:
+        for row, number in zip(self.rows.new(), self.count, strict=False):
+            for mirror in self.mirrors:
+                if number >= mirror.has:
+                    mirror.add(row)
+            if not number % 500:
+                tell("busy", "")
+
+    def close(self, tell: Tell) -> None:
+        with self._stack, contextlib.ExitStack() as closing:
+            closing.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+            self.pump(tell)
+            summary = RunDir(self.run.store).summary()
+            for mirror in self.mirrors:
+                closing.callback(mirror.close, summary)
+
+
+class Follower:
+    def __init__(self, scratch: Path, tell: Tell) -> None:
+        self.scratch, self.tell = scratch, tell
+        self.feeds: dict[str, Feed | None] = {}  # None until it can be opened
+        self.unreachable = False
+
+    def serve(self, orders: "queue.SimpleQueue[tuple[str, str] | None]") -> None:
+        looked = 0.0
+        while True:
+            with contextlib.suppress(queue.Empty):
+                if (order := orders.get(timeout=_LOOK_SECONDS)) is None:
+                    break
+                self.feeds.setdefault(order[1], None)
+                if order[0] == "end":
+                    self._try(self._end, order[1])
+            if time.monotonic() - looked > _LOOK_SECONDS:
+                for location in list(self.feeds):
+                    self._try(self._pump, location)
+                looked = time.monotonic()
+        for location in list(self.feeds):
+            self._try(self._end, location)
+
+    def _try(self, work: Callable[[str], None], location: str) -> None:
+        try:
+            work(location)
+        except Unreachable as error:
+            self._give_up(error)
+        except StorageError:
+            pass  # the run itself is loud about its storage
+        except Exception as error:
+            self.feeds.pop(location, None)
+            self.tell("warn", f"The mirror of {open_store(location).name} has stopped: {type(error).__name__}: {error}")
+        self.tell("busy", "")
+
+    def _pump(self, location: str) -> None:
+        if not self.feeds[location] and (run := RunDir(open_store(location))).exists:
+            with contextlib.suppress(ConfigError):  # an earlier command's follower is still closing it
+                self.feeds[location] = self._open(run)
+        if feed := self.feeds[location]:
+            feed.pump(self.tell)
+
+    def _end(self, location: str) -> None:
+        deadline = time.monotonic() + patience()
+        self._pump(location)
+        while not self.feeds[location] and RunDir(open_store(location)).exists and time.monotonic() < deadline:
+            time.sleep(0.2)
+            self._pump(location)
+        if feed := self.feeds.pop(location):
+            if self.unreachable:  # or each open run would wait its turn
+                feed.mirrors = [each for each in feed.mirrors if not getattr(each, "online", False)]
+            feed.close(self.tell)
+
+    def _open(self, run: RunDir) -> Feed:
+        feed, log = Feed(run, self.scratch), run.config["log"]
+        if log["tensorboard"]:
+            feed.mirrors.append(TensorBoardMirror(run, feed.scratch))
+        mode = log["wandb"] and (log["wandb"]["mode"] or os.environ.get("WANDB_MODE") or "online")
+        if mode == "online" and not self.unreachable:
+            try:
+                feed.mirrors.append(mirror := WandbMirror(run, feed.scratch, online=True, patience=patience()))
+                self.tell("url", mirror.run.url or "")
+                return feed
+            except Unreachable as error:
+                self._give_up(error)
+        if mode and mode != "disabled":
+            feed.mirrors.append(WandbMirror(run, feed.scratch, online=False, patience=60))
+        return feed
+
+    def _give_up(self, error: Unreachable) -> None:
+        if not self.unreachable:
+            self.unreachable = True
+            self.tell("unreachable", str(error).rstrip("."))
+
+
+def sync(run: RunDir, tell: Tell) -> tuple[int, str | None]:
+    """Send W&B what it lacks of a run. Returns how many rows that was, and the run's page."""
+    with tempfile.TemporaryDirectory(prefix="runner-mirror-", ignore_cleanup_errors=True) as folder:
+        feed = Feed(run, Path(folder))
+        try:
+            feed.mirrors.append(mirror := WandbMirror(run, feed.scratch, online=True, patience=3 * patience()))
+        finally:
+            feed.close(tell)
+        return max(0, next(feed.count) - mirror.has), mirror.url
+
+
+def main() -> None:
+    os.nice(5)
+    answers, orders = os.fdopen(os.dup(1), "w"), queue.SimpleQueue[Any]()
+    requests = os.fdopen(os.dup(0))
+    with open(os.devnull, "r+") as nowhere:  # so that no library can prompt, or write among the answers
+        for descriptor in (0, 1, 2):
+            os.dup2(nowhere.fileno(), descriptor)
+
+    def tell(kind: str, text: str) -> None:
+        with contextlib.suppress(OSError):  # the command may have been killed
+            print(json.dumps([kind, text]), file=answers, flush=True)
+
+    def listen() -> None:
+        for line in requests:
+            if (order := json.loads(line))[0] == "quit":  # a forked loader may hold the pipe open
+                break
+            orders.put(order)
+        orders.put(None)
+
+    threading.Thread(target=listen, daemon=True).start()
+    with tempfile.TemporaryDirectory(prefix="runner-mirror-", ignore_cleanup_errors=True) as folder:
+        Follower(Path(folder), tell).serve(orders)
+    for child in psutil.Process().children(recursive=True):  # W&B's service would go on trying
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    os._exit(0)

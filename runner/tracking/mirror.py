@@ -1,0 +1,54 @@
+"""What a tracker must do to mirror a run, and the rows that it is given."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from runner.core import history
+from runner.core.storage import Store
+
+Row = dict[str, Any]
+
+
+class Mirror(Protocol):
+    has: int  # how many of the rows it already had when it was opened
+
+    def add(self, row: Row) -> None: ...
+
+    def close(self, summary: dict[str, Any]) -> None: ...
+
+
+class Rows:
+    """A run's history as a list that only grows, so that a count says how far a mirror has come.
+
+    A tracker cannot take rows back. So steps that a restart does again are left out where they come out the same, and
+    are given again where they do not, under their new attempt's number.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._read: list[str] = []
+        self._attempt = 0
+        self._earlier: dict[tuple[int, str], str] = {}
+
+    def new(self) -> Iterator[Row]:
+        known = set(self._read)
+        for attempt, start, _, name in history.segments(self.store):
+            if name in known or attempt < self._attempt:  # a worker that had been replaced
+                continue
+            if attempt > self._attempt:
+                self._attempt, self._earlier = attempt, self._values_from(start)
+            self._read.append(name)
+            merged: dict[int, Row] = {}
+            for row in history.segment_rows(self.store, name):
+                step = row.pop("step")
+                fresh = {key: value for key, value in row.items() if not self._is_known(step, key, value)}
+                merged.setdefault(step, {}).update(fresh)
+            yield from (values | {"step": step, "attempt": attempt} for step, values in merged.items() if values)
+
+    def _is_known(self, step: int, key: str, value: Any) -> bool:
+        return (step, key) in self._earlier and self._earlier[step, key] == json.dumps(value)
+
+    def _values_from(self, start: int) -> dict[tuple[int, str], str]:
+        rows = (row for name in self._read for row in history.segment_rows(self.store, name) if row["step"] >= start)
+        return {(row["step"], key): json.dumps(value) for row in rows for key, value in row.items()}
