@@ -45,6 +45,8 @@ class Server(http.server.ThreadingHTTPServer):
             case "CreateRunFiles":
                 files = [{"name": name, "uploadUrl": f"{self.url}/upload/{name}"} for name in given["files"]]
                 return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
+            case "ArtifactType":
+                return {"project": {"artifact": None}}
             case "CreateArtifact":
                 self.artifacts.append(given["input"])
                 return {
@@ -56,7 +58,7 @@ class Server(http.server.ThreadingHTTPServer):
                 file = {"id": "f", "uploadUrl": f"{self.url}/upload/manifest", "uploadHeaders": []}
                 return {operation[0].lower() + operation[1:]: {"artifactManifest": {"id": "m", "file": file}}}
             case "CreateArtifactFiles":
-                names = [each["name"] for each in given["artifactFiles"]]
+                names = [each["name"] for each in given["input"]["artifactFiles"]]
                 nodes = [
                     {"id": name, "name": name, "uploadUrl": f"{self.url}/upload/artifact/{name}", "uploadHeaders": []}
                     for name in names

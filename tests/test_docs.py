@@ -9,6 +9,7 @@ from harness import ROOT
 
 import runner
 from runner.cli import commands
+from runner.core import user_code
 from runner.core.settings import outline
 from runner.core.tree import dotted, leaves
 from runner.driver.sweep import SweepLaunch
@@ -51,3 +52,16 @@ def test_every_setting_and_command_is_documented():
     config, usage = ((ROOT / "docs" / name).read_text() for name in ("config.md", "commands.md"))
     assert [key for key, _ in leaves(outline()) if key[0] != "stages" and f"`{dotted(key)}`" not in config] == []
     assert [name for name in commands.commands if f"| `{name} " not in usage] == []
+
+
+@pytest.mark.parametrize("example", [0, 1])
+def test_both_sides_of_a_porting_diff_run(lab, monkeypatch, example):
+    page = (ROOT / "docs/porting.md").read_text()
+    diff, config = (re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL)[example] for kind in ("diff", "yaml"))
+    before, after = ("\n".join(line[1:] for line in diff.splitlines() if line[:1] != sign) for sign in "+-")
+    lab.write("spirals.py", (ROOT / "runner/starters/lightning/spirals.py").read_text())
+    lab.write("train.py", after)
+    with user_code.on_path([lab.folder]):
+        exec(before, {})
+    assert [*lab.folder.rglob("last.pt"), *lab.folder.rglob("*.ckpt")]
+    assert runner.train(lab.write("config.yaml", config)).state == "finished"

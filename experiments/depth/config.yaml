@@ -3,4 +3,4 @@ extends: [default.yaml, 'machine/${env:MACHINE,cpu}.yaml', model/resnet18.yaml, 
 name: depth
 params:
   lr: 1e-3
-train: {length: 40ep}
+train: {length: 20ep}

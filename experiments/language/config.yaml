@@ -3,7 +3,7 @@ name: language
 params:
   data: data/shakespeare/input.txt
   model: {layers: 4, heads: 4, width: 128, context: 64, dropout: 0.0}
-  lr: 1e-3
+  lr: 2e-3
   warm_up: 100          # steps
   weight_decay: 0.1
   sample: {every: 500steps, characters: 300, temperature: 0.8}

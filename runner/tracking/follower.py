@@ -121,7 +121,11 @@ class Follower:
         mode = log["wandb"] and (log["wandb"]["mode"] or os.environ.get("WANDB_MODE") or "online")
         if mode == "online" and not self.unreachable:
             try:
-                feed.mirrors.append(mirror := WandbMirror(run, feed.scratch, online=True, patience=patience()))
+                feed.mirrors.append(
+                    mirror := WandbMirror(
+                        run, feed.scratch, online=True, patience=patience(), busy=lambda: self.tell("busy", "")
+                    )
+                )
                 self.tell("url", mirror.run.url or "")
                 return feed
             except Unreachable as error:

@@ -1,8 +1,10 @@
 """A run's mirror in Weights & Biases: online, or as an offline file in its directory."""
 
+import contextlib
 import html
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from runner.tracking.mirror import Row
 
 FOLDER = "wandb"
 _EXIT_CODES = {"finished": 0, "pruned": 0, "failed": 1}  # any other is 255, which W&B shows as killed
+_SLOWEST_UPLOAD = 1 << 20  # bytes a second
 _QUIET = {
     # The mirror's own process and machine are not the run's. Their monitor would also ask for cloud metadata.
     **dict.fromkeys(("x_disable_stats", "x_disable_meta", "x_disable_machine_info", "disable_git", "silent"), True),
@@ -30,7 +33,10 @@ class Unreachable(RunnerError):
 
 
 class WandbMirror:
-    def __init__(self, run: RunDir, scratch: Path, *, online: bool, patience: float) -> None:
+    def __init__(
+        self, run: RunDir, scratch: Path, *, online: bool, patience: float, busy: Callable[[], object] = bool
+    ) -> None:
+        self.busy = busy
         os.environ.update(
             WANDB_ERROR_REPORTING="false", WANDB_DATA_DIR=str(scratch.parent), WANDB_CACHE_DIR=str(scratch.parent)
         )
@@ -60,15 +66,20 @@ class WandbMirror:
                 settings=wandb.Settings(**_QUIET, **limits),  # type: ignore[arg-type]
             )
         except wandb.Error as error:
+            with contextlib.suppress(Exception):  # or W&B's service would refuse the id to an offline run
+                wandb.setup().assert_service().inform_finish(run.record["id"])
             raise Unreachable(str(error).strip().splitlines()[0]) from None
         self.run.config.update(run.config, allow_val_change=True)
         # W&B's own step only counts the rows, since it drops any whose step does not rise.
         self.run.define_metric("step")
         self.run.define_metric("*", step_metric="step")
-        self.has = self.run.step
+        # Not run.step, which in a resumed run is 0 until something is logged.
+        self.has = self._count = self.run.summary.get("_step", -1) + 1
 
     def add(self, row: Row) -> None:
-        self.run.log({key: self._media(value) if isinstance(value, dict) else value for key, value in row.items()})
+        values = {key: self._media(value) if isinstance(value, dict) else value for key, value in row.items()}
+        self.run.log(values, step=self._count, commit=True)
+        self._count += 1
 
     def close(self, summary: dict[str, Any]) -> None:
         state, best = summary["state"], summary["best"]
@@ -76,15 +87,20 @@ class WandbMirror:
         self.run.summary.update(
             {"state": state} | ({f"best/{best['metric']}": best["value"], "best/step": best["step"]} if best else {})
         )
-        if self.online and self.options.get("artifact") and best and state == "finished":
-            self._log_best()
         self.url, folder = self.run.url if self.online else None, Path(self.run.dir).parent
+        try:
+            if self.online and self.options.get("artifact") and best and state == "finished":
+                self._log_best()
+        finally:  # a refused artifact must not cost the last rows
+            self._finish(state)
+        if not self.online:
+            _replace(self.stored.store.child(FOLDER), folder)
+
+    def _finish(self, state: str) -> None:
         try:
             self.run.finish(_EXIT_CODES.get(state, 255))
         except (TimeoutError, self.wandb.Error):
             raise Unreachable("it has stopped answering") from None
-        if not self.online:
-            _replace(self.stored.store.child(FOLDER), folder)
 
     def _media(self, value: dict[str, Any]) -> Any:
         if value["type"] == "histogram":
@@ -99,6 +115,8 @@ class WandbMirror:
         return self.wandb.Video(str(file), caption=value["caption"], format=file.suffix[1:])  # type: ignore[arg-type]
 
     def _log_best(self) -> None:
+        from wandb.sdk.artifacts.exceptions import WaitTimeoutError
+
         store = self.stored.store
         for manifest in checkpoints.ranked(self.stored.checkpoints, *self.stored.goal)[:1]:
             artifact = self.wandb.Artifact(
@@ -108,6 +126,12 @@ class WandbMirror:
                 with store.reader(f"{manifest.folder}/{name}") as source, artifact.new_file(name, "wb") as target:
                     shutil.copyfileobj(source, target)
             self.run.log_artifact(artifact, aliases=["best"])
+            # Closing the run has a short limit, which a large upload would miss.
+            for _ in range(sum(file["bytes"] for file in manifest.files.values()) // _SLOWEST_UPLOAD):
+                with contextlib.suppress(WaitTimeoutError):
+                    artifact.wait(1)
+                    break
+                self.busy()
 
 
 def _replace(target: Store, folder: Path) -> None:
