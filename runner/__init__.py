@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from runner.driver.sweep import sweep as sweep
     from runner.worker.export import read_checkpoint as read_checkpoint
     from runner.worker.run import Run as Run
+    from runner.worker.warm_data import cached as cached
 
 # Imported on first use, so that `runner --help` and a config error wait for neither torch nor Ray.
 _HOMES = {
@@ -28,6 +29,7 @@ _HOMES = {
     "train": "driver.launch",
     "sweep": "driver.sweep",
     "instantiate": "core.user_code",
+    "cached": "worker.warm_data",
     "read_checkpoint": "worker.export",
     "Config": "core.config",
     "Params": "core.params",

@@ -37,3 +37,10 @@ def cluster(head):
     yield head
     for node in list(head.nodes):
         head.remove(node)
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

@@ -63,7 +63,11 @@ class Server(http.server.ThreadingHTTPServer):
                     {"id": name, "name": name, "uploadUrl": f"{self.url}/upload/artifact/{name}", "uploadHeaders": []}
                     for name in names
                 ]
-                return {"createArtifactFiles": {"files": {"edges": [{"node": node} for node in nodes]}}}
+                return {
+                    "createArtifactFiles": {
+                        "files": {"edges": [{"node": node | {"artifact": {"id": "a"}}} for node in nodes]}
+                    }
+                }
             case "CommitArtifact":
                 self.artifacts[-1]["committed"] = True
                 return {"commitArtifact": {"artifact": {"id": "a", "digest": "d"}}}

@@ -11,9 +11,12 @@ from collections.abc import Iterator
 
 import psutil
 
-from runner.cluster import reaper
+from runner.cluster import fork_server, reaper
+from runner.core import targets
+from runner.core.config import Config
 from runner.core.errors import ConfigError
 from runner.core.settings import Settings, Workers
+from runner.core.tree import leaves
 
 _TOKEN = secrets.token_hex(32)  # one for the process, because Ray reads it only once
 _WORKER_BYTES = 1 << 30  # the least that a process with torch and a small model should count on
@@ -29,8 +32,9 @@ def names_cluster() -> bool:
 
 
 @contextlib.contextmanager
-def connected(settings: Settings, runs: int = 1) -> Iterator[bool]:
+def connected(config: Config, runs: int = 1) -> Iterator[bool]:
     """Yields whether Ray is embedded, and so ours alone. An embedded one has room for this many runs at once."""
+    settings = config.settings
     limits = [each.seconds for each in (settings.guards.hang, settings.guards.startup) if each]
     variables = {
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
@@ -52,18 +56,33 @@ def connected(settings: Settings, runs: int = 1) -> Iterator[bool]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_environment({key: value for key, value in variables.items() if key not in os.environ}))
         embedded = not names_cluster() and not is_connected()
+        folder = None
         if embedded:
             stack.enter_context(_environment(_EMBEDDED))
+            folder = stack.enter_context(reaper.scratch())
+            with _deaf_to_sigterm():
+                stack.enter_context(fork_server.running(folder, _to_preload(config, runs), settings.workers.cpus))
         import ray
 
         from runner.cluster import private
 
         if not ray.is_initialized():
-            folder = stack.enter_context(reaper.scratch()) if embedded else None
             stack.callback(private.shut_down)
             with private.as_a_guest():
                 _start_embedded(settings, runs, folder) if folder else _join()
         yield embedded
+
+
+def _to_preload(config: Config, runs: int) -> list[str]:
+    # Building any optimizer imports torch._dynamo, which takes as long as torch itself.
+    modules = ["runner.cluster.trial_actor"] * (runs > 1) + [
+        "runner.cluster.train",
+        "torch._dynamo",
+        "runner.worker.run",
+    ]
+    named = [value for key, value in leaves(config.settings.params) if key[-1:] == ("_target_",)]
+    used = targets.imported_by(config.main, named, config.home, config.folders)
+    return modules + [name for name in ("pytorch_lightning", "lightning") if name in used]
 
 
 def local_room(workers: Workers) -> int:
@@ -98,7 +117,7 @@ def _start_embedded(settings: Settings, runs: int, folder: str) -> None:
     workers = settings.workers
     # Exactly what the run needs: Ray starts a process for each CPU that it is told of.
     count = runs * workers.most if runs > 1 else max(workers.fewest, min(workers.most, local_room(workers)))
-    with private.starting_on_loopback(), _deaf_to_sigterm():
+    with private.starting_on_loopback(), private.starting_workers_with(fork_server.CLIENT), _deaf_to_sigterm():
         ray.init(
             "local",
             num_cpus=math.ceil(count / (1 // workers.cpus) if workers.cpus < 1 else count * workers.cpus),

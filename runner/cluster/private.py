@@ -40,6 +40,11 @@ def starting_on_loopback() -> Iterator[None]:
         yield
 
 
+def starting_workers_with(script: Path) -> contextlib.AbstractContextManager[Any]:
+    """For `ray.init`: the script takes the place of Ray's setup_worker.py, with the same arguments."""
+    return mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", str(script))
+
+
 def shut_down() -> None:
     """An embedded Ray's processes block SIGTERM, and Ray would wait a second for each to heed it."""
     node: Any = ray._private.worker._global_node

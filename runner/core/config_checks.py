@@ -8,7 +8,7 @@ from runner.core import credentials, targets, trainer_args
 from runner.core.errors import ConfigError, nearest
 from runner.core.messages import warn
 from runner.core.settings import direction
-from runner.core.tree import Key, dotted, fetch, leaves, within
+from runner.core.tree import Key, dotted, leaves, within
 
 if TYPE_CHECKING:
     from runner.core.config import Config
@@ -106,6 +106,3 @@ def _check_combinations(config: "Config") -> None:
                 ("per_machine", index),
                 f"unknown key '{name}' in per_machine.{nearest(name, map(dotted, known))}",
             )
-    for key in [("train", "compile"), ("train", "graph")]:
-        if fetch(config.to_dict(), key):
-            warn(f"{place(key)}: '{dotted(key)}' is not supported yet; the run goes on without it.")

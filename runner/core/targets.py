@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
@@ -70,6 +71,16 @@ def annotates_cfg(main: str, home: Path, folders: list[Path]) -> bool:
             hints = [ast.unparse(arg.annotation) for arg in node.args.args[1:2] if arg.annotation]
             return any(hint.rpartition(".")[2] not in ("Any", "Params", "dict") for hint in hints)
     return True
+
+
+def imported_by(main: str, targets: list[str], home: Path, folders: list[Path]) -> set[str]:
+    """The packages that the modules of `main` and of these `_target_`s import by name."""
+    file = script(main, home)
+    names = targets if file else [main, *targets]
+    specs = [_find(name.replace(":", ".").split("."), folders)[0] for name in names]
+    files = [file or Path(), *(Path(spec.origin) for spec in specs if spec and spec.origin)]
+    texts = (each.read_text(errors="replace") for each in files if each.suffix == ".py")
+    return {name for text in texts for name in re.findall(r"^(?:from|import) +(\w+)", text, re.MULTILINE)}
 
 
 def _find(parts: list[str], folders: list[Path]) -> tuple[ModuleSpec | None, list[str]]:

@@ -172,7 +172,7 @@ class Launch:
         if not self.on_ray:
             return local.train(job, restarts, stopper)
         stopper.notify = lambda: True  # leaving Ray half started would leave its processes behind
-        with connection.connected(self.config.settings) as embedded:
+        with connection.connected(self.config) as embedded:
             from runner.cluster import capacity
             from runner.cluster.train import train as train_on_ray
 

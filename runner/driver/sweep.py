@@ -184,7 +184,7 @@ class SweepLaunch:
         config, wanted = self.plan.example, self.plan.settings.concurrency
         fit = max(1, connection.local_room(config.workers) // config.workers.most) if wanted == "auto" else wanted
         runs = min(fit, (self.plan.trials or math.inf) * self.plan.settings.repeats)
-        with connection.connected(config.settings, int(runs)) as embedded:
+        with connection.connected(config, int(runs)) as embedded:
             from runner.cluster.tune import conduct
 
             conduct(director, embedded, tick)

@@ -6,6 +6,7 @@ from typing import Any
 
 from runner.core import trainer_args
 from runner.core.errors import ConfigError, nearest
+from runner.core.messages import warn
 from runner.core.periods import Period
 from runner.lightning import private
 from runner.lightning.bridge import Bridge
@@ -43,6 +44,8 @@ def _check(pl: Any, loop: Loop, module: Any, arguments: dict[str, Any]) -> None:
             raise ConfigError(f"Lightning's Trainer has no argument '{name}'.{nearest(name, known)}")
     if train.shard:
         raise ConfigError(trainer_args.NO_SHARDING)
+    if train.graph:
+        warn("train.graph is off, because it applies to run.update and not to a Trainer's loop.")
     if train.clip and arguments.get("gradient_clip_val"):
         raise ConfigError("Both train.clip and the trainer argument 'gradient_clip_val' are set. Keep one.")
     if arguments.get("reload_dataloaders_every_n_epochs", 0) > 1:

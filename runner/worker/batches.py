@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -34,10 +35,27 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
+        return batch if batch.device == device else _copy_ahead(batch, device)
     if callable(getattr(batch, "to", None)):
         return batch.to(device)
     return _rebuild(batch, lambda item: to_device(item, device))
+
+
+def _copy_ahead(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The host runs ahead of the GPU, so on a stream of its own the copy overlaps the step before."""
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
+        return tensor.to(device)
+    steps, copies = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copies):
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+    steps.wait_stream(copies)
+    moved.record_stream(steps)
+    return moved
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def split(batch: Any, size: int, micro_batch: int | None, stacked: bool) -> list[tuple[Any, int]]:

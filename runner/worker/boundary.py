@@ -53,6 +53,7 @@ class Boundary:
     def cross(self) -> None:
         loop, policy = self.loop, self.settings.checkpoint
         news = self.signals.poll()
+        self.saver.poll()
         self.review()
         before, now = self._crossed, loop.clock.position
         self._crossed = now
@@ -63,12 +64,12 @@ class Boundary:
         pinned = _due(policy.keep_every, before, now)
         wanted = news.save or news.stop or _due(policy.every, before, now) or (scored and loop.job.saves_reports)
         if saved := loop.over or best or pinned or wanted:
-            self._save(pinned)
+            self._save(pinned, last=news.stop)
         verdict = self._consult() if scored else "continue"
         if verdict == "finish":
             self._log(None)
         if verdict == "finish" or (verdict != "continue" and not saved):
-            self._save(pinned)
+            self._save(pinned, last=True)
         self._publish()
         self._obey(verdict, news.stop)
 
@@ -113,6 +114,7 @@ class Boundary:
         if not (loop.over and self._saved_as_final):
             loop.ended = loop.ended or (None if loop.over else "the loop ended before train.length")
             self.cross()
+        self.saver.wait()
         if self._final_weights not in (None, self._weights()):
             warn(
                 "The weights changed after the last step. No checkpoint or test has that change: "
@@ -189,6 +191,7 @@ class Boundary:
 
     def _obey(self, verdict: Verdict, stop: bool) -> None:
         if (stop or verdict != "continue") and not self.loop.over:
+            self.saver.wait()
             self.halt = "pruned" if verdict == "prune" else "stopped"
             raise Stopped
 
@@ -210,7 +213,7 @@ class Boundary:
         if self.recorder.history:
             self.recorder.history.add(step, values)
 
-    def _save(self, pinned: bool) -> None:
+    def _save(self, pinned: bool, last: bool = False) -> None:
         loop = self.loop
         self._log(())
         self._soundness.check(loop.state.modules, loop.clock.step)
@@ -219,7 +222,15 @@ class Boundary:
         self._saved_as_final = loop.over
         if self.settings.checkpoint.every:
             scores = self._values_now() if self._validated == loop.clock.step else {}
-            self.saver.save(loop.clock.step, loop.snapshot(), scores, pinned, loop.guards.tally.streak > 0)
+            self.saver.save(
+                loop.clock.step,
+                loop.snapshot(),
+                scores,
+                pinned=pinned,
+                doubtful=loop.guards.tally.streak > 0,
+                # A scheduler that hands checkpoints on needs each before it hears of it.
+                last=last or loop.over or loop.job.saves_reports,
+            )
             self._final_weights = self._weights() if loop.over else None
         self.signals.note_save()
 

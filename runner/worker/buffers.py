@@ -1,5 +1,6 @@
 """Keeping what is not finite out of a module's buffers, and out of checkpoints."""
 
+import cmath
 from collections.abc import Iterable
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from runner.core.errors import Diverged
 from runner.worker import dtensors
+from runner.worker.meter import to_numbers
 
 _MOST_ELEMENTS = 1 << 16  # larger buffers are nearly always constants, and too costly to copy at each step
 
@@ -14,7 +16,13 @@ _MOST_ELEMENTS = 1 << 16  # larger buffers are nearly always constants, and too 
 class Rollback:
     """A NaN batch has passed through BatchNorm or a codebook before its step is skipped, and would spoil them."""
 
-    def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.before: torch.Tensor | None = None
+        self._slots: list[tuple[nn.Module, str]] = []
+        self._sizes: list[int] = []
+
+    def watch(self, modules: Iterable[nn.Module]) -> None:
         layers = dict.fromkeys(layer for module in modules for layer in module.modules())
         self._slots = [
             (layer, name)
@@ -23,21 +31,21 @@ class Rollback:
             if name not in layer._non_persistent_buffers_set
             and not nn.parameter.is_lazy(buffer)
             and buffer.is_floating_point()
-            and buffer.device == device
+            and buffer.device == self.device
             and buffer.layout == torch.strided
             and buffer.numel() <= _MOST_ELEMENTS
         ]
-        self._before: torch.Tensor | None = None
-        self._sizes: list[int] = []
 
     def remember(self) -> None:
         if buffers := self._buffers():
-            self._before, self._sizes = _flat(buffers), [buffer.numel() for buffer in buffers]
+            now, self._sizes = _flat(buffers), [buffer.numel() for buffer in buffers]
+            fits = self.before is not None and (self.before.shape, self.before.dtype) == (now.shape, now.dtype)
+            self.before = self.before.copy_(now) if fits else now  # type: ignore[union-attr]  # a graph knows its place
 
     def undo_if(self, bad: torch.Tensor) -> None:
         buffers = self._buffers()
-        if self._before is not None and self._sizes == [buffer.numel() for buffer in buffers]:
-            values = torch.where(bad.to(self._before.device), self._before, _flat(buffers)).split(self._sizes)
+        if buffers and self.before is not None and self._sizes == [buffer.numel() for buffer in buffers]:
+            values = torch.where(bad.to(self.before.device), self.before, _flat(buffers)).split(self._sizes)
             torch._foreach_copy_(buffers, [new.view(old.shape) for new, old in zip(values, buffers, strict=True)])
 
     def _buffers(self) -> list[torch.Tensor]:
@@ -66,12 +74,20 @@ class Soundness:
 
 
 def _unsound(modules: dict[str, nn.Module]) -> list[str]:
-    verdicts = {}
-    for name, module in modules.items():
-        for key, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided:
-                # A frozen parameter or a buffer may hold an infinity as a bound.
-                own = dtensors.local(tensor.detach())
-                bad = ~own.isfinite() if tensor.requires_grad else own.isnan()
-                verdicts[f"{name}.{key}"] = bad.any()
-    return [name for name, bad in verdicts.items() if bad]
+    tensors = {
+        f"{name}.{key}": (dtensors.local(tensor.detach()), tensor.requires_grad)
+        for name, module in modules.items()
+        for key, tensor in (*module.named_parameters(), *module.named_buffers())
+        if not nn.parameter.is_lazy(tensor)
+        and tensor.layout == torch.strided
+        and (tensor.is_floating_point() or tensor.is_complex())
+        and tensor.element_size() > 1
+    }
+    # A sum takes one pass and no memory, and clears nearly all.
+    # A frozen parameter or a buffer may hold an infinity as a bound.
+    sums = to_numbers([own.sum() for own, _ in tensors.values()])
+    return [
+        name
+        for (name, (own, trained)), total in zip(tensors.items(), sums, strict=True)
+        if not cmath.isfinite(total) and (~own.isfinite() if trained else own.isnan()).any()
+    ]

@@ -29,8 +29,8 @@ class Item:
 
 
 def write(store: Store, manifest: Manifest, items: dict[str, Item], group: Group) -> None:
-    """Every rank writes its files. Afterwards the manifest lists them all, ready to commit."""
-    states = {name: serial.encode(item.state, name) for name, item in items.items()}
+    """Every rank writes its encoded items. Afterwards the manifest lists them all, ready to commit."""
+    states = {name: item.state for name, item in items.items()}
     facts: dict[str, dict[str, Any]] = {}
 
     @contextlib.contextmanager

@@ -80,7 +80,7 @@ class Worker:
         return self.loop is not None and self.loop.started
 
     def _work(self, pulse: Pulse, stack: contextlib.ExitStack) -> dict[str, Any]:
-        from runner.worker import inspection, torch_setup
+        from runner.worker import compiling, inspection, loading, torch_setup
         from runner.worker.group import Group
         from runner.worker.loop import FirstBatch, Loop
         from runner.worker.profiling import Profiler
@@ -94,12 +94,15 @@ class Worker:
         if self.place.reused:
             stack.enter_context(leftovers.torch_restored())
         stack.enter_context(torch_setup.configured(config.settings, lenient=self.lenient, debug=job.debug))
+        if config.train.compile and not job.debug:
+            stack.enter_context(compiling.configured(config.train.deterministic))
         group = Group(
             self.place, torch_setup.choose_device(self.place, config.workers.gpus), pulse, shard=config.train.shard
         )
         seed_all(group.device, config.seed, "import")
         main = user_code.import_main(config)
         self.loop = loop = Loop(Session(job, group, self.attempt, self.recorder, lessons), params.declared_class(main))
+        stack.callback(loading.dismiss_crews)
         stack.callback(loop.close)
         loop.on_start.append(self._end_set_up)
         inspection.attach(loop)
@@ -125,6 +128,9 @@ class Worker:
             if not loop.boundary.halt:
                 raise
             outcome = {"state": loop.boundary.halt}
+        except Exception:
+            loop.boundary.saver.salvage()
+            raise
         if profiler:
             profiler.finish()
         self.recorder.flush_usage()

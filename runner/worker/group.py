@@ -39,6 +39,7 @@ class Group:
         self.rank, self.world_size = place.rank, place.world_size
         self.weight = 1 / self.world_size  # this rank's fraction of the current global batch
         self.mesh: Any = None  # what modules are split over, under train.shard
+        self.spare_control: Any = None  # for work in the background
         if self.world_size > 1:
             store = _meet(place)
             # NCCL refuses two ranks on one GPU.
@@ -49,6 +50,7 @@ class Group:
                 )
                 # Agreement has a group of its own on the CPU, so it never waits for the device.
                 self.control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+                self.spare_control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
                 self._solo, _ = dist.new_subgroups(1, timeout=_TIMEOUT)
             if shard:
                 self.mesh = dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]

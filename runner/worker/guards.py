@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,6 +26,11 @@ class Tally:
     bad_epoch: int = 0
 
 
+class Verdict(NamedTuple):
+    bad: torch.Tensor
+    counted: Any  # towards guards.nonfinite: True, or a tensor
+
+
 class Guards:
     """A bad step on one rank turns every rank's averaged gradient to NaN, so they agree with no message."""
 
@@ -37,10 +43,15 @@ class Guards:
         self._faults: list[tuple[int, int, str]] = []
         self._armed: list[torch.optim.Optimizer] = []
         self.stepped: set[torch.optim.Optimizer] = set()  # on the current batch
-        self._rollback = Rollback((), group.device)
+        self._rollback = Rollback(group.device)
 
     def watch(self, modules: Iterable[nn.Module]) -> None:
-        self._rollback = Rollback(modules, self.group.device)
+        self._rollback.watch(modules)
+
+    @property
+    def memory(self) -> int | None:
+        """Where `judge` finds the buffers as they were before the step."""
+        return None if self._rollback.before is None else self._rollback.before.data_ptr()
 
     def begin_step(self, step: int, epoch: int, fault: str | None) -> None:
         self._step, self._epoch, self.spoiled = step, epoch, False
@@ -77,33 +88,45 @@ class Guards:
         return hasattr(optimizer, "found_inf") and optimizer not in self._armed
 
     def screen(
-        self,
-        optimizers: Sequence[torch.optim.Optimizer],
-        scale: torch.Tensor | None = None,
-        *,
-        act: bool = True,
-    ) -> torch.Tensor:
-        """Make the optimizers' next step do nothing if a gradient is not finite. Returns the gradients' norm.
+        self, optimizers: Sequence[torch.optim.Optimizer], scale: torch.Tensor | None = None, *, act: bool = True
+    ) -> None:
+        """Make the optimizers' next step do nothing if a gradient is not finite."""
+        self.note(optimizers, verdict := self.judge(optimizers, scale)[1])
+        if act:
+            self.enforce(optimizers, verdict)
+
+    def judge(
+        self, optimizers: Sequence[torch.optim.Optimizer], scale: torch.Tensor | None
+    ) -> tuple[torch.Tensor, Verdict | None]:
+        """The gradients' norm, and a verdict unless there are none. It all happens on the device.
 
         `scale` is fp16's loss scale: an overflow that lowering it may cure is skipped, but not counted.
         """
-        self.stepped.update(optimizers)
-        parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
-        grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
+        grads = [
+            p.grad.coalesce().values() if p.grad.is_sparse else p.grad
+            for p in _parameters(optimizers)
+            if p.grad is not None
+        ]
         if not grads:  # an optimizer that this step's loss does not reach
-            return torch.zeros(())
+            return torch.zeros(()), None
         norm = dtensors.whole(nn.utils.get_total_norm([g.float() if g.dtype == torch.float16 else g for g in grads]))
         bad = ~(norm * math.nan if self.spoiled else norm).isfinite()
-        self._verdicts.append((self._step, bad, True if scale is None else scale <= 1))
         self._rollback.undo_if(bad)
-        if act and self.group.mesh is None and all(map(_skips_on_device, optimizers)):
+        return norm, Verdict(bad, True if scale is None else scale <= 1)
+
+    def note(self, optimizers: Sequence[torch.optim.Optimizer], verdict: Verdict | None) -> None:
+        self.stepped.update(optimizers)
+        if verdict:
+            self._verdicts.append((self._step, *verdict))
+
+    def enforce(self, optimizers: Sequence[torch.optim.Optimizer], verdict: Verdict | None) -> None:
+        if verdict and self.group.mesh is None and all(map(skips_on_device, optimizers)):
             for optimizer in optimizers:
-                optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
+                optimizer.found_inf = verdict.bad.float()  # type: ignore[attr-defined]
             self._armed += optimizers
-        elif act and bad.item():
-            for parameter in parameters:
+        elif verdict and verdict.bad.item():
+            for parameter in _parameters(optimizers):
                 parameter.grad = None
-        return norm
 
     def settle(self) -> list[int]:
         """Read back the verdicts since the last call, and return the steps that were skipped."""
@@ -167,7 +190,11 @@ class Guards:
         return set(faults)
 
 
-def _skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
+def _parameters(optimizers: Sequence[torch.optim.Optimizer]) -> list[nn.Parameter]:
+    return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+
+
+def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
     # Fused SGD leaves its momentum uninitialised when it skips its first step.
     unready = not optimizer.state and any(group.get("momentum") for group in optimizer.param_groups)
     return all(group.get("fused") for group in optimizer.param_groups) and not unready

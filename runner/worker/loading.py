@@ -5,16 +5,18 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable, Generator, Iterable
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import psutil
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, StackDataset, Subset, get_worker_info
 
 from runner.core.order import derive
 from runner.worker.seeding import seed_cpu
+from runner.worker.snapshot import Snapshot
 from runner.worker.source import Source, Tensors
 
 _STAND_INS = 16
@@ -57,6 +59,9 @@ class _Reader:
     def _read(self, request: Request) -> Any:
         if isinstance(self.dataset, Tensors):
             return self.dataset.rows(request.indices)
+        if _fetches_batches(self.dataset):
+            seed_cpu(request.seed, request.position)
+            return self.collate(self.dataset.__getitems__(request.indices))
         samples = []
         for position, index in enumerate(request.indices, request.position):
             seed_cpu(request.seed, position)
@@ -64,9 +69,18 @@ class _Reader:
         return self.collate(samples)
 
 
+def _fetches_batches(dataset: Any) -> bool:
+    """torch's wrappers have the method whether or not what they wrap does."""
+    if type(dataset) is Subset:
+        return _fetches_batches(dataset.dataset)
+    return callable(getattr(dataset, "__getitems__", None)) and not isinstance(dataset, Subset | StackDataset)
+
+
 def load(source: Source, requests: Iterable[Request], *, tolerant: bool = False) -> Generator[Loaded, None, None]:
     reader = _Reader(source.dataset, source.collate, tolerant)
-    if source.workers:
+    if source.workers and source.loader and source.loader.persistent_workers:
+        yield from _Crew.of(source, reader).serve(requests)
+    elif source.workers:
         yield from _in_processes(source, reader, 0, sampler=requests, batch_size=None, collate_fn=_unchanged)
     else:
         for request in requests:
@@ -87,26 +101,87 @@ def _unchanged(value: Any) -> Any:
 
 
 def _in_processes(source: Source, dataset: Any, seed: int, **options: Any) -> Generator[Any, None, None]:
+    batches = _started(_loader(source, dataset, seed, **options))
+    try:
+        yield from batches
+    finally:
+        batches._shutdown_workers()  # a traceback may keep the iterator alive, and its processes with it
+
+
+class _Crew:
+    """Loader processes that stay for later epochs, for as long as their copy of the data set is seen to be current."""
+
+    def __init__(self, source: Source, reader: _Reader) -> None:
+        self.parts = reader.dataset, reader.collate
+        self.snapshot, self.tolerant, self.busy = Snapshot(self.parts), reader.tolerant, False
+        self.requests: list[Iterable[Request]] = [()]
+        sampler = _Latest(self.requests)
+        self.loader = _loader(
+            source, reader, 0, sampler=sampler, batch_size=None, collate_fn=_unchanged, persistent_workers=True
+        )
+
+    @staticmethod
+    def of(source: Source, reader: _Reader) -> "_Crew":
+        crew = _crews.get(source.loader)
+        if crew and (crew.busy or crew.tolerant != reader.tolerant):  # one loader for training and for validation
+            return _Crew(source, reader)
+        if not crew or crew.parts[0] is not reader.dataset or crew.snapshot.change(crew.parts):
+            if crew:
+                crew.dismiss()
+            crew = _crews[source.loader] = _Crew(source, reader)
+        return crew
+
+    def serve(self, requests: Iterable[Request]) -> Generator[Loaded, None, None]:
+        self.requests[0], self.busy = requests, True
+        try:
+            yield from _started(self.loader) if self.loader._iterator is None else iter(self.loader)
+        finally:
+            self.busy = False
+            if self not in _crews.values():
+                self.dismiss()
+
+    def dismiss(self) -> None:
+        if self.loader._iterator is not None:
+            self.loader._iterator._shutdown_workers()
+
+
+@dataclass
+class _Latest:
+    requests: list[Iterable[Request]]
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.requests[0])
+
+
+_crews: weakref.WeakKeyDictionary[Any, _Crew] = weakref.WeakKeyDictionary()
+
+
+def dismiss_crews() -> None:
+    while _crews:
+        _crews.popitem()[1].dismiss()
+
+
+def _loader(source: Source, dataset: Any, seed: int, **options: Any) -> Any:
     assert source.loader is not None
     for name in ("prefetch_factor", "timeout", "multiprocessing_context"):
         options[name] = getattr(source.loader, name)
-    loader = DataLoader(
+    return DataLoader(
         dataset,
         num_workers=source.workers,
-        pin_memory=source.loader.pin_memory and torch.cuda.is_initialized(),
+        pin_memory=torch.cuda.is_initialized() and not source.iterable,
         worker_init_fn=_Start(source.dataset, source.loader.worker_init_fn),
         generator=torch.Generator().manual_seed(derive(seed, "loader")),
         **options,
     )
+
+
+def _started(loader: DataLoader[Any]) -> Any:
     batches: Any = iter(loader)
     for process in batches._workers:
         # torch would wait five seconds for a blocked process, and then send the SIGTERM that ours ignore.
         process.join = lambda timeout=None, join=process.join: join(_EXIT_SECONDS)
         process.terminate = process.kill
-    try:
-        yield from batches
-    finally:
-        batches._shutdown_workers()  # a traceback may keep the iterator alive, and its processes with it
+    return batches
 
 
 @dataclass

@@ -10,6 +10,7 @@ from runner.core.media import Media
 from runner.core.messages import warn
 from runner.core.periods import Position
 from runner.watchdog.pulse import Phase
+from runner.worker import loading
 from runner.worker.accessors import Gradients
 from runner.worker.averaging import Averagers
 from runner.worker.boundary import Boundary
@@ -49,7 +50,14 @@ class Loop:
         self.inheritance = Inheritance(self._saved and self._saved.get("built", {}), inherited=inherited)
         self.guards = Guards(self.settings.guards, self.group)
         self.sharding = Sharding(self.group, self.guards) if self.group.mesh is not None else None
-        self.state = State(self.group.device, saved, warm_start, self.inheritance, self.sharding)
+        self.state = State(
+            self.group.device,
+            saved,
+            warm_start,
+            self.inheritance,
+            self.sharding,
+            self.settings.train.compile and not self.job.debug,
+        )
         self.stages = Stages(self.job.config, cfg_class)
         self.averagers = Averagers(self.group, self.guards)
         self.meter = Meter(self.group)
@@ -64,6 +72,7 @@ class Loop:
         self.started = False
         self.ended: str | None = None  # why the run finishes short of its length
         self.observers: list[Callable[[], None]] = []  # called after each step
+        self.facts_read: set[str] = set()  # by the user's code: step, epoch
         self._batch_size = self._epoch_stage = 0
         self._opened = False
         if self._saved:
@@ -86,6 +95,7 @@ class Loop:
     def position(self) -> Position:
         """As the user's code sees it: the top of an epoch that runs again sees what it saw the first time."""
         clock = self.clock
+        self.facts_read.add("step")
         if self.replaying and self.started and self.job.mode == "train":
             return Clock(clock.step - clock.offset, clock.epoch).position
         return clock.position
@@ -145,7 +155,7 @@ class Loop:
         self._opened = True
         if self._saved:
             self._return_to(self._saved["stage"])
-        self._connect(Source.of(data))
+        self._connect(Source.of(data, self.group.device))
         if self.job.mode != "train":
             raise FirstBatch
         self.guards.watch(self.state.modules.values())
@@ -295,8 +305,10 @@ class Loop:
         self._advance_stage()
 
     def _advance_stage(self) -> None:
-        if not self.over and self.stages.advance(self.clock.position) and self.feed:
-            self.feed.pause()
+        if not self.over and self.stages.advance(self.clock.position):
+            if self.feed:
+                self.feed.pause()
+            loading.dismiss_crews()  # their copies of the data may read cfg
 
     def _connect(self, source: Source) -> None:
         source.settle_state(kept=self.state.holds(source.dataset))

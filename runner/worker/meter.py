@@ -1,9 +1,10 @@
 """Logged values on their way to the history: left on the device until they are due, then joined across ranks."""
 
+import contextlib
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +45,20 @@ class Meter:
         if entries and entries[-1].step == step:
             entries.pop()
         entries.append(Entry(step, value, 1.0))
+
+    @contextlib.contextmanager
+    def diverted(self) -> Iterator[list[tuple[Callable[..., None], str, Any, float]]]:
+        """What a step logs meanwhile is only listed, to be logged at each step that repeats it."""
+        calls: list[tuple[Callable[..., None], str, Any, float]] = []
+        for name in ("average", "latest"):
+            log = getattr(self, name)
+            setattr(
+                self, name, lambda key, value, _, weight, log=log: calls.append((log, key, scalar(key, value), weight))
+            )
+        try:
+            yield calls
+        finally:
+            del self.average, self.latest
 
     def flush(self, windows: Iterable[str] | None) -> Rows:
         """Rows for all points, and for the named windows; None names them all."""

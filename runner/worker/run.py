@@ -115,7 +115,7 @@ class Run:
             raise ConfigError("Expected a name, the data and a function, as in run.validate('val', data, fn).")
         if name in boundary.validations | boundary.tests and not (self._loop.started and name in scorers):
             raise ConfigError(f"There is already a validation or test named '{name}'.")
-        scorers[name] = Evaluation(self._loop, name, Source.of(data), fn, metrics or {})
+        scorers[name] = Evaluation(self._loop, name, Source.of(data, self.device), fn, metrics or {})
 
     def every(self, period: str, fn: Callable[[], object]) -> None:
         """Call `fn()` on every rank after each period, such as "100steps" or "2ep", before any validation."""
@@ -167,6 +167,7 @@ class Run:
 
     @property
     def epoch(self) -> int:
+        self._loop.facts_read.add("epoch")
         return self._loop.clock.epoch
 
     @property

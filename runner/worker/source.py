@@ -7,32 +7,41 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data as torch_data
 
 from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.core.order import derive
+from runner.worker import warm_data
 from runner.worker.seeding import seed_cpu
 
 
 class Tensors:
     """Tensors with one row for each sample, from which a batch is a single indexing."""
 
-    def __init__(self, tensors: Iterable[Any], pack: Callable[[Iterable[Any]], Any]) -> None:
+    def __init__(
+        self, tensors: Iterable[Any], pack: Callable[[Iterable[Any]], Any], device: torch.device | None = None
+    ) -> None:
         self.tensors, self.pack = [torch.as_tensor(tensor) for tensor in tensors], pack
         lengths = [len(tensor) if tensor.ndim else None for tensor in self.tensors]
         if len(set(lengths)) != 1 or None in lengths:
             raise ConfigError(
                 f"The tensors of a data set need one row for each sample, but their lengths are {lengths}."
             )
+        resident = device is not None and device.type == "cuda" and warm_data.fit(self.tensors, device)
+        self.device = device if resident else None
 
     def __len__(self) -> int:
         return len(self.tensors[0])
 
     def rows(self, indices: list[int]) -> Any:
-        index = torch.tensor(indices)
-        return self.pack(tensor[index] for tensor in self.tensors)
+        index = torch.from_numpy(np.array(indices))
+        if not self.device:
+            return self.pack(tensor[index] for tensor in self.tensors)
+        index = index.pin_memory().to(self.device, non_blocking=True)
+        return self.pack(warm_data.on_device(tensor, self.device)[index] for tensor in self.tensors)
 
 
 @dataclass
@@ -42,7 +51,8 @@ class Source:
     workers: int = 0
 
     @classmethod
-    def of(cls, data: Any) -> "Source":
+    def of(cls, data: Any, device: torch.device | None = None) -> "Source":
+        """A tuple of tensors stays on `device` if it fits."""
         if isinstance(data, torch_data.DataLoader):
             if data.batch_sampler is None:
                 raise ConfigError(
@@ -55,7 +65,7 @@ class Source:
                 )
             source = cls(data.dataset, data, data.num_workers)
         elif isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data):
-            source = cls(Tensors(data, tuple))
+            source = cls(Tensors(data, tuple, device))
         elif isinstance(data, list | tuple | dict) and any(
             isinstance(item, torch_data.DataLoader) for item in (data.values() if isinstance(data, dict) else data[:8])
         ):

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.core.tree import Key
-from runner.worker import accessors, serial, structure
+from runner.worker import accessors, compiling, serial, structure
 from runner.worker.attributes import Attributes
 from runner.worker.checkpoint_files import WEIGHT_KINDS, Item
 from runner.worker.inheritance import Inheritance
@@ -42,9 +42,10 @@ class State:
         warm_start: WarmStart | None,
         inheritance: Inheritance,
         sharding: Sharding | None,
+        compiles: bool,
     ) -> None:
         self.device, self.warm_start, self.inheritance = device, warm_start, inheritance
-        self.sharding = sharding
+        self.sharding, self.compiles = sharding, compiles
         self.kept: dict[str, Kept] = {}
         self._layout: dict[str, Any] = saved.pop(_LAYOUT).state if saved else {}  # each optimizer's class and groups
         self.saved = saved  # a checkpoint's items, until the run has caught up with it
@@ -116,6 +117,8 @@ class State:
                 self.sharding.rebind(optimizer)
         else:
             kept.target.to(self.device)
+        if self.compiles:
+            compiling.apply(kept.target, with_children=kept.kind == "lightning")
         self.add(name, kept)
         if self._training:
             attributes.mark()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,48 +10,56 @@ from torch.optim import Optimizer
 
 from runner.core.errors import ConfigError
 from runner.core.messages import warn
-from runner.worker import averaging
+from runner.worker import averaging, graphs
+from runner.worker.guards import Verdict
 from runner.worker.loop import Loop
 from runner.worker.sharding import OWN_STEP
 from runner.worker.torch_setup import autocast
 
 
-class Updater:
-    def __init__(self, loop: Loop) -> None:
-        self.loop, self.train = loop, loop.settings.train
-        self.active = False
-        self._scalers: dict[str, torch.amp.GradScaler] = {}
-        self._unkept: dict[Optimizer, str] = {}
+@dataclass
+class Update:
+    """`gradients` needs no word from the device, so it can be captured. So can `step`, for a fused optimizer."""
 
-    def __call__(self, optimizers: Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
-        loop, name = self.loop, self._name(optimizers)
-        if loop.share is None or self.active:
-            raise ConfigError("run.update belongs in the body of `for batch in run.batches(...)`, outside any loss_fn.")
-        loop.stepped = True
-        for optimizer in optimizers:
-            if loop.sharding:  # it may have a new group
-                loop.sharding.rebind(optimizer)
-            optimizer.zero_grad(set_to_none=True)
-        if not (parameters := averaging.trainable(optimizers)):
-            raise ConfigError(f"run.update has nothing to train: every parameter of '{name}' is frozen.")
-        scaler = self._scaler(name)
-        self.active = True
-        try:
-            loss = self._backward(name, parameters, loss_fn, batch, scaler)
-            self._step(name, optimizers, parameters, scaler)
-        finally:
-            self.active = False
+    loop: Loop
+    name: str
+    prefix: str  # of the keys that it logs
+    optimizers: Sequence[Optimizer]
+    parameters: list[torch.nn.Parameter]
+    scaler: torch.amp.GradScaler | None
+
+    def run(self, loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
+        loss, verdict = self.gradients(loss_fn, batch)
+        self.finish(verdict)
         return loss
 
-    def _backward(
-        self,
-        name: str,
-        parameters: list[torch.nn.Parameter],
-        loss_fn: Callable[[Any], Any],
-        batch: Any,
-        scaler: torch.amp.GradScaler | None,
-    ) -> torch.Tensor:
-        loop = self.loop
+    def gradients(self, loss_fn: Callable[[Any], Any], batch: Any) -> tuple[torch.Tensor, Verdict | None]:
+        loop, scaler, clip = self.loop, self.scaler, self.loop.settings.train.clip
+        for optimizer in self.optimizers:
+            optimizer.zero_grad(set_to_none=True)
+        loss, scale = self._backward(loss_fn, batch), None
+        if scaler:
+            for optimizer in self.optimizers:
+                scaler.unscale_(optimizer)
+            scale = scaler.scale(torch.ones((), device=loop.group.device))
+            scaler.update()
+        norm, verdict = loop.guards.judge(self.optimizers, scale)
+        if clip:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, clip, norm)
+            loop.meter.average(f"{self.prefix}grad_norm", norm, loop.clock.step + 1, 1)
+        return loss, verdict
+
+    def finish(self, verdict: Verdict | None) -> None:
+        self.loop.guards.note(self.optimizers, verdict)
+        self.step(verdict)
+
+    def step(self, verdict: Verdict | None) -> None:
+        self.loop.guards.enforce(self.optimizers, verdict)
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def _backward(self, loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
+        loop, name, parameters, scaler = self.loop, self.name, self.parameters, self.scaler
         if loop.sharding:
             loop.sharding.check(name, parameters)
         averager = loop.sharding or loop.averagers.get(name, parameters, loop.state.modules.values())
@@ -62,17 +71,17 @@ class Updater:
             # Each pass is a collective, so a rank with a smaller share may need an idle one.
             parts += [(parts[-1][0], 0)] * (max(loop.group.exchange("counting micro-batches", len(parts))) - len(parts))
         for index, (part, size) in enumerate(parts, 1):
-            loss = self._forward(name, loss_fn, part, size)
+            loss = self._forward(loss_fn, part, size)
             prepared = averager.prepare(loss, size / share, last=index == len(parts))
             (scaler.scale(prepared) if scaler else prepared).backward(inputs=inputs)
             total = prepared.detach() if total is None else total + prepared.detach()
         assert total is not None
         return total
 
-    def _forward(self, name: str, loss_fn: Callable[[Any], Any], part: Any, size: int) -> torch.Tensor | None:
+    def _forward(self, loss_fn: Callable[[Any], Any], part: Any, size: int) -> torch.Tensor | None:
         loop = self.loop
         try:
-            with autocast(loop.group.device, self.train.precision), contextlib.ExitStack() as stack:
+            with autocast(loop.group.device, loop.settings.train.precision), contextlib.ExitStack() as stack:
                 for wrapper in loop.averagers.wrappers:  # we average; a run.parallel module must not do so too
                     stack.enter_context(wrapper.no_sync())
                 loop.log_weight = size
@@ -91,30 +100,45 @@ class Updater:
                 f"loss_fn must return the batch's mean loss as one number, or a dict with 'loss', not {found}."
             )
         if loss is not None:
-            values[self._key(name, "loss")] = loss
+            values[f"{self.prefix}loss"] = loss
         for key, value in values.items() if size and not loop.guards.spoiled else ():
             loop.meter.average(key, value, loop.clock.step + 1, size)
         return loss.reshape(()) if isinstance(loss, torch.Tensor) else None
 
-    def _step(
-        self,
-        name: str,
-        optimizers: Sequence[Optimizer],
-        parameters: list[torch.nn.Parameter],
-        scaler: torch.amp.GradScaler | None,
-    ) -> None:
-        loop = self.loop
-        for optimizer in optimizers if scaler else ():
-            scaler.unscale_(optimizer)  # type: ignore[union-attr]
-        scale = scaler.scale(torch.ones((), device=loop.group.device)) if scaler else None
-        norm = loop.guards.screen(optimizers, scale)
-        if self.train.clip:
-            torch.nn.utils.clip_grads_with_norm_(parameters, self.train.clip, norm)
-            loop.meter.average(self._key(name, "grad_norm"), norm, loop.clock.step + 1, 1)
-        for optimizer in optimizers:
-            optimizer.step()
-        if scaler:
-            scaler.update()
+
+class Updater:
+    """What `run.update` remembers between calls."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.train = loop, loop.settings.train
+        self.active = False
+        self._scalers: dict[str, torch.amp.GradScaler] = {}
+        self._unkept: dict[Optimizer, str] = {}
+        self._replayers: dict[Any, graphs.Replayer] = {}
+
+    def __call__(self, optimizers: Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
+        loop, name = self.loop, self._name(optimizers)
+        if loop.share is None or self.active:
+            raise ConfigError("run.update belongs in the body of `for batch in run.batches(...)`, outside any loss_fn.")
+        loop.stepped = True
+        for optimizer in optimizers if loop.sharding else ():  # it may have a new group
+            loop.sharding.rebind(optimizer)  # type: ignore[union-attr]
+        if not (parameters := averaging.trainable(optimizers)):
+            raise ConfigError(f"run.update has nothing to train: every parameter of '{name}' is frozen.")
+        update = Update(loop, name, self._prefix(name), optimizers, parameters, self._scaler(name))
+        self.active = True
+        try:
+            replayer = self.train.graph and self._replayer(name, loss_fn)
+            return replayer(update, loss_fn, batch) if replayer else update.run(loss_fn, batch)
+        finally:
+            self.active = False
+
+    def _replayer(self, name: str, loss_fn: Callable[[Any], Any]) -> graphs.Replayer | None:
+        if reason := graphs.obstacle(self.loop):
+            return warn(f"train.graph is off, because {reason}.")
+        if (key := (name, getattr(loss_fn, "__code__", None))) not in self._replayers:
+            self._replayers[key] = graphs.Replayer(self.loop, name)
+        return self._replayers[key]
 
     def _name(self, optimizers: Sequence[Optimizer]) -> str:
         names = {optimizer: name for name, optimizer in self.loop.state.optimizers.items()}
@@ -132,9 +156,9 @@ class Updater:
         self._unkept.setdefault(optimizer, f"optimizer{len(self._unkept) + 1}")
         return self._unkept[optimizer]
 
-    def _key(self, name: str, key: str) -> str:
+    def _prefix(self, name: str) -> str:
         """Losses are told apart by their optimizer's name only where there are several."""
-        return f"{name}/{key}" if len(self.loop.state.optimizers) + len(self._unkept) > name.count("+") + 1 else key
+        return f"{name}/" if len(self.loop.state.optimizers) + len(self._unkept) > name.count("+") + 1 else ""
 
     def _scaler(self, name: str) -> torch.amp.GradScaler | None:
         if self.train.precision == "fp16" and name not in self._scalers:

@@ -1,0 +1,46 @@
+"""What an embedded Ray runs to start a worker: it asks fork_server.py for one, or else does what Ray would have."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+
+_CONTEXT = "--serialized-runtime-env-context="
+
+
+def _option(prefix: str) -> str:
+    return next((each.removeprefix(prefix) for each in sys.argv if each.startswith(prefix)), "")
+
+
+def _forked() -> bool:
+    """Returns once the worker has ended, or False at once where it needs more than a fork can give."""
+    context = json.loads(_option(_CONTEXT) or "{}")
+    variables = context.pop("env_vars", None) or {}
+    if context.pop("py_executable", sys.executable) != sys.executable or any(context.values()):
+        return False
+    if "PYTHONPATH" in variables or any("${" in each for each in variables.values()) or sys.argv[1].startswith("-"):
+        return False
+    request = {
+        "arguments": [each for each in sys.argv[1:] if not each.startswith((_CONTEXT, "--language="))],
+        "environment": os.environ | variables,
+        "folder": os.getcwd(),
+        "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
+    }
+    with socket.socket(socket.AF_UNIX) as server:
+        try:
+            server.connect(f"{_option('--temp-dir=')}/forks")
+            socket.send_fds(server, [b"+"], [0, 1, 2])
+            server.sendall(json.dumps(request).encode() + b"\n")
+            if not server.recv(1):
+                return False
+        except OSError:
+            return False
+        with contextlib.suppress(OSError):
+            server.recv(1)
+    return True
+
+
+if __name__ == "__main__" and not (_option("--language=") == "PYTHON" and _forked()):
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "ray._private.workers.setup_worker", *sys.argv[1:]])

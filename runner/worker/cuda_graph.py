@@ -1,0 +1,47 @@
+"""The few calls on CUDA that `train.graph` needs. It has never run on a GPU: the tests put a tape in its place."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+
+class CudaGraph:
+    def __init__(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+
+    @staticmethod
+    @contextlib.contextmanager
+    def listening() -> Iterator[list[str]]:
+        """Afterwards the list says what would break a capture, which is better known without breaking one."""
+        obstacles, mode = list[str](), torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.filterwarnings("always", "called a synchronizing CUDA operation")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield obstacles
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        for each in heard:
+            if "called a synchronizing" in str(each.message):
+                obstacles.append(f"it waits for the GPU at {each.filename}:{each.lineno}")
+            elif "Synchronization debug mode" not in str(each.message):
+                warnings.showwarning(each.message, each.category, each.filename, each.lineno)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        stream = torch.cuda.current_stream()
+        try:
+            # Other threads go on pinning batches and copying checkpoints.
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                yield
+        except Exception:
+            # A broken capture leaves its stream current, and the random generator in capture mode until another ends.
+            torch.cuda.set_stream(stream)
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+                torch.zeros(1, device=stream.device)
+            raise
+
+    def replay(self) -> None:
+        self._graph.replay()

@@ -1,0 +1,107 @@
+"""The torch calls that a loss_fn makes, with their Python arguments: what a captured graph would freeze."""
+
+import contextlib
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakIdKeyDictionary
+
+_READS = {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique", "equal", "allclose"}
+_READS |= {f"__{name}__" for name in ("bool", "float", "int", "index", "array", "format", "repr", "contains")}
+_running: list["Trace"] = []
+
+
+class Trace(TorchFunctionMode):
+    """At the level of Python's calls, since a dispatch mode makes torch choose other formulas, and so other bits."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.obstacle: str | None = None
+        self.calls: list[tuple[str, list[Any]]] = []
+        self.outside: list[torch.Tensor] = []  # which a graph needs alive
+        self._made, self._count = WeakIdKeyDictionary(), 0
+
+    def around(self, loss_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def traced(batch: Any) -> Any:
+            self.note_made(batch)
+            before = _random_state()
+            with self._on():
+                output = loss_fn(batch)
+            self.calls.append(("what it returns", list(map(self._described, pytree.tree_leaves(output)))))
+            if before != _random_state():
+                self.obstacle = "it draws random numbers from Python or NumPy"
+            return output
+
+        return traced
+
+    def difference(self, earlier: "Trace") -> str | None:
+        for (name, old), (other, new) in zip(
+            [*earlier.calls, ("nothing", [])], [*self.calls, ("nothing", [])], strict=False
+        ):
+            if name != other or len(old) != len(new):
+                return f"it called {other} where it had called {name}"
+            for a, b in zip(old, new, strict=True):
+                if a != b:
+                    return (
+                        f"{name} got {b} where it had got {a}" if isinstance(a, str) else f"{name} got another tensor"
+                    )
+        return None
+
+    def note_made(self, value: Any) -> None:
+        for each in pytree.tree_leaves(value):
+            if isinstance(each, torch.Tensor) and each not in self._made:
+                self._made[each], self._count = self._count, self._count + 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, given = getattr(func, "__name__", "a call"), pytree.tree_leaves((args, kwargs or {}))
+        self.calls.append((name, list(map(self._described, given))))
+        result = func(*args, **kwargs or {})
+        if name in _READS:
+            self.obstacle = f"it reads a tensor back, through {name}"
+        elif any(isinstance(each, torch.Tensor) and each.device != self.device for each in (*given, result)):
+            self.obstacle = self.obstacle or f"it calls {name} on a tensor that is not on {self.device}"
+        self.note_made([each for each in pytree.tree_leaves(result) if all(each is not other for other in given)])
+        return result
+
+    def _described(self, value: Any) -> Any:
+        if isinstance(value, slice):
+            return f"{self._described(value.start)}:{self._described(value.stop)}:{self._described(value.step)}"
+        if not isinstance(value, torch.Tensor):
+            return value.__qualname__ if hasattr(value, "__code__") else repr(value)
+        if value in self._made or value.grad_fn is not None or value.layout != torch.strided:
+            return self._made.get(value), value.shape
+        self.outside.append(value)
+        return "outside", value.data_ptr(), value.shape
+
+    @contextlib.contextmanager
+    def _on(self) -> Iterator[None]:
+        _running.append(self)
+        try:
+            with self:
+                yield
+        finally:
+            _running.pop()
+
+
+def unseen(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For compiled code, which would compile the trace too."""
+    if not _running:
+        return call(*args, **kwargs)
+    (trace := _running.pop()).__exit__(None, None, None)
+    try:
+        trace.calls.append(("a compiled module", list(map(trace._described, pytree.tree_leaves((args[1:], kwargs))))))
+        trace.note_made(result := call(*args, **kwargs))
+        return result
+    finally:
+        _running.append(trace.__enter__())
+
+
+def _random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))

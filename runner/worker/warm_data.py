@@ -1,0 +1,94 @@
+"""Data that outlives an epoch or a trial: `runner.cached`, and copies of tensors on the device."""
+
+import contextlib
+import functools
+import pickle
+import random
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from runner.core import user_code
+from runner.core.errors import ConfigError
+from runner.core.params import Params
+from runner.worker.seeding import seed_cpu
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_SHARE_OF_FREE = 0.25
+_RESULTS_KEPT = 4  # of one function
+_results: dict[tuple[str, str], dict[bytes, tuple[Any, list[int]]]] = {}
+_copies: dict[Any, tuple[int, torch.Tensor]] = {}
+
+
+def cached(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep what a function of plain arguments returns for later trials in the same process.
+
+    It runs with a seed of its own, so a trial's bits do not depend on whether it ran.
+    """
+    file = function.__code__.co_filename
+    known = _results.setdefault((file, f"{function.__qualname__} {user_code.checksum(Path(file))}"), {})
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        key = _key(function, args, kwargs)
+        if key not in known or known[key][1] != _versions(known[key][0]):  # a trial may have changed it in place
+            with _own_seed():
+                result = function(*args, **kwargs)
+            known[key] = result, _versions(result)
+            for old in list(known)[:-_RESULTS_KEPT]:
+                del known[old]
+        return pytree.tree_map(lambda each: each, known[key][0])  # in containers of its own
+
+    return call
+
+
+def _key(function: Callable[..., Any], args: Any, kwargs: Any) -> bytes:
+    if function.__closure__:
+        raise ConfigError(
+            f"runner.cached needs a function with no closure. Give {function.__name__} arguments instead."
+        )
+    return pickle.dumps(
+        pytree.tree_map(lambda each: each.to_dict() if isinstance(each, Params) else each, (args, kwargs))
+    )
+
+
+def _versions(result: Any) -> list[int]:
+    return [each._version for each in pytree.tree_leaves(result) if isinstance(each, torch.Tensor)]
+
+
+@contextlib.contextmanager
+def _own_seed() -> Iterator[None]:
+    python, numpy, own = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    seed_cpu("cached")
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(own)
+
+
+def fit(tensors: list[torch.Tensor], device: torch.device) -> bool:
+    needed = sum(each.nbytes for each in tensors if each.device != device and _place(each, device) not in _copies)
+    return not needed or needed < _SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0]
+
+
+def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The copy lasts as long as the tensor's memory, and is made again after torch has changed that in place."""
+    if tensor.device == device:
+        return tensor
+    if (place := _place(tensor, device)) not in _copies:
+        weakref.finalize(tensor if tensor._base is None else tensor._base, _copies.pop, place, None)
+    if place not in _copies or _copies[place][0] != tensor._version:
+        _copies[place] = tensor._version, tensor.to(device)
+    return _copies[place][1]
+
+
+def _place(tensor: torch.Tensor, device: torch.device) -> Any:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, device
