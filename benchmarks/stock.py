@@ -21,7 +21,7 @@ def environment():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled://",
             "GLOO_SOCKET_IFNAME": "lo",
-            "PYTHONPATH": os.pathsep.join(str(Path(__file__).parent / each) for each in ("", "tiny")),
+            "PYTHONPATH": os.pathsep.join(str(Path(__file__).parent / each) for each in ("", "work")),
         }
         yield {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"} | variables
 

@@ -1,13 +1,18 @@
 """Trials a minute, start-up included: `runner sweep` beside stock Ray Tune, on the same tiny trials."""
 
 import argparse
+import contextlib
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import run
 import stock
 
-CONFIG = Path(__file__).parent / "tiny" / "config.yaml"
+CONFIG = Path(__file__).parent / "work" / "tiny.yaml"
+SLOTS = 8  # trials on one GPU
+CNN = run.DEFAULTS | run.CNN | {"steps": 469}  # an epoch
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -29,9 +34,11 @@ def tune_over_train(config):
 
     name = f"train-{ray.tune.get_context().get_trial_id()}"
     TorchTrainer(
-        train_worker,
+        lightning_worker if config["gpu"] else train_worker,
         train_loop_config=config,
-        scaling_config=ray.train.ScalingConfig(num_workers=1),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=1, use_gpu=config["gpu"], resources_per_worker={"GPU": 1 / SLOTS} if config["gpu"] else None
+        ),
         run_config=ray.train.RunConfig(name=name, storage_path=config["storage"], callbacks=[TuneReportCallback()]),
     ).fit()
 
@@ -45,34 +52,56 @@ def reused_actors(config):
         tune.report({"loss": tiny.bare(config["lr"], folder)}, checkpoint=tune.Checkpoint.from_directory(folder))
 
 
-def run_peer(name, trials, storage):
+def lightning_worker(config):
+    import models
+    from ray.train import lightning
+
+    parts = {
+        "strategy": lightning.RayDDPStrategy(),
+        "plugins": [lightning.RayLightningEnvironment()],
+        "devices": "auto",
+    }
+    models.plain_lightning(SimpleNamespace(**CNN | config), callbacks=[lightning.RayTrainReportCallback()], **parts)
+
+
+def lightning_in_actors(config):
+    """The strongest peer on a GPU."""
+    import models
+    from ray import tune
+
+    models.plain_lightning(SimpleNamespace(**CNN | config))
+    tune.report({"loss": 0})
+
+
+def run_peer(name, trials, storage, gpu):
     import ray
     from ray import tune
 
     # The documented route takes a CPU for each trial's driver too. It is given those on top, to keep every core busy.
-    ray.init("local", num_cpus=CORES * (2 if name == "tune_over_train" else 1), num_gpus=0)
+    slots, over_train = SLOTS if gpu else CORES, name == "tune_over_train"
+    ray.init("local", num_cpus=slots * (1 + over_train), num_gpus=int(gpu))
     results = tune.Tuner(
-        globals()[name],
-        param_space={"lr": tune.loguniform(1e-4, 1e-1), "storage": storage},
-        tune_config=tune.TuneConfig(
-            num_samples=trials, max_concurrent_trials=CORES, reuse_actors=name == "reused_actors"
-        ),
+        tune.with_resources(globals()[name], {"cpu": 1, "gpu": 1 / SLOTS if gpu and not over_train else 0}),
+        param_space={"lr": tune.loguniform(1e-4, 1e-1), "storage": storage, "gpu": gpu},
+        tune_config=tune.TuneConfig(num_samples=trials, max_concurrent_trials=slots, reuse_actors=not over_train),
         run_config=tune.RunConfig(storage_path=storage, verbose=0),
     ).fit()
     assert len(results) == trials and not results.errors
 
 
-def time_peer(name, trials):
+def time_peer(name, trials, gpu):
     with stock.environment() as env, tempfile.TemporaryDirectory() as folder:
-        return stock.timed(__file__, "--peer", name, "--trials", trials, env=env, cwd=folder)
+        return stock.timed(__file__, "--peer", name, "--trials", trials, *["--gpu"] * gpu, env=env, cwd=folder)
 
 
-def time_runner(trials):
+def time_runner(trials, gpu=False):
     """The whole command's seconds, and each trial's once the actors are warm."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        file = run.config("models.py:raw", CNN, validate={"metric": "loss"}) if gpu else CONFIG
+        options = [f"workers.gpus={1 / SLOTS}", "train.graph=true"] * gpu
         space = "{params.lr: {loguniform: [1e-4, 1e-1]}}"
-        Path(folder, "sweep.yaml").write_text(f"config: {CONFIG}\nname: s\ntrials: {trials}\nspace: {space}\n")
-        seconds = stock.timed("-m", "runner", "sweep", "sweep.yaml", cwd=folder)
+        Path(folder, "sweep.yaml").write_text(f"config: {file}\nname: s\ntrials: {trials}\nspace: {space}\n")
+        seconds = stock.timed("-m", "runner", "sweep", "sweep.yaml", *options)
         ends = sorted(file.stat().st_mtime for file in Path(folder, "runs", "s").glob("trial-*/status.json"))
         assert len(ends) == trials
         return seconds, (ends[-1] - ends[CORES]) / (trials - 1 - CORES)
@@ -83,16 +112,17 @@ def main():
     parser.add_argument("--trials", type=int, default=128)
     parser.add_argument("--slow-trials", type=int, default=16, help="for the documented route, where 128 take 30 min")
     parser.add_argument("--only", choices=["peers", "scale"])
+    parser.add_argument("--gpu", action="store_true", help="one-epoch CNN trials, with Lightning in the peers")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
-        return run_peer(options.peer, options.trials, os.getcwd())
+        return run_peer(options.peer, options.trials, os.getcwd(), options.gpu)
     if options.only != "scale":
-        slow = options.slow_trials
+        slow, direct = options.slow_trials, "lightning_in_actors" if options.gpu else "reused_actors"
         rates = {
-            "runner": (options.trials, time_runner(options.trials)[0]),
-            "Tune with reused actors, bare": (options.trials, time_peer("reused_actors", options.trials)),
-            "Tune over Train": (slow, time_peer("tune_over_train", slow)),
+            "runner": (options.trials, time_runner(options.trials, options.gpu)[0]),
+            "Tune with reused actors": (options.trials, time_peer(direct, options.trials, options.gpu)),
+            "Tune over Train": (slow, time_peer("tune_over_train", slow, options.gpu)),
         }
         for name, (trials, seconds) in rates.items():
             ratio = trials / seconds / (slow / rates["Tune over Train"][1])

@@ -7,9 +7,10 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.torch
 import tiny_data
 import torch
-from harness import ROOT, ForkedLaunch, column
+from harness import ROOT, ForkedLaunch, column, weights
 
 import runner
 from runner.core import messages, user_code
@@ -69,6 +70,16 @@ def test_missing_data_says_where_to_get_it(lab, name):
         ("detect", "Annotations/cells2.xml", b"<xmax>30", b"<xmax>3", "cells2.xml: object 1 needs a name and a box"),
         ("detect", "Annotations/cells2.xml", b"</annotation>", b"", "cells2.xml: no element found"),
         ("detect", "ImageSets/Main/val.txt", b"cells7", b"cells77", "val.txt needs 'cells77'"),
+        ("detect", "ImageSets/Main/val.txt", b"cells7", b"cells1", "lists cells1.jpg twice"),
+        ("detect", "JPEGImages/cells9.jpg", b"\xff\xd8", b"no", "cells9.jpg"),
+        (
+            "detect",
+            "Annotations/cells2.xml",
+            b"<xmin>36</xmin><ymin>20</ymin><xmax>52",
+            b"<xmin>360</xmin><ymin>20</ymin><xmax>520",
+            "object 2, at",
+        ),
+        ("field", "tiny_par.txt", b"view2.png 200", b"view2.png nan", "tiny_par.txt:4: expected a name"),
         ("depth", "2014/Piano/calib.txt", b"doffs", b"dofs", "Piano/calib.txt"),
         ("depth", "2014/Piano/disp0GT.pfm", b"64 48", b"64 49", "Piano/disp0GT.pfm"),
         ("field", "tiny_par.txt", b"view2.png 200", b"view2.png", "tiny_par.txt:4: expected a name"),
@@ -213,7 +224,7 @@ test_state: { stage: 'a' }
 net_param { layers { type: DATA max_iter: 1 } }
 base_lr: 1e-2 lr_policy: "multistep" gamma: 0.1 stepvalue: 2 stepvalue: 3
 solver_type: NESTEROV momentum: .9 iter_size: 2 clip_gradients: 10 random_seed: 1701
-max_iter: 4 test_interval: 2 test_initialization: false snapshot: 2 display: 1 base_rate: 7
+max_iter: 4 test_interval: 2 test_initialization: false snapshot: 2 display: 1 base_rate: 7 power: 2
 """
 
 
@@ -222,7 +233,7 @@ def test_a_prototxt_sets_the_solver_and_the_periods_and_names_each_field_that_it
     with messages.scope():
         loaded = config(lab, "classify", "params.prototxt=solver.prototxt", "params.solver.base_lr=1")
     named = [line.split("'")[1] for line in capsys.readouterr().err.splitlines()]
-    assert named == ["net", "test_state", "net_param", "base_rate"]
+    assert named == ["net", "test_state", "net_param", "base_rate", "power"]
     assert (loaded.seed, loaded.train.clip, loaded.params["solver"]["type"]) == (1701, 5, "Nesterov")
     run = runner.train(loaded)
     assert column(run, "lr") == pytest.approx({1: 1, 2: 1, 3: 0.1, 4: 0.01}) and list(column(run, "val/acc")) == [2, 4]
@@ -236,9 +247,41 @@ def test_a_prototxt_sets_the_solver_and_the_periods_and_names_each_field_that_it
         ("gamma: 0.1", "gamma: 0,1", r"solver\.prototxt: 5:"),
         ("max_iter: 4", "", "has no 'max_iter'"),
         ("NESTEROV", "FTRL", "FTRL"),
+        ("iter_size: 2", "iter_size: 0", r"solver\.prototxt: 'iter_size' is 0"),
     ],
 )
 def test_a_bad_prototxt_is_named(lab, old, new, message):
     lab.write("solver.prototxt", SOLVER.replace(old, new))
     with pytest.raises(runner.ConfigError, match=message):
         config(lab, "classify", "params.prototxt=solver.prototxt")
+
+
+def test_a_higher_max_iter_continues_the_run(lab):
+    runner.train(config(lab, "classify", "params.solver.max_iter=2"))
+    run = runner.train(config(lab, "classify", "params.solver.max_iter=4", "log.every=1steps"))
+    assert run.summary()["attempts"] == 2 and column(run, "lr")[4] == pytest.approx(1e-3 / 4)
+
+
+def test_a_kitti_name_with_a_space_is_refused(lab):
+    tiny_data.detect(lab.folder, "kitti")
+    lab.write("labels/cells3.txt", "red cell 0 0 0 4 6 30 28 0 0 0 0 0 0 0")
+    with module("detect", "labels") as labels, pytest.raises(runner.ConfigError, match=r"cells3\.txt"):
+        labels.splits(lab.folder)
+
+
+@pytest.mark.parametrize(("name", "prefix"), [("detect", "net.backbone."), ("depth", "encoder.")])
+def test_the_warm_start_reaches_the_backbone(lab, name, prefix):
+    with module(name, "resnet") as resnet:
+        safetensors.torch.save_file(start := resnet.ResNet18(0).state_dict(), "start.safetensors")
+    run = runner.train(config(lab, name, "init.from=start.safetensors", "train.length=1steps"))
+    assert torch.equal(weights(run)[f"{prefix}conv1.weight"], start["conv1.weight"])
+    if name == "detect":
+        for file in lab.folder.glob("data/Annotations/*"):
+            file.write_text(file.read_text().replace("cell<", "zebra<"))
+        with pytest.raises(runner.ConfigError, match=r"weights know.*cell.*zebra"):
+            evaluate(str(run.dir))
+
+
+def test_depths_machine_layer_follows_the_environment(monkeypatch):
+    monkeypatch.setenv("MACHINE", "gpu")
+    assert runner.load(EXPERIMENTS / "depth/config.yaml").train.precision == "bf16"

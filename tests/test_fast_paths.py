@@ -8,6 +8,7 @@ import kit
 import pytest
 import torch
 from harness import assert_same_run, weights
+from lit import Model
 from torch.utils.data import DataLoader, Subset
 
 import runner
@@ -179,5 +180,7 @@ def test_a_compiled_run_resumes_exactly_from_its_cache_with_the_usual_names(lab,
 def test_a_copy_of_a_compiled_module_uses_its_own_weights():
     from runner.worker import compiling
 
-    compiling.apply(net := kit.network(), with_children=False)
-    assert (other := copy.deepcopy(net))._compiled_call_impl is None or other._compiled_call_impl.__self__ is other
+    compiling.apply(module := Model(False, "SGD", 0.1, False, 0, None, []), with_children=True)
+    torch.nn.init.constant_((other := copy.deepcopy(module)).net[-1].bias, 1000)
+    with torch.compiler.set_stance("force_eager"):
+        assert other.net(torch.ones(1, 4)).min() > 900 > module.net(torch.ones(1, 4)).max()

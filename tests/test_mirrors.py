@@ -1,7 +1,10 @@
 """W&B, through its real client, and TensorBoard."""
 
+import contextlib
+import itertools
 import json
 import struct
+from types import SimpleNamespace
 
 import fake_wandb
 import machines
@@ -14,7 +17,9 @@ from lit import Data, Model
 
 import runner
 from runner.core import history
+from runner.core.errors import StorageError
 from runner.core.storage import open_store
+from runner.tracking.follower import Feed
 from runner.tracking.mirror import Rows
 
 ONLINE = "log.wandb.project=tests"
@@ -36,7 +41,7 @@ def values(rows):
     numbers = (
         (row["step"], key, value) for row in rows for key, value in row.items() if isinstance(value, int | float)
     )
-    return sorted(each for each in numbers if each[1] not in ("step", "attempt") and not each[1].startswith("_"))
+    return sorted(each for each in numbers if each[1] not in ("step", "runner/attempt") and not each[1].startswith("_"))
 
 
 def test_one_wandb_run_has_each_step_once_through_a_dead_worker_and_a_dead_command(lab, server, trainer):
@@ -161,9 +166,9 @@ def test_steps_that_come_out_differently_are_sent_again_under_their_attempt(lab)
         for step, value in logged.items():
             writer.add(step, {"x": value})
         writer.flush()
-        live += rows.new()
+        live += itertools.chain(*rows.new())
     assert [tuple(row.values()) for row in live] == [(1, 1, 1), (2, 2, 1), (3, 3, 1), (3.5, 3, 2), (4, 4, 2)]
-    assert list(Rows(store).new()) == live
+    assert list(itertools.chain(*Rows(store).new())) == live
 
 
 def written_for_wandb(run, cfg):
@@ -177,7 +182,14 @@ def written_for_wandb(run, cfg):
         def on_train_epoch_end(self):
             pixels = np.zeros((4, 4, 3), np.uint8)
             self.logger.experiment.log({"one": wandb.Image(pixels, caption="a"), "many": [wandb.Image(pixels)] * 2})
-            self.logger.experiment.log({"spread": wandb.Histogram([1, 2, 3]), "table": wandb.Table(["a"], [[1]])})
+            self.logger.experiment.log(
+                {
+                    "spread": wandb.Histogram([1, 2, 3]),
+                    "fine": runner.Histogram(torch.rand(9), bins=1000),
+                    "table": wandb.Table(["a"], [[1]]),
+                }
+            )
+            self.logger.experiment.log(data={"array": np.array(self.logger.experiment.config.note)})
             self.logger.log_image("mine", [torch.ones(3, 4, 4)])
             run.log(film=runner.Video(torch.rand(2, 3, 4, 4)))
 
@@ -202,7 +214,7 @@ def test_pictures_video_histograms_and_gradients_reach_both_mirrors(lab):
         "film": "video-file",
         "table": "html-file",
     }
-    expected |= dict.fromkeys(["spread", "gradients/net.0.weight", "parameters/net.0.bias"], "histogram")
+    expected |= dict.fromkeys(["spread", "fine", "gradients/net.0.weight", "parameters/net.0.bias"], "histogram")
     assert expected.items() <= kinds.items()
     assert len(list(run.dir.glob("wandb/*/files/media/*/**/*.*"))) >= 4
     (file,) = run.dir.glob("tensorboard/events.*")
@@ -222,3 +234,35 @@ def test_watching_gradients_changes_no_bit(lab, trainer):
     watched, plain = lab.train(trainer, "log.watch=5steps"), lab.twin().train(trainer)
     assert values(watched.metrics()) == values(plain.metrics())
     assert [row["step"] for row in watched.metrics() if "gradients/net.0.weight" in row] == [5, 10]
+
+
+def test_a_passing_storage_error_costs_a_mirror_no_row(lab, monkeypatch):
+    run = lab.train("raw")
+    feed, got, failing = Feed(run, lab.folder), [], itertools.cycle([False, True, False])
+
+    def flaky(work):
+        def call(*args):
+            if next(failing):
+                raise StorageError("gone")
+            return work(*args)
+
+        return call
+
+    feed.mirrors.append(SimpleNamespace(has=0, add=flaky(got.append), publish=bool, close=bool))
+    with monkeypatch.context() as patch:
+        patch.setattr(history, "segment_rows", flaky(history.segment_rows))
+        for _ in range(50):
+            with contextlib.suppress(StorageError):
+                feed.pump(lambda *told: None)
+    assert values(got) == values(run.metrics())
+    feed.close(lambda *told: None)
+
+
+def test_while_a_run_goes_on_its_offline_file_is_in_its_directory_and_an_outage_is_said(lab, server):
+    for each, option in ((lab, OFFLINE), (twin := lab.twin(), ONLINE)):
+        each.plan("pause", step=6)
+        driver = each.start("train", LAB / "raw.yaml", option, env={"WANDB_INIT_TIMEOUT": "2"})
+    wait_for(lambda: list(lab.folder.glob("runs/run/wandb/*/*.wandb")) and "W&B: http" in driver.output())
+    server.answering.clear()
+    wait_for(lambda: "W&B is not being updated" in driver.output())
+    assert (twin.folder / "paused").exists()

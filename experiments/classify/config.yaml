@@ -21,7 +21,7 @@ params:
     delta: 1e-8
     weight_decay: 0.0
     regularization_type: L2
-per_machine: [params.data, params.prototxt]
+per_machine: [params.data, params.prototxt, params.solver.max_iter]   # so that a higher max_iter continues the run
 train: {length: '${params.solver.max_iter}steps', batch_size: 128}
 validate: {every: 500steps, at_start: true, metric: val/acc, batch_size: 500}
 checkpoint: {every: 500steps, at_start: true}

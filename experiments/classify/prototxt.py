@@ -18,6 +18,12 @@ RUN = {
     "test_initialization": True, "snapshot": 0, "random_seed": -1,
 }  # fmt: skip
 OLD_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
+USED_BY = {
+    "momentum": ("SGD", "Nesterov", "AdaDelta", "Adam"), "momentum2": ("Adam",), "rms_decay": ("RMSProp",),
+    "delta": ("AdaGrad", "RMSProp", "AdaDelta", "Adam"), "gamma": ("step", "multistep", "exp", "inv", "sigmoid"),
+    "power": ("inv", "poly"), "stepsize": ("step", "sigmoid"), "stepvalue": ("multistep",),
+}  # fmt: skip
+LEAST = {"max_iter": 1, "iter_size": 1, "display": 0, "test_interval": 0, "snapshot": 0, "base_lr": 0}
 INSTEAD = {
     "test_iter": "each validation scores the whole set",
     "average_loss": "the logged loss is the mean since the last display",
@@ -42,7 +48,11 @@ def layer(file, batch_size):
         given["type"] = OLD_TYPES[given["solver_type"]]
     fields = SOLVER | RUN | given
     for name in names:
-        if name not in given or (name == "average_loss" and fields[name] != fields["display"]):
+        if name in LEAST and fields[name] < LEAST[name]:
+            raise runner.ConfigError(f"{file}: '{name}' is {fields[name]}, and must be at least {LEAST[name]}.")
+        if name in USED_BY and not {fields["type"], fields["lr_policy"]} & set(USED_BY[name]):
+            warnings.warn(f"{file}: '{name}' is used only by {', '.join(USED_BY[name])}.", stacklevel=1)
+        elif name not in given or (name == "average_loss" and fields[name] != fields["display"]):
             reason = f": {INSTEAD[name]}" if name in INSTEAD else ""
             warnings.warn(f"{file}: '{name}' has no meaning here{reason}.", stacklevel=1)
 

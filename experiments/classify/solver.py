@@ -12,12 +12,16 @@ POLICIES = {
     "multistep": lambda s, t: s["gamma"] ** sum(t >= each for each in s["stepvalue"]),
     "exp": lambda s, t: s["gamma"] ** t,
     "inv": lambda s, t: (1 + s["gamma"] * t) ** -s["power"],
-    "poly": lambda s, t: max(0.0, 1 - t / s["max_iter"]) ** s["power"],
+    "poly": lambda s, t: (1 - t / s["max_iter"]) ** s["power"],
     "sigmoid": lambda s, t: (1 + math.tanh(s["gamma"] * (t - s["stepsize"]) / 2)) / 2,  # which cannot overflow
 }
 
 
 def rate(solver, iteration):
+    if solver["lr_policy"] == "poly" and iteration >= solver["max_iter"]:
+        raise runner.ConfigError(
+            "The lr_policy 'poly' ends at max_iter. Raise params.solver.max_iter, not train.length."
+        )
     return solver["base_lr"] * POLICIES[solver["lr_policy"]](solver, iteration)
 
 
@@ -60,8 +64,11 @@ class Solver(torch.optim.Optimizer):
         for key, known in (("type", RULES), ("lr_policy", POLICIES), ("regularization_type", PENALTIES)):
             if solver[key] not in known:
                 raise runner.ConfigError(f"The solver's {key} is {solver[key]!r}. Known: {', '.join(known)}.")
-        if solver["lr_policy"] == "step" and solver["stepsize"] <= 0:
-            raise runner.ConfigError("The lr_policy 'step' needs a positive stepsize.")
+        for key in {"step": ["stepsize", "gamma"], "multistep": ["gamma"], "exp": ["gamma"]}.get(
+            solver["lr_policy"], []
+        ):
+            if solver[key] <= 0:
+                raise runner.ConfigError(f"The lr_policy '{solver['lr_policy']}' needs a positive {key}.")
         super().__init__(parameters, {**solver, "lr": solver["base_lr"]})
 
     @torch.no_grad()

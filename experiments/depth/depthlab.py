@@ -69,10 +69,11 @@ class DepthModel(pl.LightningModule):
     def _score(self, split, images, depths):
         for predicted, true in zip(self(images).exp(), depths, strict=True):
             known = true > 0
-            flat = scores(torch.ones_like(true[known]), true[known])
-            values = scores(predicted[known], true[known]) | {
-                f"baseline_{key}": flat[key] for key in ("delta1", "abs_rel")
-            }
+            values = scores(predicted[known], true[known])
+            # Neither baseline sees the image: the mean depth, and depth that grows towards the top.
+            for name, slope in (("baseline", 0), ("ramp", 0.1)):
+                guess = torch.linspace(slope, -slope, len(true), device=self.device).exp()[:, None].expand_as(true)
+                values |= {f"{name}_{key}": scores(guess[known], true[known])[key] for key in ("delta1", "abs_rel")}
             self.log_dict({f"{split}/{key}": value for key, value in values.items()}, batch_size=1)
 
     def configure_optimizers(self):

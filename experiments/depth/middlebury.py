@@ -58,7 +58,10 @@ def _calibration(file):
 
 class Scenes(Dataset):
     def __init__(self, folders, size, augment):
-        self.samples, self.size, self.augment = list(map(read, folders)), size, augment
+        distinct = {
+            each[0].numpy().tobytes(): each for each in map(read, folders)
+        }  # some differ only in their right view
+        self.samples, self.size, self.augment = list(distinct.values()), size, augment
         # The few metric scenes count for more than the others.
         self.samples += [each for each in self.samples if each[2]] * 2 * augment
 
@@ -83,6 +86,8 @@ class Middlebury(pl.LightningDataModule):
         metric = [each for each in folders if each.parent.name == "2014"]
         if missing := sorted({*val, *test} - set(map(scene, metric))):
             raise runner.ConfigError(f"{root}/2014 has no scene {', '.join(missing)}. {WHERE}")
+        if both := sorted({*val} & {*test}):
+            raise runner.ConfigError(f"{both[0]} is both a validation and a test scene.")
         self.loaders = loaders
         self.train_set = Scenes([each for each in folders if scene(each) not in (*val, *test)], size, augment=True)
         self.val_set, self.test_set = (

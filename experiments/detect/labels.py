@@ -3,10 +3,12 @@
 import contextlib
 import json
 import math
-import sys
-from collections import defaultdict
+import warnings
+from collections import Counter, defaultdict
 from pathlib import Path
 from xml.etree import ElementTree
+
+import PIL.Image
 
 import runner
 
@@ -30,6 +32,10 @@ def splits(folder):
         found = {"train": [each for at, each in enumerate(images, 1) if at % 5], "val": images[4::5]}
     if empty := [name for name in found if not found[name]]:
         raise runner.ConfigError(f"{folder} has no images for '{empty[0]}'.")
+    if twice := [
+        image for image, count in Counter(image for each in found.values() for image, _ in each).items() if count > 1
+    ]:
+        raise runner.ConfigError(f"{folder} lists {twice[0].name} twice, in one split or in two.")
     return found
 
 
@@ -52,16 +58,22 @@ def _voc(folder):
                 (each.findtext("name"), [each.findtext(f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")])
                 for each in ElementTree.parse(file).findall("object")
             ]
-            found.append((images[file.stem], _checked(file, objects)))
+            found.append((images[file.stem], _checked(file, images[file.stem], objects)))
     return found
 
 
 def _kitti(folder):
-    found = []
-    for image in pictures(folder / "images"):
+    found, images = [], pictures(folder / "images")
+    if orphans := {file.stem for file in folder.glob("labels/[!.]*.txt")} - {image.stem for image in images}:
+        raise runner.ConfigError(f"{folder}/labels/{min(orphans)}.txt has no image.")
+    for image in images:
         with _naming(file := folder / "labels" / f"{image.stem}.txt"):
             rows = [line.split() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
-            found.append((image, _checked(file, [(row[0], row[4:8]) for row in rows if row[0].lower() != "dontcare"])))
+            if odd := [row for row in rows if len(row) not in (15, 16) or not list(map(float, row[1:]))]:
+                raise ValueError(f"'{' '.join(odd[0])}' is not one name and 14 or 15 numbers")
+            found.append(
+                (image, _checked(file, image, [(row[0], row[4:8]) for row in rows if row[0].lower() != "dontcare"]))
+            )
     return found
 
 
@@ -77,11 +89,12 @@ def _coco(folder):
             each for each in images.values() if not each.resolve().is_relative_to((folder / "images").resolve())
         ]:
             raise ValueError(f"{outside[0]} is outside images/")
-        return [(image, _checked(f"{file}, {image.name}", objects[image])) for image in images.values()]
+        return [(image, _checked(f"{file}, {image.name}", image, objects[image])) for image in images.values()]
 
 
-def _checked(place, objects):
-    kept = []
+def _checked(place, image, objects):
+    with _naming(image), PIL.Image.open(image) as opened:
+        kept, (width, height) = [], opened.size
     for number, (name, edges) in enumerate(objects, 1):
         try:
             x0, y0, x1, y1 = box = list(map(float, edges))
@@ -92,7 +105,11 @@ def _checked(place, objects):
                 f"{place}: object {number} needs a name and a box, and has {name!r}, {edges}."
             ) from None
         if x1 == x0 or y1 == y0:
-            print(f"warning: {place}: object {number} has no area, and is left out.", file=sys.stderr)
+            warnings.warn(f"{place}: object {number} has no area, and is left out.", stacklevel=1)
+        elif x0 >= width or y0 >= height or max(x1, y1) <= 1:
+            raise runner.ConfigError(
+                f"{place}: object {number}, at {box}, is not in pixels of a {width} x {height} image."
+            )
         else:
             kept.append((name.strip(), box))
     return kept

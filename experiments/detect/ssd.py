@@ -5,6 +5,8 @@ from resnet import WIDTHS, ResNet18
 from torch import nn
 from torch.nn import functional as F
 
+import runner
+
 STRIDES = (8, 16, 32)
 
 
@@ -39,7 +41,8 @@ class SSD(nn.Module):
         return self.classes
 
     def set_extra_state(self, classes):
-        self.classes = classes
+        if classes != self.classes:
+            raise runner.ConfigError(f"The weights know {classes}, and the labels {self.classes}. Set params.classes.")
 
     def forward(self, images):
         maps = (head(features) for head, features in zip(self.heads, self.backbone(images)[1:], strict=True))

@@ -39,3 +39,4 @@ def main(run, cfg):
     for batch in run.batches(loaders["train"]):
         opt.param_groups[0]["lr"] = cfg.lr * min(1, (run.step + 1) / 25) * (1 + math.cos(math.pi * run.progress)) / 2
         run.update(opt, loss, batch)
+        run.log(lr=opt.param_groups[0]["lr"])

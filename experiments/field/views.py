@@ -1,6 +1,7 @@
 """Posed views in Middlebury's multi-view format, and the sampler that favours the tiles with the most error."""
 
 import functools
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -36,20 +37,30 @@ def read(folder):
     """Each line of *_par.txt is a name, K, R and t. A view whose image is absent is passed over."""
     if not (file := min(Path(folder).glob("*_par.txt"), default=None)):
         raise runner.ConfigError(f"{folder} has no *_par.txt. {WHERE}")
-    views = []
+    views, absent = [], []
     for number, line in enumerate(file.read_text("utf-8-sig", errors="replace").splitlines(), 1):
         name, *words = line.split() or ["0"]
         if words or not name.isdecimal():
             try:
                 numbers = torch.tensor(list(map(float, words))).view(21)
+                if not numbers.isfinite().all():
+                    raise ValueError
                 views += [View(file.with_name(name), numbers)] if file.with_name(name).exists() else []
+                absent += [name] * (not file.with_name(name).exists())
             except (ValueError, RuntimeError):
                 raise runner.ConfigError(f"{file}:{number}: expected a name, then K, R and t as 21 numbers.") from None
+    if absent:
+        warnings.warn(
+            f"{len(absent)} of {file}'s images are absent, such as {absent[0]}. That shifts params.held_out.",
+            stacklevel=1,
+        )
     return views
 
 
 def split(views, held_out):
     places = [at for name in held_out for at in held_out[name]]
+    if len(set(places)) < len(places):
+        raise runner.ConfigError(f"params.held_out names a view twice: {places}.")
     if not all(0 <= at < len(views) for at in places) or len(set(places)) >= len(views):
         raise runner.ConfigError(f"params.held_out names {places}, and there are {len(views)} views. {WHERE}")
     return [view for at, view in enumerate(views) if at not in places], {

@@ -67,7 +67,7 @@ def main(run, cfg):
     run.validate("pasted", pasted, scores)
     run.validate("natural", natural, scores)
     for name, paste in (("test_pasted", True), ("test_natural", False)):
-        run.test(name, pets.Clips(video, people, (second, len(video)), paste=paste, stride=2, **clip), scores)
+        run.test(name, pets.Clips(video, people, (second, len(video)), paste=paste, stride=1, **clip), scores)
     run.every("5ep", film)
     for batch in run.batches(train):
         for name, opt, loss in zip(("spotter", "smoother"), opts, (spotting, smoothing), strict=True):

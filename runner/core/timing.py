@@ -31,8 +31,9 @@ def account(attempts: list[Attempt]) -> dict[str, Any] | None:
         if at and (failure := noted[at - 1][0].failure) and not failure.final:
             gap = max(0.0, ranks[0]["began"] - noted[at - 1][1][0]["time"])
             own["recovering"] += gap + own.pop("start-up", 0)
-        if noted[at + 1 :] and (taken := ranks[0]["last_step"] - ranks[0]["first_step"]):
-            lost = min(1, max(0, ranks[0]["last_step"] - noted[at + 1][1][0]["first_step"]) / taken)
+        later = [each[0]["first_step"] for _, each in noted[at + 1 :] if each[0].get("restored")]
+        if later and (taken := ranks[0]["last_step"] - ranks[0]["first_step"]):
+            lost = min(1, max(0, ranks[0]["last_step"] - min(later)) / taken)
             for part in ("data", "steps", "waiting"):
                 own["recovering"] += lost * own[part]
                 own[part] *= 1 - lost

@@ -68,8 +68,9 @@ def _arguments(bridge: Bridge, given: dict[str, Any]) -> dict[str, Any]:
     settings, device = loop.settings, loop.group.device
     callbacks, loggers = (_listed(given.get(name)) for name in ("callbacks", "logger"))
     log_every = settings.log.every
+    folder = f"lightning/eval-{loop.clock.step}" if loop.job.mode == "eval" else "lightning"
     defaults = {
-        "default_root_dir": loop.session.attempt.run.child("lightning").location,
+        "default_root_dir": loop.session.attempt.run.child(folder).location,
         "enable_progress_bar": any(isinstance(each, pl.callbacks.ProgressBar) for each in callbacks),
         "enable_model_summary": False,
         "enable_checkpointing": any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks),

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.media import Encoded, Image, Text
+from runner.core.messages import warn
 
 
 def convert(value: Any) -> Any:
@@ -11,6 +12,8 @@ def convert(value: Any) -> Any:
     kind = type(value).__name__ if type(value).__module__.startswith("wandb.") else None
     caption, file = getattr(value, "_caption", None), Path(getattr(value, "_path", None) or "")
     if kind == "Image" and value.image is not None:
+        if value._masks or value._boxes:
+            warn("The masks and boxes of a wandb.Image are not recorded. Draw them on its pixels.")
         return Image(value.image, caption)
     if kind == "Video":
         return Encoded({"type": "video", "caption": caption, "data": file.read_bytes(), "suffix": file.suffix[1:]})
@@ -18,6 +21,8 @@ def convert(value: Any) -> Any:
         return Encoded({"type": "histogram", "counts": list(value.histogram), "edges": list(value.bins)})
     if kind == "Table":
         return table(value.columns, value.data)
+    if getattr(value, "size", None) == 1:  # an array
+        return value.item()
     return Text(value) if isinstance(value, str) else value
 
 

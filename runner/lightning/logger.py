@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from runner.core.media import Histogram, Image, Media
+from runner.core.media import Histogram, Image, Media, Video
 from runner.core.messages import warn
 from runner.core.periods import Period
 from runner.core.rundir import RunDir
@@ -28,6 +28,11 @@ class _Notes(dict[str, Any]):
         warn(f"What is put in logger.experiment.{self._name} is not recorded. Log it instead.")
         super().__setitem__(key, value)
 
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(f"logger.experiment.{self.__dict__.get('_name')} has no '{key}'")
+        return self[key]
+
     def update(self, values: Any = (), /, **options: Any) -> None:
         for key, value in dict(vars(values) if isinstance(values, argparse.Namespace) else values).items():
             self[key] = value
@@ -40,11 +45,17 @@ class Experiment:
         self._bridge = bridge
         self.name, self.id = (run := RunDir(bridge.loop.session.attempt.run)).name, run.exists and run.record["id"]
         self.config, self.summary = _Notes("config"), _Notes("summary")
+        dict.update(self.config, bridge.module.hparams)
+        self.dir = run.store.child("lightning").location
+        self.project, self.entity = (
+            getattr(bridge.loop.settings.log.wandb, key, None) for key in ("project", "entity")
+        )
+        self.url = None  # the mirror has it
 
-    def log(self, values: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+    def log(self, data: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         if self._bridge.trainer.sanity_checking:
             return
-        for key, given in values.items():
+        for key, given in data.items():
             value = foreign_media.convert(given)
             if isinstance(value, Media | numbers.Real) or (isinstance(value, torch.Tensor) and value.numel() == 1):
                 self._bridge.loop.log({key: value} if key != "step" else {})
@@ -100,6 +111,12 @@ def make_logger(bridge: "Bridge") -> Any:
             self.experiment.log({key: foreign_media.table(columns, data)})
 
         log_text = log_table
+
+        def log_video(self, key: str, videos: list[Any], step: int | None = None, **kwargs: Any) -> None:
+            self.experiment.log({key: [each if isinstance(each, str) else Video(each) for each in videos]})
+
+        def log_audio(self, *args: Any, **kwargs: Any) -> None:
+            warn("logger.log_audio(...) is not recorded.")
 
         def watch(self, *args: Any, **kwargs: Any) -> None:
             self.experiment.watch(*args, **kwargs)

@@ -40,9 +40,17 @@ def thinned(values: dict[int, Any], most: int) -> tuple[list[int], list[float]]:
     return steps[order].tolist(), numbers[order].tolist()
 
 
+def nonfinite(values: dict[int, Any], most: int) -> list[int]:
+    """Steps to mark, evenly chosen from the first."""
+    steps = sorted(step for step, value in values.items() if not math.isfinite(value))
+    return steps[:: -(-len(steps) // most) or 1]
+
+
 def sparkline(values: dict[int, Any], width: int = 40) -> str:
-    numbers = np.array([value for _, value in sorted(values.items()) if math.isfinite(value)], float)
-    if not len(numbers):
-        return ""
-    means = np.array([part.mean() for part in np.array_split(numbers, min(width, len(numbers)))])
-    return "".join(_BLOCKS[round(level)] for level in (means - means.min()) / (np.ptp(means) or 1) * (len(_BLOCKS) - 1))
+    """A stretch with a value that is not finite shows as a cross."""
+    numbers = np.array([value for _, value in sorted(values.items())], float)
+    with np.errstate(all="ignore"):
+        means = np.array([part.mean() for part in np.array_split(numbers, min(width, len(numbers)))])
+    good = means[np.isfinite(means)] if np.isfinite(means).any() else np.zeros(1)
+    levels = (means - good.min()) / (np.ptp(good) or 1) * (len(_BLOCKS) - 1)
+    return "".join(_BLOCKS[round(level)] if math.isfinite(level) else "x" for level in levels)

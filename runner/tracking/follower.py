@@ -6,12 +6,14 @@ Its other half is driver/mirrors.py.
 import contextlib
 import itertools
 import json
+import math
 import os
 import queue
 import shutil
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,11 +24,12 @@ from runner.core import claim
 from runner.core.errors import ConfigError, StorageError
 from runner.core.rundir import RunDir
 from runner.core.storage import open_store
-from runner.tracking.mirror import Mirror, Rows
+from runner.tracking.mirror import Mirror, Row, Rows
 from runner.tracking.tensorboard_mirror import TensorBoardMirror
-from runner.tracking.wandb_mirror import Unreachable, WandbMirror
+from runner.tracking.wandb_mirror import Unreachable, WandbMirror, answers
 
 _LOOK_SECONDS = 1.0
+_RETRY_SECONDS = 300.0  # after which a new trial tries the server again
 Tell = Callable[[str, str], object]
 
 
@@ -39,19 +42,31 @@ class Feed:
     """One run, and its open mirrors. Its claim keeps a second process from sending the same rows."""
 
     def __init__(self, run: RunDir, scratch: Path) -> None:
-        self.run, self.rows, self.count = run, Rows(run.store), itertools.count()
+        self.run, self.rows, self.count = run, Rows(run.store), 0
+        self._waiting: deque[Row] = deque()
+        self._opened = self._published = time.monotonic()
         self.mirrors: list[Mirror] = []
         self.scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(claim.Claim(run.store.child("mirror")).held())
 
     def pump(self, tell: Tell) -> None:
-        for row, number in zip(self.rows.new(), self.count, strict=False):
+        """After a storage error, the next call goes on at the same row."""
+        for segment in itertools.chain([[]], self.rows.new()):
+            self._waiting += segment
+            while self._waiting:
+                for mirror in self.mirrors:
+                    if self.count >= mirror.has:
+                        mirror.add(self._waiting[0])
+                        mirror.has += 1
+                self._waiting.popleft()
+                self.count += 1
+            tell("busy", "")
+        # Whole files are copied, so a long run does it less often.
+        if (now := time.monotonic()) - self._published > max(2, (now - self._opened) / 20):
+            self._published = now
             for mirror in self.mirrors:
-                if number >= mirror.has:
-                    mirror.add(row)
-            if not number % 500:
-                tell("busy", "")
+                mirror.publish()
 
     def close(self, tell: Tell) -> None:
         with self._stack, contextlib.ExitStack() as closing:
@@ -66,7 +81,12 @@ class Follower:
     def __init__(self, scratch: Path, tell: Tell) -> None:
         self.scratch, self.tell = scratch, tell
         self.feeds: dict[str, Feed | None] = {}  # None until it can be opened
-        self.unreachable = False
+        self._failed: float | None = None
+        self._probing = False
+
+    @property
+    def unreachable(self) -> bool:
+        return self._failed is not None and time.monotonic() - self._failed < _RETRY_SECONDS
 
     def serve(self, orders: "queue.SimpleQueue[tuple[str, str] | None]") -> None:
         looked = 0.0
@@ -127,6 +147,9 @@ class Follower:
                     )
                 )
                 self.tell("url", mirror.run.url or "")
+                if not self._probing:
+                    self._probing = True
+                    threading.Thread(target=self._probe, args=(mirror.run.settings.base_url,), daemon=True).start()
                 return feed
             except Unreachable as error:
                 self._give_up(error)
@@ -135,9 +158,20 @@ class Follower:
         return feed
 
     def _give_up(self, error: Unreachable) -> None:
-        if not self.unreachable:
-            self.unreachable = True
+        if self._failed is None:
             self.tell("unreachable", str(error).rstrip("."))
+        self._failed = time.monotonic()
+
+    def _probe(self, address: str) -> None:
+        """W&B's client goes on trying in silence, so an outage would show only when the run ends."""
+        misses = 0
+        while True:
+            time.sleep(3 * patience())
+            misses = 0 if answers(address, patience()) else misses + 1
+            if misses >= 2:
+                self._give_up(Unreachable("it has stopped answering"))
+            elif not misses and self._failed is not None:
+                self._failed = -math.inf
 
 
 def sync(run: RunDir, tell: Tell) -> tuple[int, str | None]:
@@ -146,14 +180,15 @@ def sync(run: RunDir, tell: Tell) -> tuple[int, str | None]:
         feed = Feed(run, Path(folder))
         try:
             feed.mirrors.append(mirror := WandbMirror(run, feed.scratch, online=True, patience=3 * patience()))
+            had = mirror.has
         finally:
             feed.close(tell)
-        return max(0, next(feed.count) - mirror.has), mirror.url
+        return mirror.has - had, mirror.url
 
 
 def main() -> None:
     os.nice(5)
-    answers, orders = os.fdopen(os.dup(1), "w"), queue.SimpleQueue[Any]()
+    replies, orders = os.fdopen(os.dup(1), "w"), queue.SimpleQueue[Any]()
     requests = os.fdopen(os.dup(0))
     with open(os.devnull, "r+") as nowhere:  # so that no library can prompt, or write among the answers
         for descriptor in (0, 1, 2):
@@ -161,7 +196,7 @@ def main() -> None:
 
     def tell(kind: str, text: str) -> None:
         with contextlib.suppress(OSError):  # the command may have been killed
-            print(json.dumps([kind, text]), file=answers, flush=True)
+            print(json.dumps([kind, text]), file=replies, flush=True)
 
     def listen() -> None:
         for line in requests:

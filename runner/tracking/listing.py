@@ -102,11 +102,12 @@ def _condition(text: str) -> tuple[str, Callable[[Any], bool]]:
         if compare not in (operator.eq, operator.ne) and match[1] not in ("name", "created"):
             raise ConfigError(f"--where {text}: '{word}' is not a number.") from None
         return match[1], lambda found: found is not None and compare(str(found).lower(), word.lower())
-    return (
-        match[1],
-        lambda found: (
-            compare(found, number)
-            if isinstance(found, int | float)
-            else found is not None and compare(str(found), word)
-        ),
-    )
+
+    def test(found: Any) -> bool:
+        if isinstance(found, int | float):
+            return compare(found, number)
+        if found is not None and compare not in (operator.eq, operator.ne) and match[1] not in ("name", "created"):
+            raise ConfigError(f"--where {text}: '{match[1]}' is {found!r} in one run, which is not a number.")
+        return found is not None and compare(str(found), word)
+
+    return match[1], test

@@ -8,12 +8,16 @@ from runner.core import history
 from runner.core.storage import Store
 
 Row = dict[str, Any]
+ATTEMPT = "runner/attempt"
 
 
 class Mirror(Protocol):
-    has: int  # how many of the rows it already had when it was opened
+    has: int  # how many of the rows it has
 
     def add(self, row: Row) -> None: ...
+
+    def publish(self) -> None:
+        """Put what it has so far in the run directory, if that is where it belongs."""
 
     def close(self, summary: dict[str, Any]) -> None: ...
 
@@ -31,20 +35,21 @@ class Rows:
         self._attempt = 0
         self._earlier: dict[tuple[int, str], str] = {}
 
-    def new(self) -> Iterator[Row]:
+    def new(self) -> Iterator[list[Row]]:
+        """A segment at a time."""
         known = set(self._read)
         for attempt, start, _, name in history.segments(self.store):
             if name in known or attempt < self._attempt:  # a worker that had been replaced
                 continue
             if attempt > self._attempt:
                 self._attempt, self._earlier = attempt, self._values_from(start)
-            self._read.append(name)
             merged: dict[int, Row] = {}
             for row in history.segment_rows(self.store, name):
                 step = row.pop("step")
                 fresh = {key: value for key, value in row.items() if not self._is_known(step, key, value)}
                 merged.setdefault(step, {}).update(fresh)
-            yield from (values | {"step": step, "attempt": attempt} for step, values in merged.items() if values)
+            self._read.append(name)  # only now, since reading may fail and be tried again
+            yield [values | {"step": step, ATTEMPT: attempt} for step, values in merged.items() if values]
 
     def _is_known(self, step: int, key: str, value: Any) -> bool:
         return (step, key) in self._earlier and self._earlier[step, key] == json.dumps(value)

@@ -92,7 +92,10 @@ def _sweep(sweep: SweepDir) -> dict[str, Any]:
 
 def _curves(numbers: curves.Series, count: int) -> dict[str, Any]:
     most = max(_FEWEST_POINTS, min(_POINTS, _ALL_POINTS // count))
-    return {key: curves.thinned(values, most) for key, values in numbers.items()}
+    return {
+        key: (*curves.thinned(values, most), curves.nonfinite(values, _FEWEST_POINTS))
+        for key, values in numbers.items()
+    }
 
 
 def _restarts(store: Store, failures: list[dict[str, Any]]) -> list[dict[str, Any]]:

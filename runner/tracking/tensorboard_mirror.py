@@ -10,7 +10,7 @@ import PIL.Image
 from runner.core import media
 from runner.core.rundir import RunDir
 from runner.core.storage import is_uri
-from runner.tracking.mirror import Row
+from runner.tracking.mirror import ATTEMPT, Row
 
 FOLDER = "tensorboard"
 
@@ -23,7 +23,9 @@ class TensorBoardMirror:
 
         self.store, self.target = run.store, run.store.child(FOLDER)
         self.folder = scratch if is_uri(run.store.location) else Path(self.target.location)
-        run.store.delete(FOLDER)
+        self._stale = self.target.names()
+        if not is_uri(run.store.location):
+            self._drop_stale()
         self.writer = SummaryWriter(str(self.folder), flush_secs=5)
         self.writer.add_text("config", _as_code(json.dumps(run.config, indent=1)), 0)
 
@@ -31,13 +33,22 @@ class TensorBoardMirror:
         for key, value in row.items():
             if isinstance(value, dict):
                 self._add_media(key, value, row["step"])
-            elif key not in ("step", "attempt"):
+            elif key not in ("step", ATTEMPT):
                 self.writer.add_scalar(key, value, row["step"])
+
+    def publish(self) -> None:
+        self.writer.flush()
+        for file in self.folder.glob("events.*") if is_uri(self.store.location) else ():
+            self.target.put(file.name, file.read_bytes())
+        self._drop_stale()
 
     def close(self, summary: dict[str, Any]) -> None:
         self.writer.close()
-        for file in self.folder.glob("events.*") if is_uri(self.store.location) else ():
-            self.target.put(file.name, file.read_bytes())
+        self.publish()
+
+    def _drop_stale(self) -> None:
+        while self._stale:
+            self.target.delete(self._stale.pop())
 
     def _add_media(self, key: str, value: dict[str, Any], step: int) -> None:
         from tensorboardX.proto.summary_pb2 import Summary

@@ -11,11 +11,12 @@ from typing import Any
 from runner.core import checkpoints, media
 from runner.core.errors import RunnerError
 from runner.core.rundir import RunDir
-from runner.core.storage import Store
 from runner.core.sweepdir import SweepDir
 from runner.tracking.mirror import Row
 
 FOLDER = "wandb"
+_HOME = "mirror/wandb.json"
+_MOST_BINS = 512
 _EXIT_CODES = {"finished": 0, "pruned": 0, "failed": 1}  # any other is 255, which W&B shows as killed
 _SLOWEST_UPLOAD = 1 << 20  # bytes a second
 _QUIET = {
@@ -46,6 +47,7 @@ class WandbMirror:
         self.options = options = run.config["log"]["wandb"] or {}
         sweep = SweepDir(run.store.parent)
         sweep_name = sweep.name if sweep.exists else None
+        home = run.store.get_record(_HOME) or {}  # a later command may lack the variables that chose it
         limits = {
             "init_timeout": patience,
             "finish_timeout": patience if online else 0,
@@ -55,8 +57,8 @@ class WandbMirror:
             self.run = wandb.init(
                 id=run.record["id"],
                 name=f"{sweep_name}/{run.name}" if sweep_name else run.name,
-                project=options.get("project") or os.environ.get("WANDB_PROJECT") or "runner",
-                entity=options.get("entity"),
+                project=options.get("project") or home.get("project") or os.environ.get("WANDB_PROJECT") or "runner",
+                entity=options.get("entity") or home.get("entity"),
                 group=options.get("group") or sweep_name,
                 tags=options.get("tags") or None,
                 dir=scratch,
@@ -69,17 +71,19 @@ class WandbMirror:
             with contextlib.suppress(Exception):  # or W&B's service would refuse the id to an offline run
                 wandb.setup().assert_service().inform_finish(run.record["id"])
             raise Unreachable(str(error).strip().splitlines()[0]) from None
+        if online:
+            run.store.put_record(_HOME, {"project": self.run.project, "entity": self.run.entity})
+        self._folder, self._sizes = Path(self.run.dir).parent, dict[Path, int]()
         self.run.config.update(run.config, allow_val_change=True)
         # W&B's own step only counts the rows, since it drops any whose step does not rise.
         self.run.define_metric("step")
         self.run.define_metric("*", step_metric="step")
         # Not run.step, which in a resumed run is 0 until something is logged.
-        self.has = self._count = self.run.summary.get("_step", -1) + 1
+        self.has = self.run.summary.get("_step", -1) + 1
 
     def add(self, row: Row) -> None:
         values = {key: self._media(value) if isinstance(value, dict) else value for key, value in row.items()}
-        self.run.log(values, step=self._count, commit=True)
-        self._count += 1
+        self.run.log(values, step=self.has, commit=True)
 
     def close(self, summary: dict[str, Any]) -> None:
         state, best = summary["state"], summary["best"]
@@ -87,14 +91,24 @@ class WandbMirror:
         self.run.summary.update(
             {"state": state} | ({f"best/{best['metric']}": best["value"], "best/step": best["step"]} if best else {})
         )
-        self.url, folder = self.run.url if self.online else None, Path(self.run.dir).parent
+        self.url = self.run.url if self.online else None
         try:
             if self.online and self.options.get("artifact") and best and state == "finished":
                 self._log_best()
         finally:  # a refused artifact must not cost the last rows
             self._finish(state)
-        if not self.online:
-            _replace(self.stored.store.child(FOLDER), folder)
+        self.publish()
+        # The new offline run has the whole history, so it takes the place of any earlier one.
+        for name in self.stored.store.child(FOLDER).names() if not self.online else ():
+            if name.startswith("offline-run-") and name != self._folder.name:
+                self.stored.store.delete(f"{FOLDER}/{name}")
+
+    def publish(self) -> None:
+        """Without W&B's logs, which are about this machine."""
+        for file in [*self._folder.glob("files/**/*"), *self._folder.glob("*.wandb")] if not self.online else ():
+            if file.is_file() and self._sizes.get(file) != file.stat().st_size:
+                self.stored.store.put(f"{FOLDER}/{file.relative_to(self._folder.parent)}", data := file.read_bytes())
+                self._sizes[file] = len(data)
 
     def _finish(self, state: str) -> None:
         try:
@@ -103,8 +117,17 @@ class WandbMirror:
             raise Unreachable("it has stopped answering") from None
 
     def _media(self, value: dict[str, Any]) -> Any:
+        try:
+            return self._converted(value)
+        except (ValueError, TypeError, OSError, self.wandb.Error) as error:  # one value must not cost the later rows
+            return f"W&B cannot show this {value['type']}: {error}"
+
+    def _converted(self, value: dict[str, Any]) -> Any:
         if value["type"] == "histogram":
-            return self.wandb.Histogram(np_histogram=(value["counts"], value["edges"]))
+            counts, edges = value["counts"], value["edges"]
+            starts = range(0, len(counts), width := -(-len(counts) // _MOST_BINS))
+            merged = [sum(counts[at : at + width]) for at in starts], [*(edges[at] for at in starts), edges[-1]]
+            return self.wandb.Histogram(np_histogram=merged)  # type: ignore[arg-type]
         if value["type"] == "text":
             return self.wandb.Html(f"<pre>{html.escape(value['text'])}</pre>", data_is_not_path=True)
         if (data := media.read(self.stored.store, value)) is None:
@@ -134,11 +157,16 @@ class WandbMirror:
                 self.busy()
 
 
-def _replace(target: Store, folder: Path) -> None:
-    """The new offline run has the whole history, so it takes the place of any earlier one. Its logs stay behind."""
-    earlier = [name for name in target.names() if name.startswith("offline-run-") and name != folder.name]
-    for file in [*folder.glob("files/**/*"), *folder.glob("*.wandb")]:
-        if file.is_file():
-            target.put(f"{folder.name}/{file.relative_to(folder)}", file.read_bytes())
-    for name in earlier:
-        target.delete(name)
+def answers(address: str, seconds: float) -> bool:
+    """Any answer but a gateway's error will do, so no key is sent."""
+    import requests
+
+    try:
+        return (
+            requests.post(
+                f"{address}/graphql", json={"query": "query Viewer { viewer { id } }"}, timeout=seconds
+            ).status_code
+            < 500
+        )
+    except requests.RequestException:
+        return False

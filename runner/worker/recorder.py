@@ -64,7 +64,8 @@ class Recorder:
 
     def flush_history(self) -> None:
         self._history_sent = time.monotonic()
-        if self.history:
+        # Rows that came after a newer attempt's would shift the count by which a mirror resumes.
+        if self.history and not self._is_replaced():
             self.history.flush()
 
     def flush_progress(self) -> None:
@@ -79,9 +80,12 @@ class Recorder:
             self.attempt.store.put_record(f"time-{self.rank}.json", self.usage.record(), durable=False)
 
     def check_current(self) -> None:
-        latest = Attempt.latest(self.attempt.run)
-        if claim.is_lost(self.attempt.run, self.job.claim) or not latest or latest.number != self.attempt.number:
+        if claim.is_lost(self.attempt.run, self.job.claim) or self._is_replaced():
             raise Superseded("This worker no longer holds the run: a newer attempt or command has taken it.")
+
+    def _is_replaced(self) -> bool:
+        latest = Attempt.latest(self.attempt.run)
+        return not latest or latest.number != self.attempt.number
 
     def _serve(self, done: threading.Event) -> None:
         while not done.wait(self.attempt.store.poll_seconds):

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import pickle
 import random
 import sys
 import types
@@ -93,7 +94,7 @@ def _measures(value: Any) -> Iterator[Read]:
     elif isinstance(value, random.Random):
         yield value.getstate
     elif isinstance(value, np.random.Generator | np.random.RandomState):
-        yield lambda: repr(value.bit_generator.state if hasattr(value, "bit_generator") else value.get_state()[2:])
+        yield functools.partial(pickle.dumps, value)
 
 
 def _places(name: str, value: Any) -> Iterator[tuple[str, Read]]:

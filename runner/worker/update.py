@@ -135,7 +135,8 @@ class Updater:
 
     def _replayer(self, name: str, loss_fn: Callable[[Any], Any]) -> graphs.Replayer | None:
         if reason := graphs.obstacle(self.loop):
-            return warn(f"train.graph is off, because {reason}.")
+            warn(f"train.graph is off, because {reason}.")
+            return None
         if (key := (name, getattr(loss_fn, "__code__", None))) not in self._replayers:
             self._replayers[key] = graphs.Replayer(self.loop, name)
         return self._replayers[key]

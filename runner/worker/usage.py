@@ -16,12 +16,13 @@ class Usage:
     def __init__(self, pulse: Pulse, rank: int) -> None:
         self.pulse, self.rank, self.began = pulse, rank, time.time()
         self.first_step = self.samples = 0
+        self.restored = False  # until then, the first step is not known
         self.device: Any = None
         with contextlib.suppress(OSError):  # this process may have served an earlier trial
             Path("/proc/self/clear_refs").write_text("5")
 
     def watch(self, device: Any, first_step: int) -> None:
-        self.first_step = first_step
+        self.first_step, self.restored = first_step, True
         if device.type == "cuda":
             sys.modules["torch"].cuda.reset_peak_memory_stats(device)
             self.device = device
@@ -34,6 +35,7 @@ class Usage:
             "time": time.time(),
             "seconds": self.pulse.seconds(),
             "first_step": self.first_step,
+            "restored": self.restored,
             "last_step": max(self.first_step, self.pulse.step),
             "samples": self.samples,
             "peak_memory": _peak_memory(),

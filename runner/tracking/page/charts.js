@@ -64,7 +64,7 @@ function axis(values, log, from, to, padding) {
   return { ticks, place: (value) => from + ((scaled(value) - low) / (high - low)) * (to - from) };
 }
 
-// series: [{name, colour, x, y, marks}], the first drawn on top. options: {dots, logX, labels, xName}.
+// series: [{name, colour, x, y, marks, broken}], the first drawn on top. options: {dots, logX, labels, xName}.
 function chart(title, series, options = {}) {
   const canvas = h("canvas", { role: "img", ariaLabel: title });
   const tip = h("div", { className: "tip", hidden: true });
@@ -78,7 +78,7 @@ function chart(title, series, options = {}) {
     const colour = (name) => getComputedStyle(canvas).getPropertyValue(name);
     [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
     pen.scale(devicePixelRatio, devicePixelRatio);
-    const xs = options.labels ? [-0.5, options.labels.length - 0.5] : series.flatMap((each) => each.x);
+    const xs = options.labels ? [-0.5, options.labels.length - 0.5] : series.flatMap((each) => each.x.concat(each.broken ?? []));
     x = axis(xs, options.logX, MARGIN.left, width - MARGIN.right, options.dots ? 0.05 : 0.01);
     y = axis(series.flatMap((each) => each.y), toggle.checked, height - MARGIN.bottom, MARGIN.top, 0.06);
     Object.assign(pen, { font: "11px system-ui, sans-serif", fillStyle: colour("--faint"), strokeStyle: colour("--line") });
@@ -101,6 +101,7 @@ function chart(title, series, options = {}) {
       pen.setLineDash([]);
       Object.assign(pen, { lineWidth: stressed ? 2.5 : 1.5, globalAlpha: crowded && !stressed ? 0.65 : 1 });
       line(...points);
+      for (const step of each.broken ?? []) pen.fillText("✕", x.place(step), MARGIN.top + 4); // not finite
       if (options.dots || points.length < 3) points.slice(-2).forEach((point) => dot(point, stressed ? 5 : options.dots ? 4 : 2.5));
     }
     for (const [each, at] of chosen) (pen.fillStyle = each.colour), dot([x.place(each.x[at]), y.place(each.y[at])], 4.5);

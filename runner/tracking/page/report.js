@@ -17,9 +17,9 @@ function state(each) {
 function curves(items, metric) {
   const keys = keysOf(items, "curves").sort((a, b) => (b === metric) - (a === metric) || a.localeCompare(b));
   const having = (key) => items.filter((each) => own(each.curves, key)?.[0].length);
-  const isSingle = (key) => key !== metric && having(key).every((each) => each.curves[key][0].length < 2);
+  const isSingle = (key) => key !== metric && having(key).every((each) => each.curves[key][0].length + each.curves[key][2].length < 2);
   const drawn = keys.filter((key) => !isSingle(key)).map((key) =>
-    chart(key, having(key).map((each) => ({ ...each, x: each.curves[key][0], y: each.curves[key][1], marks: each.restarts }))));
+    chart(key, having(key).map((each) => ({ ...each, x: each.curves[key][0], y: each.curves[key][1], marks: each.restarts, broken: each.curves[key][2] }))));
   const single = keys.filter((key) => isSingle(key) && having(key).length);
   const rows = items.map((each) => [named(each), ...single.map((key) => own(each.curves, key)?.[1][0])]);
   return [section("Curves", drawn.length > 0 && grid(drawn)), section("Logged once", single.length > 0 && table(["", ...single], rows))];

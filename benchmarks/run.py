@@ -1,0 +1,198 @@
+"""The runner beside its peers, on the same work in one run. Each row is a ratio, with its range over the rounds."""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import stock
+
+HERE = Path(__file__).parent
+WORK = HERE / "work"
+CPU = {"model": "mlp", "width": 384, "batch": 256, "samples": 25_600, "steps": 401, "device": "cpu"}
+CNN = {"model": "cnn", "width": 1024, "batch": 128, "samples": 60_032, "steps": 2001, "device": "cuda"}
+GPT = {"model": "gpt", "width": 384, "batch": 64, "samples": 12_800, "steps": 601, "device": "cuda"}
+DEFAULTS = {"lr": 1e-3, "loaders": 0, "ballast": 0}
+
+
+def compare(title, unit, ours, peers, rounds):
+    """Each measure runs in a folder of its own. They take turns, so that a slow minute hits them alike."""
+    measures, results = {"runner": ours} | peers, {name: [] for name in ["runner", *peers]}
+    for _ in range(rounds):
+        for name, measure in measures.items():
+            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+                results[name].append(measure())
+    for name in peers:
+        ratios = sorted(a / b for a, b in zip(results["runner"], results[name], strict=True))
+        mine, theirs = (statistics.median(results[each]) for each in ("runner", name))
+        print(
+            f"{title}: {mine:.4g} {unit}, and {theirs:.4g} for {name}. "
+            f"Ratio {statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}, {rounds} rounds)",
+            flush=True,
+        )
+
+
+def config(main, work, **sections):
+    on_gpu = work.get("device") == "cuda"
+    train = {"length": f"{work['steps']}steps", "batch_size": work["batch"], "precision": "bf16" if on_gpu else "fp32"}
+    settings = {"main": f"{WORK}/{main}", "name": "run", "params": DEFAULTS | work, "workers": {"gpus": int(on_gpu)}}
+    Path("config.yaml").write_text(json.dumps(settings | {"train": train} | sections))
+    return "config.yaml"
+
+
+def train(main, work, *overrides):
+    return stock.timed(
+        "-m", "runner", "train", config(main, work), *overrides, env=os.environ | {"PYTHONPATH": _path()}
+    )
+
+
+def peer(function, work, ranks=0):
+    """With `ranks`, under torchrun. Its rendezvous store is on loopback."""
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"] if ranks else []
+    with stock.environment() as env:
+        return stock.timed(*launcher, WORK / "models.py", function, json.dumps(DEFAULTS | work), env=env)
+
+
+def stock_train(steps, kill_at):
+    with stock.environment() as env:
+        return stock.timed(WORK / "fragile.py", steps, kill_at, env=env)
+
+
+def step_ms(_seconds):
+    """The mean after the first hundred steps, with everything that happens between steps."""
+    times = json.loads(Path("times-0.json").read_text())[100:]
+    return (times[-1] - times[0]) / (len(times) - 1) * 1e3
+
+
+def _path():
+    return os.pathsep.join(filter(None, [str(WORK), os.environ.get("PYTHONPATH")]))
+
+
+def start_up(rounds):
+    job = {"steps": 1, "batch": 32, "kill_at": -1}
+    compare(
+        "One step on two workers, the whole process",
+        "s",
+        lambda: train("fragile.py:main", job, "workers.count=2"),
+        {
+            "stock Ray Train": lambda: stock_train(1, -1),
+            "torchrun": lambda: peer("bare", CPU | {"steps": 1, "width": 8}, 2),
+        },
+        rounds,
+    )
+
+
+def recovery(rounds):
+    def gap(_seconds):
+        return float(Path("again").read_text()) - float(Path("killed").read_text())
+
+    job = {"steps": 4, "batch": 32, "kill_at": 2}
+    compare(
+        "From a worker's death to the next step",
+        "s",
+        lambda: gap(train("fragile.py:main", job, "workers.count=2", "checkpoint.every=1steps")),
+        {"stock Ray Train": lambda: gap(stock_train(4, 2))},
+        rounds,
+    )
+
+
+def steps(rounds):
+    for ranks in (1, 2):
+        work = CPU | {"batch": CPU["batch"] * ranks, "samples": CPU["samples"] * ranks}
+        compare(
+            f"A step on {ranks} worker{'s' * (ranks > 1)}",
+            "ms",
+            lambda work=work, ranks=ranks: step_ms(train("models.py:raw", work, f"workers.count={ranks}")),
+            {"a bare loop": lambda work=work, ranks=ranks: step_ms(peer("bare", work, ranks))},
+            rounds,
+        )
+
+
+def lightning(rounds):
+    compare(
+        "A Lightning step",
+        "ms",
+        lambda: step_ms(train("models.py:through_runner", CPU)),
+        {f"Lightning with {count} loaders": _plain_lightning(CPU, count) for count in (0, 1)},
+        rounds,
+    )
+
+
+def _plain_lightning(work, loaders):
+    return lambda: step_ms(peer("plain_lightning", work | {"loaders": loaders}))
+
+
+def length(rounds):
+    """Every step is logged, so that the history grows as fast as it can."""
+    figures = {}
+
+    def measure(count):
+        work = CPU | {"width": 8, "batch": 8, "steps": count}
+        options = ["workers.launcher=ray", "log.every=1steps", "checkpoint.every=500steps"]
+        command = [sys.executable, "-m", "runner", "train", config("models.py:raw", work), *options, "--quiet"]
+        driver, peak = psutil.Popen(command), 0
+        while driver.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, driver.memory_info().rss)
+            time.sleep(0.1)
+        assert driver.returncode == 0
+        figures.setdefault(count, []).append(train("models.py:raw", work, f"train.length={count + 1}steps"))
+        return peak / 2**20
+
+    compare("Driver memory at 30,000 steps", "MiB", lambda: measure(30_000), {"3,000": lambda: measure(3000)}, rounds)
+    compare("Resuming for one more step", "s", figures[30_000].pop, {"3,000": figures[3000].pop}, rounds)
+
+
+def stall(rounds, work=CPU | {"width": 8, "ballast": 500}):
+    def ours():
+        """The second save's, since the first also allocates. The run waits in between, as a longer period would."""
+        train("models.py:raw", work | {"steps": 32, "pause_at": 15}, "checkpoint.every=10steps", "log.every=1steps")
+        times = json.loads(Path("times-0.json").read_text())
+        return (times[20] - times[19]) * 1e3
+
+    def theirs():
+        peer("stall", work)
+        first, second = json.loads(Path("times-0.json").read_text())
+        return (second - first) * 1e3
+
+    compare(f"The stall for a checkpoint of {work['ballast']} MiB", "ms", ours, {"torch.save": theirs}, rounds)
+
+
+def gpu_steps(rounds):
+    for name, work in (("CNN", CNN), ("GPT", GPT)):
+        peers = {f"Lightning with {count} loaders": _plain_lightning(work, count) for count in (0, 4)}
+        peers["a bare loop"] = lambda work=work: step_ms(peer("bare", work, 1))
+        for options in (["train.graph=true"], ["train.graph=true", "train.compile=true"]):
+            ours = lambda work=work, options=options: step_ms(train("models.py:raw", work, *options))  # noqa: E731
+            compare(f"A {name} step with {' '.join(options)}", "ms", ours, peers, rounds)
+
+
+def gpu_stall(rounds):
+    stall(rounds, CNN | {"ballast": 1432})
+
+
+def script(name, *arguments):
+    return lambda rounds: subprocess.run([sys.executable, HERE / name, *arguments], check=True)
+
+
+ON_CPU = {each.__name__: each for each in (start_up, recovery, steps, lightning, length, stall)}
+ON_CPU |= {"sweep": script("sweep.py"), "tracking": script("tracking.py")}
+ON_GPU = {"gpu_steps": gpu_steps, "gpu_stall": gpu_stall, "gpu_sweep": script("sweep.py", "--gpu", "--only=peers")}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ON_CPU | ON_GPU)}; by default, all for a CPU")
+    parser.add_argument("--gpu", action="store_true", help="all the rows for a GPU")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(ON_CPU | ON_GPU):
+        parser.error(f"there is no row {min(unknown)}")
+    for row in options.rows or (ON_GPU if options.gpu else ON_CPU):
+        (ON_CPU | ON_GPU)[row](options.rounds)

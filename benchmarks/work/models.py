@@ -1,0 +1,183 @@
+"""Networks with random data of the right shape, each trained in three ways. Every step notes the time.
+
+A worker leaves its times in times-RANK.json, in the working folder.
+"""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import runner
+
+
+def mlp(width):
+    """Four hidden layers, on a CPU."""
+    hidden = (layer for _ in range(3) for layer in (nn.Linear(width, width), nn.ReLU()))
+    return nn.Sequential(nn.Linear(64, width), nn.ReLU(), *hidden, nn.Linear(width, 10))
+
+
+def cnn(width):
+    """Fashion-MNIST's reference network."""
+    body = (
+        each for a, b in ((1, 32), (32, 64)) for each in (nn.Conv2d(a, b, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2))
+    )
+    return nn.Sequential(*body, nn.Flatten(), nn.Linear(3136, width), nn.ReLU(), nn.Dropout(0.4), nn.Linear(width, 10))
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.mix = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x):
+        heads = (each.unflatten(2, (6, -1)).transpose(1, 2) for each in self.mix(x).chunk(3, 2))
+        x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class GPT(nn.Module):
+    """11M parameters at width 384."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(65, width), nn.Parameter(torch.zeros(256, width))
+        self.rest = nn.Sequential(*(Block(width) for _ in range(6)), nn.LayerNorm(width), nn.Linear(width, 65))
+
+    def forward(self, tokens):
+        return self.rest(self.tokens(tokens) + self.places)
+
+
+NETS = {"mlp": mlp, "cnn": cnn, "gpt": GPT}
+
+
+@runner.cached
+def data(model, samples):
+    if model == "gpt":
+        return torch.randint(65, (samples, 256)), torch.randint(65, (samples, 256))
+    return torch.randn(samples, *((64,) if model == "mlp" else (1, 28, 28))), torch.randint(10, (samples,))
+
+
+def loss(net, batch):
+    return F.cross_entropy(net(batch[0]).flatten(0, -2), batch[1].flatten())
+
+
+def optimizer(net, lr):
+    return torch.optim.AdamW(net.parameters(), lr, fused=True)
+
+
+class Stopwatch:
+    """A GPU is waited for only at every hundredth step, as a loop that logs would."""
+
+    def __init__(self):
+        self.times = []
+
+    def __call__(self):
+        if torch.cuda.is_initialized() and len(self.times) % 100 == 0:
+            torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+
+    def store(self):
+        Path(f"times-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(self.times))
+
+
+def raw(run, cfg):
+    net, watch = NETS[cfg.model](cfg.width), Stopwatch()
+    run.keep(net=net)
+    run.keep(opt=(opt := optimizer(net, cfg.lr)))
+    if cfg.ballast:
+        run.keep(ballast=nn.ParameterList(torch.rand(1 << 20) for _ in range(cfg.ballast // 4)))
+    for batch in run.batches(data(cfg.model, cfg.samples)):
+        run.update(opt, lambda batch: loss(net, batch), batch)
+        watch()
+        if run.step == cfg.get("pause_at"):
+            time.sleep(15)
+    watch.store()
+
+
+def bare(cfg):
+    """Under torchrun. Its batches are indexed as the runner's are, which is faster than a DataLoader."""
+    rank, ranks, device = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), cfg.device
+    net, watch = NETS[cfg.model](cfg.width).to(device), Stopwatch()
+    if ranks > 1:
+        torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=ranks)
+        net = nn.parallel.DistributedDataParallel(net)
+    opt, tensors = optimizer(net, cfg.lr), [each.to(device) for each in data(cfg.model, cfg.samples)]
+    while len(watch.times) < cfg.steps:
+        for rows in torch.randperm(cfg.samples, device=device).split(cfg.batch)[: cfg.steps - len(watch.times)]:
+            opt.zero_grad()
+            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+                value = loss(net, [each[rows[rank::ranks]] for each in tensors])
+            value.backward()
+            opt.step()
+            watch()
+    watch.store()
+
+
+def lightning_parts(cfg, watch):
+    import pytorch_lightning as pl
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = NETS[cfg.model](cfg.width)
+
+        def training_step(self, batch):
+            self.log("loss", value := loss(self.net, batch))
+            return value
+
+        def on_train_batch_end(self, *args):
+            watch()
+
+        def configure_optimizers(self):
+            return optimizer(self, cfg.lr)
+
+    options = {"num_workers": cfg.loaders, "persistent_workers": cfg.loaders > 0, "pin_memory": cfg.device == "cuda"}
+    return Module(), DataLoader(TensorDataset(*data(cfg.model, cfg.samples)), cfg.batch, shuffle=True, **options)
+
+
+def through_runner(run, cfg):
+    run.fit(*lightning_parts(cfg, watch := Stopwatch()))
+    watch.store()
+
+
+def plain_lightning(cfg, **options):
+    import pytorch_lightning as pl
+
+    quiet = {
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_checkpointing": False,
+        "enable_model_summary": False,
+    }
+    precision = "bf16-mixed" if cfg.device == "cuda" else "32-true"
+    trainer = pl.Trainer(
+        **{"accelerator": cfg.device, "devices": 1, "precision": precision} | quiet | options, max_steps=cfg.steps
+    )
+    trainer.fit(*lightning_parts(cfg, watch := Stopwatch()))
+    watch.store()
+
+
+def stall(cfg):
+    state, watch = [torch.rand(1 << 20, device=cfg.device) for _ in range(cfg.ballast // 4)], Stopwatch()
+    watch()
+    torch.save(state, "state.pt")
+    watch()
+    watch.store()
+
+
+if __name__ == "__main__":
+    import sys
+    from types import SimpleNamespace
+
+    torch.set_num_threads(1)
+    globals()[sys.argv[1]](SimpleNamespace(**json.loads(sys.argv[2])))
