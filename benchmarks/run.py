@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import statistics
@@ -112,6 +113,15 @@ def steps(rounds):
             lambda work=work, ranks=ranks: step_ms(train("models.py:raw", work, f"workers.count={ranks}")),
             {"a bare loop": lambda work=work, ranks=ranks: step_ms(peer("bare", work, ranks))},
             rounds,
+        )
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            train("models.py:in_turns", work | {"steps": 1001}, f"workers.count={ranks}")
+            spans = [b - a for a, b in itertools.pairwise(json.loads(Path("times-0.json").read_text()))][4:]
+        ratios = [ours / bare for bare, ours in zip(spans[::2], spans[1::2], strict=False)]
+        low, middle, high = statistics.quantiles(ratios)
+        print(
+            f"The same, taking turns in one process: ratio {middle:.3f} (quartiles {low:.3f} and {high:.3f})",
+            flush=True,
         )
 
 

@@ -123,6 +123,24 @@ def bare(cfg):
     watch.store()
 
 
+def in_turns(run, cfg):
+    """Twenty steps of ours, then twenty of a bare loop on a twin, so that a machine's drift cancels."""
+    net, twin = (NETS[cfg.model](cfg.width) for _ in range(2))
+    run.keep(net=net, opt=(opt := optimizer(net, cfg.lr)))
+    twin = nn.parallel.DistributedDataParallel(twin) if run.world_size > 1 else twin
+    other, tensors, watch = optimizer(twin, cfg.lr), data(cfg.model, cfg.samples), Stopwatch()
+    for batch in run.batches(tensors):
+        run.update(opt, lambda batch: loss(net, batch), batch)
+        if run.step % 20 == 0:
+            watch()
+            for rows in torch.randint(cfg.samples, (20, cfg.batch // run.world_size)):
+                other.zero_grad()
+                loss(twin, [each[rows] for each in tensors]).backward()
+                other.step()
+            watch()
+    watch.store()
+
+
 def lightning_parts(cfg, watch):
     import pytorch_lightning as pl
 

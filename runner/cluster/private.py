@@ -33,6 +33,7 @@ def starting_on_loopback() -> Iterator[None]:
     """
     with (
         mock.patch.object(services, "start_api_server", lambda *args, **kwargs: (None, None)),
+        mock.patch.object(ray._private.node.Node, "start_log_monitor", lambda node: None),  # logs are in the run
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # The node's agent then leaves out its dashboard modules, which take seconds to import.
         mock.patch.object(ray._private.utils, "get_dashboard_dependency_error", ImportError),

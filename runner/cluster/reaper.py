@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 import psutil
 
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS, _MOST_SECONDS = 0.25, 2.0
 
 
 @contextlib.contextmanager
@@ -37,14 +37,18 @@ def scratch() -> Iterator[str]:
 def _reap(driver: int, folder: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # when the whole job is told to end, we go last
     known: set[psutil.Process] = set()
+    pause = _LOOK_SECONDS
     while os.getppid() == driver:
+        before = set(known)
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(driver).children():
                 with contextlib.suppress(psutil.Error):
                     if child.pid != os.getpid() and any(folder in word for word in child.cmdline()):
                         known |= {child, *(child.children(recursive=True) if child.name() == "raylet" else ())}
         known = {each for each in known if each.is_running()}
-        if select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
+        # A look reads every process, which two busy cores feel.
+        pause = min(pause * 1.5, _MOST_SECONDS) if known == before and len(known) > 2 else _LOOK_SECONDS
+        if select.select([sys.stdin], [], [], pause)[0]:
             break
     for process in known:
         with contextlib.suppress(psutil.Error):  # psutil refuses an id that another process has taken since

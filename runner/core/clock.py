@@ -1,5 +1,6 @@
 """A run's count of steps and epochs."""
 
+import functools
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -16,8 +17,7 @@ class Clock:
 
     @property
     def position(self) -> Position:
-        part = Fraction(self.offset, self.epoch_steps) if self.epoch_steps else Fraction(0)
-        return Position(self.step, self.epoch + part)
+        return _position(self.step, self.epoch, self.offset, self.epoch_steps)
 
     @property
     def epoch_is_spent(self) -> bool:
@@ -31,3 +31,8 @@ class Clock:
         self.epoch += 1
         self.offset = 0
         self.in_epoch = False
+
+
+@functools.lru_cache(2)  # each step asks a dozen times, and fractions are slow
+def _position(step: int, epoch: int, offset: int, epoch_steps: int | None) -> Position:
+    return Position(step, Fraction(epoch * epoch_steps + offset, epoch_steps) if epoch_steps else Fraction(epoch))

@@ -63,7 +63,7 @@ class Period:
         return self._measure(at) / self.amount
 
     def reached(self, at: Position) -> bool:
-        return self._measure(at) >= self.amount
+        return at.step >= self.amount.numerator if self.unit == "steps" else at.epochs >= self.amount
 
     def due(self, before: Position, now: Position) -> bool:
         """Whether a multiple of this period lies in (before, now]. Never true of a time."""

@@ -1,5 +1,6 @@
 """Averaging gradients through torch's DDP, weighted by each rank's share of the batch."""
 
+import contextlib
 import math
 import weakref
 from collections.abc import Hashable, Iterable
@@ -22,7 +23,7 @@ class Parallel(DistributedDataParallel):
         with group.pulse.during(Phase.COLLECTIVE):
             # Searching for unused parameters also stops DDP from regrouping its buckets after a first
             # step. That changes the order of the sums, so three ranks would not resume exactly.
-            super().__init__(module, find_unused_parameters=True)
+            super().__init__(module, find_unused_parameters=True, gradient_as_bucket_view=isinstance(module, _Holder))
         self.register_comm_hook((group, guards), _weighted_sum)
 
 
@@ -78,7 +79,8 @@ class Averager:
             loss = self._dense[0].sum().real * math.nan
         if loss.dtype in (torch.float16, torch.bfloat16):
             loss = loss.float()
-        loss = loss * (loss.detach() * 0 + weight)
+        if weight != 1 or not (self.guards.reads_freely and math.isfinite(loss.item())):
+            loss = loss * (loss.detach() * 0 + weight)
         return self._ddp(loss) if self._ddp is not None and last else loss
 
 
@@ -96,6 +98,14 @@ class Averagers:
             self.current.pop(use, None)  # first, so that its hooks leave the parameters
             self.current[use] = Averager(parameters, modules, self.group, self.guards)
         return self.current[use]
+
+    def unwrapped(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.wrappers:
+            return contextlib.nullcontext()
+        stack = contextlib.ExitStack()
+        for wrapper in self.wrappers:
+            stack.enter_context(wrapper.no_sync())
+        return stack
 
     def wrap(self, module: nn.Module) -> nn.Module:
         module.to(self.group.device)

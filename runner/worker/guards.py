@@ -27,15 +27,17 @@ class Tally:
 
 
 class Verdict(NamedTuple):
-    bad: torch.Tensor
+    bad: Any  # a tensor, unless it costs nothing to know
     counted: Any  # towards guards.nonfinite: True, or a tensor
 
 
 class Guards:
     """A bad step on one rank turns every rank's averaged gradient to NaN, so they agree with no message."""
 
-    def __init__(self, limits: settings.Guards, group: Group) -> None:
+    def __init__(self, limits: settings.Guards, group: Group, graphed: bool) -> None:
         self.limits, self.group = limits, group
+        # On a CPU, reading a number is cheaper than any arithmetic on tensors that would avoid it.
+        self.reads_freely = group.device.type == "cpu" and group.mesh is None and not graphed
         self.tally = Tally()
         self.spoiled = False  # this rank's current batch failed
         self._step = self._epoch = 0
@@ -97,8 +99,8 @@ class Guards:
 
     def judge(
         self, optimizers: Sequence[torch.optim.Optimizer], scale: torch.Tensor | None
-    ) -> tuple[torch.Tensor, Verdict | None]:
-        """The gradients' norm, and a verdict unless there are none. It all happens on the device.
+    ) -> tuple[torch.Tensor | float, Verdict | None]:
+        """The gradients' norm, and a verdict unless there are none. It never waits for a GPU.
 
         `scale` is fp16's loss scale: an overflow that lowering it may cure is skipped, but not counted.
         """
@@ -109,9 +111,17 @@ class Guards:
         ]
         if not grads:  # an optimizer that this step's loss does not reach
             return torch.zeros(()), None
-        norm = dtensors.whole(nn.utils.get_total_norm([g.float() if g.dtype == torch.float16 else g for g in grads]))
-        bad = ~(norm * math.nan if self.spoiled else norm).isfinite()
-        self._rollback.undo_if(bad)
+        norm: Any
+        if self.reads_freely:
+            norm = math.sqrt(sum(map(_square, grads)))
+            bad: Any = self.spoiled or not math.isfinite(norm)
+        else:
+            norm = dtensors.whole(
+                nn.utils.get_total_norm([g.float() if g.dtype == torch.float16 else g for g in grads])
+            )
+            bad = ~(norm * math.nan if self.spoiled else norm).isfinite()
+        if bad is not False:
+            self._rollback.undo_if(torch.as_tensor(bad))
         return norm, Verdict(bad, True if scale is None else scale <= 1)
 
     def note(self, optimizers: Sequence[torch.optim.Optimizer], verdict: Verdict | None) -> None:
@@ -120,11 +130,11 @@ class Guards:
             self._verdicts.append((self._step, *verdict))
 
     def enforce(self, optimizers: Sequence[torch.optim.Optimizer], verdict: Verdict | None) -> None:
-        if verdict and self.group.mesh is None and all(map(skips_on_device, optimizers)):
+        if verdict and not self.reads_freely and self.group.mesh is None and all(map(skips_on_device, optimizers)):
             for optimizer in optimizers:
                 optimizer.found_inf = verdict.bad.float()  # type: ignore[attr-defined]
             self._armed += optimizers
-        elif verdict and verdict.bad.item():
+        elif verdict and verdict.bad:
             for parameter in _parameters(optimizers):
                 parameter.grad = None
 
@@ -188,6 +198,13 @@ class Guards:
                 )
             say(f"Skipped step {step}: its batch failed on {text}")
         return set(faults)
+
+
+def _square(gradient: torch.Tensor) -> float:
+    """A dot product is several times as fast as torch's norm."""
+    flat = gradient.reshape(-1)
+    flat = flat.float() if flat.element_size() < 4 else flat
+    return torch.vdot(flat, flat).item().real
 
 
 def _parameters(optimizers: Sequence[torch.optim.Optimizer]) -> list[nn.Parameter]:

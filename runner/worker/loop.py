@@ -48,7 +48,7 @@ class Loop:
         warm_start = WarmStart(self.settings.init) if self.settings.init.source and not self._saved else None
         inherited = bool(session.resumed and session.resumed.donor and self.job.mode == "train")
         self.inheritance = Inheritance(self._saved and self._saved.get("built", {}), inherited=inherited)
-        self.guards = Guards(self.settings.guards, self.group)
+        self.guards = Guards(self.settings.guards, self.group, self.settings.train.graph)
         self.sharding = Sharding(self.group, self.guards) if self.group.mesh is not None else None
         self.state = State(
             self.group.device,

@@ -87,6 +87,8 @@ class Meter:
 def scalar(key: str, value: Any) -> torch.Tensor | float:
     if key == "step":
         raise ConfigError("'step' cannot be logged: the history adds it to every row.")
+    if type(value) is float:
+        return value
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value.detach().reshape(()).clone()  # the user may go on changing theirs in place
     if getattr(value, "size", None) == 1 and hasattr(value, "item"):

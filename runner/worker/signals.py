@@ -9,8 +9,8 @@ from runner.worker.group import Group
 from runner.worker.recorder import Recorder
 
 # Asking costs a collective, so very short steps share one.
-_ASK_SECONDS = 0.05
-_MOST_STEPS_BETWEEN = 10
+_ASK_SECONDS = 0.2
+_MOST_STEPS_BETWEEN = 20
 
 
 class News(NamedTuple):

@@ -1,6 +1,5 @@
 """One optimizer step: micro-batches, autocast, backward, averaging, guards and clipping."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +44,7 @@ class Update:
             scaler.update()
         norm, verdict = loop.guards.judge(self.optimizers, scale)
         if clip:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, clip, norm)
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, clip, torch.as_tensor(norm))
             loop.meter.average(f"{self.prefix}grad_norm", norm, loop.clock.step + 1, 1)
         return loss, verdict
 
@@ -81,9 +80,8 @@ class Update:
     def _forward(self, loss_fn: Callable[[Any], Any], part: Any, size: int) -> torch.Tensor | None:
         loop = self.loop
         try:
-            with autocast(loop.group.device, loop.settings.train.precision), contextlib.ExitStack() as stack:
-                for wrapper in loop.averagers.wrappers:  # we average; a run.parallel module must not do so too
-                    stack.enter_context(wrapper.no_sync())
+            # We average; a run.parallel module must not do so too.
+            with autocast(loop.group.device, loop.settings.train.precision), loop.averagers.unwrapped():
                 loop.log_weight = size
                 output = loss_fn(part)
         except Exception as error:
@@ -102,8 +100,9 @@ class Update:
         if loss is not None:
             values[f"{self.prefix}loss"] = loss
         for key, value in values.items() if size and not loop.guards.spoiled else ():
-            loop.meter.average(key, value, loop.clock.step + 1, size)
-        return loss.reshape(()) if isinstance(loss, torch.Tensor) else None
+            is_number = loop.guards.reads_freely and isinstance(value, torch.Tensor) and value.numel() == 1
+            loop.meter.average(key, value.item() if is_number else value, loop.clock.step + 1, size)
+        return (loss.reshape(()) if loss.ndim else loss) if isinstance(loss, torch.Tensor) else None
 
 
 class Updater:
