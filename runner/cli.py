@@ -288,3 +288,36 @@ def sync(run: str) -> None:
     from runner.driver.mirrors import sync
 
     sync(open_any(run))
+
+
+_file = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@commands.command(context_settings={"show_default": True})
+@click.option("--host", default="127.0.0.1", help="Any but loopback needs TLS, or --insecure.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535))
+@click.option("--prefix", default="", help="A path before every route, such as /tao.")
+@click.option("--tls-cert", type=_file)
+@click.option("--tls-key", type=_file)
+@click.option("--insecure", is_flag=True, help="Serve beyond loopback without TLS.")
+@click.option("--storage", default="runs", help="The folder of runs to show. The service's own files go in it too.")
+@click.option("--experiments", default="experiments", type=click.Path(path_type=Path), help="Holds NAME/config.yaml.")
+@click.option(
+    "--users", type=_file, help="Lines of a name and a key. Without it, the key is RUNNER_API_KEY or is made."
+)
+@click.option("--address", metavar="URL", help="Ray's dashboard, to run jobs on its cluster and not here.")
+@click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for jobs on the cluster.")
+@click.option(
+    "--workers", type=click.IntRange(1), help="The most at once. The default is this machine's GPUs or cores."
+)
+@click.option("--max-upload", default=4096, type=click.IntRange(1), metavar="MiB", help="Unpacked, four times that.")
+@click.option("--token-lifetime", default="24h")
+def serve(**options: Any) -> None:
+    """Serve a REST API that TAO's clients can use, and a live page. Jobs go on when it ends."""
+    try:
+        from runner.service.server import Options, serve
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"The service needs {error.name}. Install runner with its extra: pip install '.[serve]'"
+        ) from None
+    serve(Options(**options))

@@ -44,3 +44,16 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    import machines
+    from playwright.sync_api import sync_playwright
+
+    path = machines.program("chromium")
+    quiet = [f"--disable-{each}" for each in ("gpu", "quic", "background-networking", "component-update", "sync")]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=path, args=[*quiet, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        )

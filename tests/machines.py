@@ -48,7 +48,7 @@ class Machine:
     """Where commands run: on loopback, or in a network namespace. It has a home and a Ray folder of its own."""
 
     def __init__(self, token, address="127.0.0.1", enter=()):
-        self.address, self.enter, self.started = address, list(enter), []
+        self.token, self.address, self.enter, self.started = token, address, list(enter), []
         self.home = Path(tempfile.mkdtemp(prefix="m-", dir="/tmp"))
         # With this file, a head does not ask the cloud metadata service where it is.
         (self.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

@@ -1,32 +1,16 @@
 """The report, in headless Chromium."""
 
 import kit
-import machines
 import pytest
 import sweeps
 import torch
 from click.testing import CliRunner
-from playwright.sync_api import sync_playwright
 
 import runner
 from runner.cli import commands
 from runner.tracking import curves
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>DATA"
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = machines.program("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=[*QUIET, "--host-resolver-rules=MAP * ~NOTFOUND"])
 
 
 @pytest.fixture

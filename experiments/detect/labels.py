@@ -22,6 +22,7 @@ def splits(folder):
     folder = Path(folder)
     if (folder / "train").is_dir():
         found = {name: read(folder / name) for name in SPLITS if name != "test" or (folder / name).is_dir()}
+        found["train"] += [each for more in sorted(folder.glob("train-*")) for each in read(more)]
     elif (lists := folder / "ImageSets" / "Main").is_dir():
         known, found = {image.stem: (image, objects) for image, objects in read(folder)}, {}
         for file in (file for name in SPLITS if (file := lists / f"{name}.txt").exists() or name != "test"):

@@ -35,14 +35,25 @@ class Jobs:
         with self._explained():
             self.client: JobSubmissionClient = private.job_client(self.address)
 
-    def submit(self, command: str, archive: Path, variables: dict[str, str], name: str) -> str:
+    def submit(self, command: str, archive: Path | None, variables: dict[str, str], name: str) -> str:
         with self._explained():
-            runtime = {"working_dir": str(archive), "env_vars": variables}
+            runtime = {"env_vars": variables, **({"working_dir": str(archive)} if archive else {})}
             return self.client.submit_job(entrypoint=command, runtime_env=runtime, submission_id=name)
 
     def stop(self, job: str) -> None:
         with self._explained():
             self.client.stop_job(job)
+
+    def doing(self, job: str) -> str | None:
+        """None for a job that has ended, or that the cluster does not know."""
+        with self._explained():
+            try:
+                info = self.client.get_job_info(job)
+            except RuntimeError as error:
+                if "status code 404" in str(error):
+                    return None
+                raise
+        return None if info.status.is_terminal() else f"Its Ray job is {info.status.lower()}. {info.message}"
 
     def follow(self, job: str) -> int:
         """Print the job's log until it ends. Returns its exit status."""

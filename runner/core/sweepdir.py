@@ -17,6 +17,7 @@ from runner.core.stored import Stored
 if TYPE_CHECKING:
     import pandas
 
+COMMAND = "command.json"  # how to run it again, where a file describes it
 BEST_CONFIG = "best.yaml"
 
 

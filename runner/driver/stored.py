@@ -2,13 +2,14 @@
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 from runner.core import admission, claim, origins
 from runner.core.attempts import Attempt, AttemptFailed
 from runner.core.errors import ConfigError
 from runner.core.job import Job
+from runner.core.layers import Overrides
 from runner.core.messages import say
 from runner.core.rundir import RunDir
 from runner.core.stint import CLAIM_PREFIX
@@ -20,12 +21,12 @@ _STACKS_SECONDS = 5.0
 _REMINDER_SECONDS = 10.0
 
 
-def evaluate(reference: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
+def evaluate(reference: str, overrides: Overrides = ()) -> dict[str, Any]:
     """The validations and tests of a checkpoint, in this process. The run is left as it is."""
     from runner.driver import launch, local
 
     run, manifest = origins.open_checkpoint(reference)
-    config = admission.recall(run, list(overrides))
+    config = admission.recall(run, overrides if isinstance(overrides, Mapping) else list(overrides))
     admission.report_code_changes(config, run)
     config = config.replace(workers={"gpus": 0 if config.workers.gpus == 0 else "auto"})
     try:

@@ -38,7 +38,7 @@ class Submission:
 
 def submit(order: Submission) -> int:
     """Returns the job's exit status."""
-    root, variables = Path.cwd(), _variables(order)
+    root, variables = Path.cwd(), job_variables(order.stop_grace, order.env)
     for word in (order.file, *order.arguments):
         credentials.refuse_in_uri(word, "The argument")
     file = order.file if is_uri(order.file) else _inside(root, Path(os.path.abspath(os.path.expanduser(order.file))))
@@ -66,13 +66,13 @@ def submit(order: Submission) -> int:
         raise
 
 
-def _variables(order: Submission) -> dict[str, str]:
+def job_variables(stop_grace: str, env: Sequence[str]) -> dict[str, str]:
     try:
-        grace = Period.parse(order.stop_grace, work=False, time=True).seconds
+        grace = Period.parse(stop_grace, work=False, time=True).seconds
     except ValueError as error:
-        raise ConfigError(f"--stop-grace {order.stop_grace}: {error}.") from None
+        raise ConfigError(f"--stop-grace {stop_grace}: {error}.") from None
     variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(grace))}  # Ray's own 3 s are too few to save in
-    for name, equals, value in (each.partition("=") for each in order.env):
+    for name, equals, value in (each.partition("=") for each in env):
         if not equals and name not in os.environ:
             raise ConfigError(f"--env {name}: that variable is not set here. Set it, or write --env {name}=VALUE.")
         variables[name] = value if equals else os.environ[name]

@@ -16,7 +16,7 @@ from runner.core.journal import Journal
 from runner.core.layers import Overrides
 from runner.core.messages import say
 from runner.core.stored import write_status
-from runner.core.sweepdir import BEST_CONFIG, SweepDir
+from runner.core.sweepdir import BEST_CONFIG, COMMAND, SweepDir
 from runner.driver import launch, preflight
 from runner.driver.mirrors import Mirrors
 from runner.driver.stopping import Stopper
@@ -62,15 +62,16 @@ def sweep(
         "start": start and list(start), "keep_best": keep_best,
     }  # fmt: skip
     with messages.scope(), messages.unbreakable(), messages.quiet(quiet):
-        plan = Plan(
-            sources.read(config, overrides, {key: value for key, value in arguments.items() if value is not None})
-        )
-        return SweepLaunch(plan, retry_failed).run(fresh)
+        given = {key: value for key, value in arguments.items() if value is not None}
+        overrides = overrides if isinstance(overrides, Mapping | str) else list(overrides)
+        is_typed = not isinstance(config, Config) and isinstance(overrides, list) and given.keys() <= {"name"}
+        command = {"file": str(config), "overrides": overrides, "launch": os.getcwd()} if is_typed else None
+        return SweepLaunch(Plan(sources.read(config, overrides, given)), retry_failed, command).run(fresh)
 
 
 class SweepLaunch:
-    def __init__(self, plan: Plan, retry: bool) -> None:
-        self.plan, self.retry, self.store = plan, retry, plan.store
+    def __init__(self, plan: Plan, retry: bool, command: dict[str, Any] | None = None) -> None:
+        self.plan, self.retry, self.command, self.store = plan, retry, command, plan.store
         self._started = self._noted = time.monotonic()
         self._earlier_seconds = 0.0
 
@@ -85,6 +86,7 @@ class SweepLaunch:
             stopper.notify = lambda: True
             self._admit()
             self._register()
+            self.store.put_record(COMMAND, self.command) if self.command else self.store.delete(COMMAND)
             self._sweep(advisor, stopper)
         if (stored := SweepDir(self.store)).state == "stopped":
             stopper.pass_on()

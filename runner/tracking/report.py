@@ -22,25 +22,34 @@ _MEDIA_STEPS, _MEDIA_BYTES = 24, 40 << 20
 
 
 def page(stored: list[RunDir | SweepDir]) -> str:
-    if any(isinstance(each, SweepDir) for each in stored) and stored[1:]:
+    return html([_PAGE / "stored.js"], [], data(stored, _MEDIA_BYTES), connects=False)
+
+
+def data(stored: list[RunDir | SweepDir], media_bytes: int) -> dict[str, Any]:
+    if isinstance(stored[0], SweepDir) and not stored[1:]:
+        return _sweep(stored[0])
+    if len(runs := [each for each in stored if isinstance(each, RunDir)]) < len(stored):
         raise ConfigError("A report shows one sweep, or any number of runs. To compare trials, name their folders.")
-    data = (
-        _sweep(stored[0])
-        if isinstance(stored[0], SweepDir)
-        else _runs([each for each in stored if isinstance(each, RunDir)])
+    return _runs(runs, [media_bytes])
+
+
+def html(scripts: list[Path], styles: list[Path], content: Any, *, connects: bool) -> str:
+    """The drawing code with more of its own. `connects` lets it ask the server that it came from."""
+    script, style = (
+        "\n".join(file.read_text("utf-8") for file in files)
+        for files in ([_PAGE / "charts.js", _PAGE / "report.js", *scripts], [_PAGE / "report.css", *styles])
     )
-    script = "\n".join((_PAGE / name).read_text("utf-8") for name in ("charts.js", "report.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    # With no "<" in it, the data cannot end its element. The script puts all of it on the page as text.
-    parts = {"STYLE": (_PAGE / "report.css").read_text("utf-8"), "DIGEST": digest, "SCRIPT": script}
+    parts = {"CONNECT": "'self'" if connects else "'none'", "STYLE": style, "DIGEST": digest, "SCRIPT": script}
     before, after = (_PAGE / "report.html").read_text("utf-8").split("DATA")
     for name, text in parts.items():
         before, after = before.replace(name, text), after.replace(name, text)
-    return before + tables.to_json(data).replace("<", "\\u003c") + after
+    # With no "<" in it, the data cannot end its element. The script puts all of it on the page as text.
+    return before + tables.to_json(content).replace("<", "\\u003c") + after
 
 
-def _runs(runs: list[RunDir]) -> dict[str, Any]:
-    names, room = [run.name for run in runs], [_MEDIA_BYTES]
+def _runs(runs: list[RunDir], room: list[int]) -> dict[str, Any]:
+    names = [run.name for run in runs]
     entries = []
     for run in runs:
         summary, attempts = run.summary(), Attempt.all(run.store)

@@ -1,0 +1,1 @@
+"""`runner serve`: a REST API that TAO's clients can use, and a live page."""

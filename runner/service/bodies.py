@@ -1,0 +1,50 @@
+"""What requests may hold. Fields that are not listed here are ignored, since TAO's clients send many."""
+
+import uuid
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, Field
+
+# As text, in its one spelling.
+Id = Annotated[str, Field(json_schema_extra={"format": "uuid"}), AfterValidator(lambda text: str(uuid.UUID(text)))]
+Text = Annotated[str, Field(max_length=2000)]
+Ids = Annotated[list[Id], Field(max_length=64)]
+
+
+class _Described(BaseModel):
+    id: Id | None = None
+    name: Text | None = None
+    version: Text | None = None
+    description: Text | None = None
+
+
+class ModelChange(_Described):
+    network_arch: Text | None = None
+    train_datasets: Ids | None = None
+    eval_dataset: Id | None = None
+    inference_dataset: Id | None = None
+    calibration_dataset: Id | None = None
+    ptm: Ids | Id | None = None
+
+
+class NewModel(ModelChange):
+    network_arch: Text
+
+
+class DatasetChange(_Described):
+    type: Text | None = None
+    format: Text | None = None
+
+
+class NewDataset(_Described):
+    type: Text
+    format: Literal["kitti", "coco", "raw"]
+
+
+class NewJobs(BaseModel):
+    job: Id | None = None
+    actions: Annotated[list[Text], Field(min_length=1, max_length=16)]
+
+
+class Login(BaseModel):
+    key: Text

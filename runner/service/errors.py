@@ -1,0 +1,13 @@
+"""The answers that say no."""
+
+from runner.core.errors import RunnerError
+
+
+class Refused(RunnerError):
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def missing(what: str) -> Refused:
+    return Refused(f"There is no such {what}.", 404)

@@ -1,0 +1,91 @@
+"""Where a job's process starts: on this machine, or through a cluster's job API."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Protocol
+
+from runner.core.errors import RunnerError
+from runner.service.records import JobRecord
+
+_START_SECONDS = 20.0  # for a process that an earlier server started to take its claim
+
+
+class Launcher(Protocol):
+    workers: int | None  # how many there is room for, where that is known
+    gpus: list[str]  # those that the service hands out itself
+
+    def start(self, job: JobRecord, folder: Path) -> None: ...
+
+    def excuse(self, job: JobRecord) -> str | None:
+        """Why a job that holds no claim may yet be alive."""
+
+    def cancel(self, job: JobRecord) -> None:
+        """For one that has not begun. A running one finds the request in its folder."""
+
+
+def _words(job: JobRecord, folder: Path) -> list[str]:
+    return ["-u", "-m", "runner.service.task", str(folder), str(job.launches)]
+
+
+class Local:
+    def __init__(self, workers: int | None) -> None:
+        self.gpus = _gpus()
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.workers: int | None = min(workers or len(self.gpus), len(self.gpus)) if self.gpus else workers or cores
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, job: JobRecord, folder: Path) -> None:
+        self._processes = {name: each for name, each in self._processes.items() if each.poll() is None}
+        variables = os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)} if self.gpus else {})
+        nothing = subprocess.DEVNULL
+        self._processes[job.id] = subprocess.Popen(
+            [sys.executable, *_words(job, folder)], env=variables, stdin=nothing, stdout=nothing, start_new_session=True
+        )
+
+    def excuse(self, job: JobRecord) -> str | None:
+        process = self._processes.get(job.id)
+        alive = process.poll() is None if process else time.time() - (job.launched or 0) < _START_SECONDS
+        return "Its process is starting." if alive else None
+
+    def cancel(self, job: JobRecord) -> None:
+        pass
+
+
+class OnCluster:
+    """The cluster's nodes see the storage and the experiments under the server's own paths."""
+
+    def __init__(self, address: str, workers: int | None, variables: dict[str, str]) -> None:
+        from runner.cluster.jobs import Jobs
+
+        self.jobs, self.workers, self.gpus = Jobs(address), workers, list[str]()
+        self.variables = variables
+
+    def start(self, job: JobRecord, folder: Path) -> None:
+        # From the server's folder, where an experiment's relative paths mean what they do for a local job.
+        command = f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(['python', *_words(job, folder)])}"
+        self.jobs.submit(command, None, self.variables, f"{job.id}-{job.launches}")
+
+    def excuse(self, job: JobRecord) -> str | None:
+        try:
+            return self.jobs.doing(f"{job.id}-{job.launches}")
+        except RunnerError as error:
+            return f"Waiting for the cluster. {error}"
+
+    def cancel(self, job: JobRecord) -> None:
+        with contextlib.suppress(RunnerError):
+            self.jobs.stop(f"{job.id}-{job.launches}")
+
+
+def _gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [each for each in map(str.strip, visible.split(",")) if each not in ("", "-1")]
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []

@@ -1,0 +1,149 @@
+"""Starting jobs in their turn, and following them. All that it knows is in the records and the jobs' folders."""
+
+import dataclasses
+import threading
+import time
+
+from runner.core import claim
+from runner.core.errors import RunnerError
+from runner.core.storage import open_store
+from runner.service import results
+from runner.service.folders import ORDER, Folders
+from runner.service.launchers import Launcher
+from runner.service.records import JobRecord, Records
+
+_LOOK_SECONDS, _MOST_LOSSES = 0.5, 3
+
+
+class Queue:
+    def __init__(self, records: Records, folders: Folders, launcher: Launcher) -> None:
+        self.records, self.folders, self.launcher = records, folders, launcher
+        self.wake = threading.Event()
+        self._next_reading: dict[str, float] = {}
+
+    def serve(self, done: threading.Event) -> None:
+        while not done.is_set():
+            self.wake.clear()
+            try:
+                self.look()
+            except Exception as error:  # such as a full disk, under the records themselves
+                print(f"The queue cannot move: {type(error).__name__}: {error}", flush=True)
+            self.wake.wait(_LOOK_SECONDS)
+
+    def look(self) -> None:
+        jobs = self.records.open_jobs()
+        by_id, blocked = {job.id: job for job in jobs}, False
+        for job in sorted(jobs, key=lambda job: job.launched is None):
+            before = dataclasses.replace(job)
+            try:
+                if job.launched is not None:
+                    self._follow(job)
+                elif self._has_parents_result(job, by_id):
+                    blocked = not self._start(job, before, jobs, blocked) or blocked
+                    continue
+            except (RunnerError, OSError, ValueError, LookupError) as error:
+                job.message = f"Its folder cannot be read: {error}"
+            self._store(job, before)
+
+    def _store(self, job: JobRecord, before: JobRecord) -> bool:
+        """Unless a request has changed it meanwhile. The next look then starts from that."""
+        if job == before:
+            return False
+        with self.records.transaction():
+            if (
+                unchanged := job.id in self.records.job_ids(job.user, job.owner)
+                and self.records.job(job.user, job.id) == before
+            ):
+                self.records.put_job(job)
+        return unchanged
+
+    def _has_parents_result(self, job: JobRecord, open_jobs: dict[str, JobRecord]) -> bool:
+        if job.parent_id is None:
+            return True
+        try:
+            parent = open_jobs.get(job.parent_id) or self.records.job(job.user, job.parent_id)
+        except RunnerError:
+            job.status, job.message = "Error", "Its parent job has been deleted."
+            return False
+        if parent.status == "Error":
+            job.status, job.message = "Error", f"Its parent, the {parent.action} job {parent.id}, did not finish."
+        elif parent.status != "Done":
+            job.message = f"Waiting for its parent, the {parent.action} job {parent.id}, which is {parent.status}."
+        return parent.status == "Done"
+
+    def _start(self, job: JobRecord, before: JobRecord, jobs: list[JobRecord], blocked: bool) -> bool:
+        """Returns False where it has to wait for room. Later jobs then wait too, so that a large one is not starved."""
+        live, room = [each for each in jobs if each.launched is not None], self.launcher.workers
+        used = sum(each.workers for each in live)
+        if not job.order:
+            job.status, job.message = "Done", f"'{job.action}' has no effect here: later jobs use what it was given."
+        elif room and job.workers > room:
+            job.status, job.message = (
+                "Error",
+                f"It needs {job.workers} workers, and the server now has room for {room}.",
+            )
+        elif blocked or (room and used + job.workers > room):
+            ahead = " An earlier job is waiting too." * blocked
+            job.message = (
+                f"Waiting for {job.workers} worker{'s' * (job.workers > 1)}: {used} of {room} are in use.{ahead}"
+            )
+            self._store(job, before)
+            return False
+        else:
+            job.gpus = [each for each in self.launcher.gpus if not any(each in other.gpus for other in live)][
+                : job.workers
+            ]
+            job.status, job.message, job.launched, job.launches = "Running", "Starting.", time.time(), job.launches + 1
+        if self._store(job, before) and job.launched:  # first, so that a kill cannot leave a process unknown
+            try:
+                open_store(folder := self.folders.job(job)).put_record(ORDER, job.order)
+                self.launcher.start(job, folder)
+            except (RunnerError, OSError) as error:
+                self._store(
+                    dataclasses.replace(
+                        job, status="Error", message=f"It could not be started. {error}", launched=None
+                    ),
+                    job,
+                )
+        return True
+
+    def _follow(self, job: JobRecord) -> None:
+        store, run = open_store(self.folders.job(job)), self.folders.run(job)
+        cancelled = job.status != "Running"
+        if cancelled and store.get(f"cancel-{job.launches}") is None:
+            store.put(f"cancel-{job.launches}", b"")
+            if not claim.holder(store):
+                self.launcher.cancel(job)
+        # In this order, since a process writes its outcome before it gives up its claim.
+        holder = claim.holder(store)
+        outcome = store.get_record(f"outcome-{job.launches}.json")
+        if holder or (not outcome and (excuse := self.launcher.excuse(job))):
+            if not cancelled:
+                log = self.folders.log_tail(job)
+                job.message = (
+                    excuse or ""
+                    if not holder
+                    else results.doing(run, log)
+                    if run.exists
+                    else f"Running. {log.rpartition(chr(10))[2]}".strip()
+                )
+            elif job.status == "Pending":
+                job.message = "Waiting for its cancelled process to save and end."
+            if run.exists and time.monotonic() > self._next_reading.get(job.id, 0):
+                began, job.result = time.monotonic(), results.of_run(run)
+                self._next_reading[job.id] = time.monotonic() + 1 + 50 * (time.monotonic() - began)
+            return
+        job.launched, job.gpus = None, []
+        self._next_reading.pop(job.id, None)
+        if job.status == "Error":
+            saved = [f"It was saved at step {each.step}." for each in run.checkpoints[-1:]]
+            job.message = " ".join(["Cancelled.", *saved])
+        elif outcome and not cancelled:
+            job.status, job.message = outcome["status"], outcome["message"]
+        elif not cancelled:
+            job.losses += 1
+            job.status = "Pending" if job.losses <= _MOST_LOSSES else "Error"
+            job.message = (
+                f"Its process was lost, {job.losses} times so far. Its log ends: {self.folders.log_tail(job, 500)}"
+            )
+        job.result = results.of_run(run) if run.exists else results.of_values((outcome or {}).get("values", {}))

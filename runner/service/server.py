@@ -1,0 +1,121 @@
+"""`runner serve`: checking its options, and running the API beside the queue."""
+
+import contextlib
+import ipaddress
+import re
+import socket
+import ssl
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+
+from runner.core.claim import Claim
+from runner.core.errors import ConfigError
+from runner.core.messages import say
+from runner.core.periods import Period
+from runner.core.storage import is_uri, open_store
+from runner.driver import launch, submit
+from runner.service import app, catalogue, launchers, uploads
+from runner.service.folders import Folders
+from runner.service.jobs import Jobs
+from runner.service.queue import Queue
+from runner.service.records import Records
+from runner.service.shelf import Shelf
+from runner.service.users import Users
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str
+    port: int
+    prefix: str
+    tls_cert: Path | None
+    tls_key: Path | None
+    insecure: bool
+    storage: str
+    experiments: Path
+    users: Path | None
+    address: str | None
+    env: Sequence[str]
+    workers: int | None
+    max_upload: int  # MiB
+    token_lifetime: str
+
+
+def serve(options: Options) -> None:
+    prefix = f"/{options.prefix.strip('/')}".rstrip("/")
+    if not re.fullmatch(r"(/[\w~-][\w.~-]*)*", prefix, re.ASCII):
+        raise ConfigError(f"--prefix {options.prefix}: expected a path of letters, digits and . _ ~ -, such as /tao.")
+    if is_uri(options.storage):
+        raise ConfigError("--storage must be a folder, since the service keeps its records and data sets there.")
+    try:
+        lifetime = Period.parse(options.token_lifetime, work=False, time=True).seconds
+    except ValueError as error:
+        raise ConfigError(f"--token-lifetime {options.token_lifetime}: {error}.") from None
+    folders, launcher = Folders(Path(options.storage).expanduser().absolute()), _launcher(options)
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(_listener(options))
+        try:
+            launch.take(Claim(open_store(folders.root)), stack)
+        except ConfigError as error:
+            raise ConfigError(
+                f"Another server is using {options.storage}." if "already" in str(error) else str(error)
+            ) from None
+        records = Records(folders.root / "records.sqlite")
+        experiments = catalogue.read(options.experiments, bool(launcher.gpus))
+        users, queue = Users(records, options.users, lifetime), Queue(records, folders, launcher)
+        jobs = Jobs(Shelf(records, folders, experiments, uploads.Limits(options.max_upload << 20)), queue)
+        if users.new_key:
+            say(f"The login key, which is not shown again: {users.new_key}")
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        say(
+            f"Serving {', '.join(experiments) or 'runs'} at http{'s' * bool(options.tls_cert)}://{host}:{listener.getsockname()[1]}{prefix}/"
+        )
+        stack.callback((done := threading.Event()).set)
+        threading.Thread(target=queue.serve, args=(done,), name="runner-queue", daemon=True).start()
+        config = uvicorn.Config(
+            app.build(users, jobs, prefix),
+            ssl_certfile=options.tls_cert,
+            ssl_keyfile=options.tls_key,
+            access_log=False,  # a login's key is in its URL
+            log_level="error",
+            ws="none",
+            timeout_graceful_shutdown=5,
+        )
+        uvicorn.Server(config).run([listener])
+
+
+def _launcher(options: Options) -> launchers.Launcher:
+    if options.address:
+        return launchers.OnCluster(options.address, options.workers, submit.job_variables("5min", options.env))
+    if options.env:
+        raise ConfigError("--env is for jobs on a cluster, with --address. Local jobs have the server's environment.")
+    return launchers.Local(options.workers)
+
+
+def _listener(options: Options) -> socket.socket:
+    if bool(options.tls_cert) != bool(options.tls_key):
+        raise ConfigError("--tls-cert and --tls-key go together.")
+    try:
+        if options.tls_cert:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(options.tls_cert, options.tls_key, password=bytes)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot use {options.tls_cert} and {options.tls_key} as a PEM certificate and its unencrypted key: {error}"
+        ) from None
+    try:
+        family, _, _, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
+        if not (ipaddress.ip_address(address[0]).is_loopback or options.tls_cert or options.insecure):
+            raise ConfigError(
+                f"On {options.host}, keys and tokens would cross the network unencrypted. Give --tls-cert and "
+                f"--tls-key, "
+                "or --insecure behind a proxy that has them."
+            )
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except OSError as error:
+        raise ConfigError(f"Cannot listen on {options.host}:{options.port}: {error.strerror}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener

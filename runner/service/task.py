@@ -1,0 +1,115 @@
+"""The process of one job: `python -m runner.service.task FOLDER LAUNCH`. It outlives the server that started it.
+
+Through the job's folder it takes its order and a request to cancel, and gives its log and its outcome.
+"""
+
+import contextlib
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from runner.core import admission
+from runner.core.claim import Claim
+from runner.core.errors import ConfigError, RunnerError
+from runner.core.rundir import RunDir
+from runner.core.storage import Store, open_store
+from runner.core.sweepdir import COMMAND, SweepDir, open_any
+from runner.driver import stored
+from runner.driver.launch import train
+from runner.service.folders import LOG, ORDER, OUTPUT
+from runner.watchdog import lifeboat
+
+Outcome = dict[str, Any]
+
+
+def main(folder: Path, launch: str) -> int:
+    store = open_store(folder)
+    with (folder / LOG).open("a") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+    # A server that was killed while it started us may have started another since.
+    with contextlib.suppress(ConfigError), Claim(store).held():
+        threading.Thread(target=_heed, args=(store, f"cancel-{launch}"), daemon=True).start()
+        outcome = _outcome(folder, store.get_record(ORDER) or {})
+        print(outcome["message"], flush=True)
+        store.put_record(f"outcome-{launch}.json", outcome)
+        return int(outcome["status"] != "Done")
+    return 1
+
+
+def _heed(store: Store, name: str) -> None:
+    while store.get(name) is None:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)  # training saves first
+
+
+def _outcome(folder: Path, order: dict[str, Any]) -> Outcome:
+    (output := folder / OUTPUT).mkdir(exist_ok=True)
+    for name, target in order.get("links", {}).items():
+        (folder / "data").mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (folder / "data" / name).symlink_to(target)
+    try:
+        return {"status": "Done"} | _ACTIONS[order["action"]](order, output)
+    except SystemExit as error:
+        return {"status": "Error", "message": error.code if isinstance(error.code, str) else _STOPPED}
+    except RunnerError as error:
+        return {"status": "Error", "message": str(error)}
+    except Exception:
+        return {"status": "Error", "message": traceback.format_exc(limit=-3)}
+
+
+def _train(order: dict[str, Any], output: Path) -> Outcome:
+    lifeboat.launch()
+    return _ended(train(order["config"], order["overrides"]))
+
+
+def _evaluate(order: dict[str, Any], output: Path) -> Outcome:
+    values = stored.evaluate(order["run"], order["overrides"])
+    open_store(output).put_record("results.json", values)
+    return {"message": f"Evaluated the weights of step {values.pop('step')}.", "values": values}
+
+
+def _export(order: dict[str, Any], output: Path) -> Outcome:
+    step = stored.export(order["run"], str(output / "model.safetensors"))
+    return {"message": f"Exported the weights of step {step} as model.safetensors."}
+
+
+def _infer(order: dict[str, Any], output: Path) -> Outcome:
+    options = [f"--{key}={value}" for key, value in order["overrides"].items()]
+    sys.argv = [order["script"], order["run"], order["images"], "-o", str(output), *options]
+    sys.path.insert(0, os.path.dirname(order["script"]))
+    runpy.run_path(order["script"], run_name="__main__")
+    return {"message": f"Wrote {len(list(output.iterdir()))} files."}
+
+
+def _resume(order: dict[str, Any], output: Path) -> Outcome:
+    """A run or sweep that was started from the command line."""
+    found = open_any(order["run"])
+    place = {"storage": found.store.parent.location, "name": found.name}
+    if isinstance(found, RunDir):
+        config = admission.recall(found).replace(**place)
+        lifeboat.launch()
+        return _ended(train(config))
+    from runner.driver.sweep import sweep
+
+    command = found.store.get_record(COMMAND) or {}
+    os.chdir(command["launch"])
+    return _ended(sweep(command["file"], [*command["overrides"], f"storage={place['storage']}"], name=found.name))
+
+
+def _ended(found: RunDir | SweepDir) -> Outcome:
+    return {"message": "Finished."} if found.state == "finished" else {"status": "Error", "message": _STOPPED}
+
+
+_STOPPED = "It was stopped from outside the service. Resume it to go on."
+_ACTIONS = {"train": _train, "evaluate": _evaluate, "export": _export, "inference": _infer, "resume": _resume}
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2]))

@@ -1,0 +1,89 @@
+"""Unpacking a data set's archive, inside its own folder and within limits."""
+
+import contextlib
+import gzip
+import os
+import shutil
+import tarfile
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from runner.service.errors import Refused
+
+NEEDED = {"kitti": ("images", "labels"), "coco": ("images", "annotations.json"), "raw": ()}
+_HEADER_BYTES, _DEEPEST = 1 << 20, 32
+
+
+@dataclass(frozen=True)
+class Limits:
+    packed: int
+    files: int = 500_000
+
+    @property
+    def unpacked(self) -> int:
+        return 4 * self.packed
+
+
+class _Rationed:
+    """tarfile reads a header into memory whole, however long it says it is."""
+
+    def __init__(self, source: gzip.GzipFile) -> None:
+        self.source, self.ration = source, _HEADER_BYTES
+
+    def read(self, size: int) -> bytes:
+        self.ration -= len(data := self.source.read(size))
+        if self.ration < 0:
+            raise Refused("The archive has a header of more than 1 MiB.")
+        return data
+
+
+@contextlib.contextmanager
+def unpacked(archive: IO[bytes], target: Path, form: str, limits: Limits) -> Iterator[tuple[int, Callable[[], None]]]:
+    """Yields the number of files, and a function that puts them in the place of what `target` holds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".upload-", dir=target.parent) as scratch:
+        (root := Path(scratch, "new")).mkdir()
+        try:
+            count = _extract(_Rationed(gzip.GzipFile(fileobj=archive, mode="rb")), root, limits)
+        except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, RecursionError) as error:
+            raise Refused(f"The file is not a whole .tar.gz: {error}.") from None
+        except (OSError, ValueError) as error:
+            raise Refused(f"The archive cannot be unpacked: {getattr(error, 'strerror', error)}.") from None
+        inside = list(root.iterdir())
+        if len(inside) == 1 and inside[0].is_dir() and inside[0].name != "images":  # packed from one level up
+            root = inside[0]
+        if lacking := [name for name in NEEDED[form] if not (root / name).exists()] or ["files"] * (not count):
+            raise Refused(f"A {form} archive needs {' and '.join(NEEDED[form]) or 'files'}, and has no {lacking[0]}.")
+
+        def swap() -> None:
+            if target.exists():
+                os.rename(target, Path(scratch, "old"))
+            os.rename(root, target)
+
+        yield count, swap
+
+
+def _extract(source: _Rationed, root: Path, limits: Limits) -> int:
+    files = size = 0
+    with tarfile.open(fileobj=source, mode="r|") as archive:  # type: ignore[call-overload]
+        for number, member in enumerate(archive, 1):
+            name, size = PurePosixPath(member.name), size + 512 + max(0, member.size)
+            if name.is_absolute() or ".." in name.parts or len(name.parts) > _DEEPEST:
+                raise Refused(f"The archive's {member.name[:200]!r} would lie outside its folder, or too deep in it.")
+            if not (member.isdir() or member.isfile()) or member.issparse():
+                raise Refused(f"The archive's {member.name[:200]!r} is a link, a device or sparse. Pack plain files.")
+            if number > limits.files or size > limits.unpacked:
+                raise Refused(f"An archive may hold {limits.files:,} files, of {limits.unpacked:,} bytes in all.", 413)
+            source.ration = _HEADER_BYTES + member.size * member.isfile()
+            if member.isfile() and not name.name.startswith("._") and "__MACOSX" not in name.parts:
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                with (root / name).open("wb") as file:
+                    shutil.copyfileobj(archive.extractfile(member), file)
+                files += 1
+    while source.read(1 << 16):  # gzip's checksum comes last
+        pass
+    return files

@@ -1,0 +1,213 @@
+"""The service's jobs, from a notebook's first call to its download, and through faults."""
+
+import os
+import secrets
+import signal
+import uuid
+
+import machines
+import pytest
+import safetensors.torch
+import sweeps
+from harness import LAB, assert_same_run, wait_for
+from service import KEYS, Service, cells
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def service(lab):
+    return Service(lab)
+
+
+def paused(lab):
+    wait_for(lambda: (lab.folder / "paused").exists() and (lab.folder / "paused").read_text())
+    return int((lab.folder / "paused").read_text())
+
+
+def test_a_notebook_trains_evaluates_exports_and_downloads(lab, service):
+    api, chosen = service.start().client(), str(uuid.uuid4())
+    train, more, val = (
+        api.dataset(cells(lab.folder)),
+        api.dataset(cells(lab.folder)),
+        api.dataset(cells(lab.folder, "coco"), "coco"),
+    )
+    (convert,) = api.post(f"dataset/{train}", "convert")
+    assert "no effect" in api.ended(convert)["result"]["detailed_status"]["message"]
+    model = api.model("ssd", id=chosen, name="cells", encode_key=None)
+    (ptm,) = [
+        each["id"] for each in api.ok("GET", "model") if "pretrained_object_detection:resnet18" in each["ngc_path"]
+    ]
+    changed = api.ok(
+        "PATCH", model, {"train_datasets": [train, more], "eval_dataset": val, "inference_dataset": val, "ptm": ptm}
+    )
+    assert (changed["id"], changed["ptm"], changed["name"]) == (chosen, [ptm], "cells")
+
+    spec = api.ok("GET", f"{model}/specs/train/schema")["default"]
+    spec["training_config"] |= {"num_epochs": 2, "batch_size_per_gpu": 5, "checkpoint_interval": 1, "enable_qat": True}
+    spec["training_config"]["visualizer"] = {
+        "enabled": True,
+        "clearml_config": {"project": "p", "task": "t", "tags": ["a"]},
+    }
+    spec["eval_config"] |= {"validation_period_during_training": 1, "matching_iou_threshold": 0.7}
+    assert api.ok("POST", f"{model}/specs/train", spec) == spec == api.ok("GET", f"{model}/specs/train")
+    jobs = api.post(model, "train", "evaluate", "prune", "export", "inference", parent=convert.rpartition("/")[2])
+    assert "uses this data set" in api.refused("POST", f"dataset/{val}/upload", files={"file": cells(lab.folder)})
+    wait_for(lambda: "Waiting for its parent, the train job" in api.message(jobs[1]))
+    trained, evaluated, pruned, *_ = (api.ended(job)["result"] for job in jobs)
+
+    assert (trained["epoch"], trained["max_epoch"], trained["eta"]) == (2, 2, "0:00:00")
+    assert (
+        "no effect here: training_config.enable_qat, eval_config.matching_iou" in trained["detailed_status"]["message"]
+    )
+    assert "'prune' has no effect" in pruned["detailed_status"]["message"]
+    run, (kpi,) = api.run(jobs[0]), trained["kpi"]
+    assert run.step == 8 and list(kpi["values"]) == ["1", "2"] and max(kpi["values"].values()) == run.best["value"]
+    assert evaluated["kpi"] == [{"metric": "val/map50", "values": {"0": pytest.approx(run.best["value"])}}]
+    assert list(run.dir.glob("wandb/*/*.wandb")) and run.config["log"]["wandb"]["group"] == "t"
+    names = [job.rpartition("/")[2] for job in jobs]
+    assert b"Finished at step 8" in api.files(jobs[0])[f"{names[0]}/logs_from_toolkit.txt"]
+    exported, start = (
+        safetensors.torch.load(api.files(jobs[3])[f"{names[3]}/model.safetensors"]),
+        safetensors.torch.load_file("experiments/detect/start.safetensors"),
+    )
+    assert exported["net.backbone.conv1.weight"].equal(start["conv1.weight"])
+    assert f"{names[4]}/cells0.boxes.jpg" in api.files(jobs[4])
+
+    assert api.ok("GET", model)["jobs"] == names == [each["id"] for each in api.ok("GET", f"{model}/job")]
+    assert "uses this data set" in api.refused("DELETE", f"dataset/{train}")
+    for path in (jobs[4], model, f"dataset/{train}"):
+        api.ok("DELETE", path)
+        api.refused("GET", path, status=404)
+    assert not run.dir.exists()
+
+
+def test_cancel_saves_and_resume_is_exact_while_others_wait_their_turn(lab, service):
+    api = service.start("--workers=1").client()
+    model = api.model(spec={"checkpoint": {"every": "1h"}, "params": {"delay": 0.3}})
+    lab.plan("pause", step=6)
+    (job, child), (later,) = api.post(model, "train", "export"), api.post(model, "train")
+    paused(lab)
+    assert api.message(later) == "Waiting for 1 worker: 1 of 1 are in use."
+    assert "has not ended" in api.refused("DELETE", model) and "Running" in api.refused("DELETE", job)
+    for each in (later, job):
+        assert api.ok("POST", f"{each}/cancel", status=200) == {} and api.ok("GET", each)["status"] == "Error"
+    wait_for(lambda: list(api.run(job).dir.glob("claims/*.stop")))
+    (lab.folder / "paused").unlink()
+    wait_for(lambda: api.message(job) == "Cancelled. It was saved at step 6.")
+    assert "did not finish" in api.ended(child, "Error")["result"]["detailed_status"]["message"]
+    for each in (job, child):
+        api.ok("POST", f"{each}/resume", status=200)
+    api.ended(child)
+    assert_same_run(api.run(job), lab.twin().train("raw"))
+    assert [step for step, _, _ in lab.notes("batch")] == list(range(1, 13))
+
+
+def test_a_killed_server_loses_no_job_and_a_killed_job_goes_on(lab, service):
+    api = service.start().client()
+    lab.plan("pause", step=4)
+    job, child = api.post(api.model(), "train", "export")
+    worker = paused(lab)
+    service.kill()
+    service.start()
+    wait_for(lambda: "At step 3" in api.message(job))  # with the token of the first server
+    assert paused(lab) == worker and api.run(job).summary()["attempts"] == 1
+    service.kill()
+    os.kill(worker, signal.SIGKILL)  # as when the whole machine goes
+    service.start()
+    api.ended(child)
+    assert_same_run(api.run(job), lab.twin().train("raw"))
+
+
+def test_a_stuck_job_shows_its_phase_and_stack_and_a_failed_one_its_cause(lab, service):
+    config = lab.folder / "experiments/detect/config.yaml"
+    config.write_text(
+        config.read_text().replace(str(config.with_name("start.safetensors")), "hf://nobody/nothing/a.pt")
+    )
+    api = service.start().client()
+    lab.plan("pause", step=2)
+    lab.plan("bug", step=3)
+    (job,), data = api.post(api.model(), "train"), api.dataset(cells(lab.folder))
+    ptm = [each["id"] for each in api.ok("GET", "model") if each["public"]]
+    (other,) = api.post(api.model("ssd", ptm=ptm, train_datasets=[data], eval_dataset=data), "train")
+    api.ended(other, "Error")
+    assert "Cannot download hf://nobody/nothing" in api.message(other)
+    message = wait_for(lambda: "_pause" in (now := api.message(job)) and now)
+    assert "Rank 0 has made no progress for" in message and "in the phase 'step'" in message
+    (lab.folder / "paused").unlink()
+    api.ended(job, "Error")
+    assert "ValueError: a planted bug" in api.message(job)
+
+
+@pytest.mark.ray
+def test_on_a_cluster_a_job_goes_through_the_job_api_and_survives_the_server(lab, service):
+    head = machines.Machine(secrets.token_hex(32))
+    try:
+        head.start_head(2)
+        options = [f"--address={head.dashboard}", f"--env=LAB_FOLDER={lab.folder}"]
+        api = service.start(*options, env=(token := {"RAY_AUTH_TOKEN": head.token})).client()
+        lab.plan("pause", step=6)
+        job, child = api.post(api.model(spec={"workers": {"count": 2}}), "train", "evaluate")
+        paused(lab)
+        service.kill()
+        service.start(*options, env=token)
+        api.ok("POST", f"{job}/cancel", status=200)
+        wait_for(lambda: list(api.run(job).dir.glob("claims/*.stop")))
+        (lab.folder / "paused").unlink()
+        for each in (job, child):
+            api.ended(each, "Error")
+        for each in (job, child):
+            api.ok("POST", f"{each}/resume", status=200)
+        api.ended(child)
+        assert f"{job.rpartition('/')[2]}-2" in head.run("ray", "job", "list")
+        assert_same_run(api.run(job), lab.twin().train("raw", ranks=2))
+    finally:
+        head.close()
+
+
+def test_the_page_follows_stops_and_resumes_runs_and_sweeps(lab, service, browser):
+    hostile = "<img src=x onerror=alert(1)>"
+    sweeps.write(lab, space={"params.x": {"grid": [0.5, 0.4]}})
+    lab.plan("pause", step=2, where="trial-0001")
+    sweep = lab.start("sweep", "sweep.yaml", "concurrency=1")
+    paused(lab)
+    sweep.terminate()
+    (lab.folder / "paused").unlink()
+    assert sweep.wait() == 143
+    lab.plan("pause", step=6)
+    command = lab.start("train", LAB / "raw.yaml", "log.every=1steps", "params.delay=0.2")
+    paused(lab)
+    api = service.start().client()
+    api.ended(api.post(api.model(name=hostile), "train")[0])
+
+    page, troubles = browser.new_context(ignore_https_errors=True).new_page(), []
+    page.set_default_timeout(90_000)
+    page.on("pageerror", lambda error: troubles.append(error))
+    page.on(
+        "request",
+        lambda request: (
+            (request.url.startswith(service.url) and "key" not in request.url) or troubles.append(request.url)
+        ),
+    )
+    page.goto(f"{service.url}/")
+    for key, then in (("wrong", "[role=alert]:text('The key is not known.')"), (KEYS["first"], "nav a")):
+        page.fill("input", key)
+        page.click("button")
+        page.wait_for_selector(then)
+    page.wait_for_selector("canvas[aria-label='val/loss']")
+    assert hostile in page.inner_text("h1") and not page.query_selector("img")
+
+    page.click("nav a[href='#run']")
+    page.wait_for_selector("#reason:has-text('step 5')")
+    assert "Training on 1 worker" in page.inner_text("#log") and page.is_disabled("text=Resume")
+    page.click("button:text('Stop')")
+    wait_for(lambda: "Stopping" in command.output())
+    (lab.folder / "paused").unlink()
+    assert command.wait() == 143
+    for name in ("run", "sweep"):
+        page.click(f"nav a[href='#{name}']")
+        page.wait_for_selector(f"h1:has-text('{name}')")
+        page.click("button:text('Resume')")
+        page.wait_for_selector("section > .head b.finished")
+    assert page.locator("td:has-text('finished')").count() == 2 and not troubles
+    assert_same_run(lab.run, lab.twin().train("raw", "log.every=1steps"))
