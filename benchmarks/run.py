@@ -193,7 +193,7 @@ def script(name, *arguments):
 
 
 ON_CPU = {each.__name__: each for each in (start_up, recovery, steps, lightning, length, stall)}
-ON_CPU |= {"sweep": script("sweep.py"), "tracking": script("tracking.py")}
+ON_CPU |= {"sweep": script("sweep.py"), "tracking": script("tracking.py"), "service": script("service.py")}
 ON_GPU = {"gpu_steps": gpu_steps, "gpu_stall": gpu_stall, "gpu_sweep": script("sweep.py", "--gpu", "--only=peers")}
 
 if __name__ == "__main__":
