@@ -57,7 +57,8 @@ def measure(port):
         Records(Path("runs/.service/records.sqlite")),
         [],
     )
-    # Written straight to the records, since training them would take hours. A tenth wait behind one that holds all the room.
+    # Written straight to the records, since training them would take hours.
+    # A tenth wait behind one that holds all the room.
     with records.transaction():
         for at in range(JOBS):
             job = JobRecord(

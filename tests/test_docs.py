@@ -1,15 +1,17 @@
 """The manual's examples run, and its tables are complete."""
 
+import json
 import re
 import runpy
 
+import jsonschema
 import pytest
 import sweeps
 from harness import ROOT
 
 import runner
 from runner.cli import commands
-from runner.core import user_code
+from runner.core import user_code, yaml_file
 from runner.core.settings import outline
 from runner.core.tree import dotted, leaves
 from runner.driver.sweep import SweepLaunch
@@ -65,3 +67,22 @@ def test_both_sides_of_a_porting_diff_run(lab, monkeypatch, example):
         exec(before, {})
     assert [*lab.folder.rglob("last.pt"), *lab.folder.rglob("*.ckpt")]
     assert runner.train(lab.write("config.yaml", config)).state == "finished"
+
+
+def test_the_reference_is_current_and_its_schema_takes_every_config_here():
+    made = runpy.run_path(ROOT / "scripts/reference.py")["files"]()
+    assert [file.name for file, text in made.items() if file.read_text() != text] == [], "run scripts/reference.py"
+    schema = jsonschema.Draft7Validator(json.loads(made[ROOT / "docs/config.schema.json"]))
+    for file in [*ROOT.glob("experiments/**/*.yaml"), *ROOT.glob("runner/starters/*/*.yaml")]:
+        if file.name != "sweep.yaml":
+            schema.validate(yaml_file.read_file(file, file.name).value)
+    for wrong in ({"train": {"batchsize": 1}}, {"train": {"precision": "fp8"}}, {"seed": "x"}):
+        assert not schema.is_valid(wrong)
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*/README.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            assert (target := page.parent / path if path else page).exists(), (page, path)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles], (page, anchor)

@@ -33,6 +33,7 @@ def module(experiment, name):
         yield importlib.import_module(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_it_resumes_exactly(lab, name, capsys):
     check.resume(config(lab, name))

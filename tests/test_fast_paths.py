@@ -55,7 +55,7 @@ def test_training_goes_on_during_a_save_which_still_has_its_own_steps_state(lab,
 def test_kills_while_checkpoints_are_in_flight_change_no_bit(lab, ranks):
     twin = lab.twin().train(heavy, ranks=ranks)
     for step in (3, 4, 7):  # each just after a save has begun
-        lab.plan("kill", step=step, rank=step % ranks)
+        lab.plan("kill at once", step=step, rank=step % ranks)
     assert_same_run(run := lab.train(heavy, ranks=ranks, fork=True), twin)
     assert run.summary()["attempts"] == 4
 
@@ -76,7 +76,7 @@ def test_an_error_in_the_background_fails_the_run_and_names_the_intact_checkpoin
 
 
 def test_a_bug_does_not_cost_the_checkpoint_in_flight(lab):
-    lab.plan("bug", step=5)
+    lab.plan("bug at once", step=5)
     with pytest.raises(runner.RunFailed):
         lab.train(heavy)
     assert lab.run.checkpoints[-1].step == 4

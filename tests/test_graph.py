@@ -137,11 +137,12 @@ def test_a_change_that_only_a_check_can_see_is_reported_with_the_steps_in_doubt(
     assert first <= 15 <= last + 1 and last - first < 5
 
 
-def test_a_graphed_run_resumes_exactly(both, lab):
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_graphed_run_resumes_exactly(both, lab, precision):
     lab.plan("bug", step=19)
     with pytest.raises(runner.RunFailed):
-        both("each epoch")
-    assert both("each epoch")[1] >= 20
+        both("each epoch", f"train.precision={precision}")
+    assert both("each epoch", f"train.precision={precision}")[1] >= 20
 
 
 def test_without_a_gpu_it_says_so_and_trains(lab, trainer, capsys):

@@ -404,6 +404,7 @@ class ReadBacks(TorchDispatchMode):
 @pytest.mark.parametrize("fused", [True, False])
 def test_with_a_fused_optimizer_nothing_is_read_back_between_log_periods(lab, trainer, fused, monkeypatch):
     """There is no GPU here, so this watches for the calls that would wait on one."""
+    monkeypatch.setattr("runner.worker.guards.FREE_TO_READ", ())  # so that the CPU takes a GPU's path
     watcher, tolist = ReadBacks(lab), torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda self: watcher.note() or tolist(self))
     lab.plan("nan", step=3)

@@ -165,6 +165,7 @@ def test_on_a_cluster_a_job_goes_through_the_job_api_and_survives_the_server(lab
         head.close()
 
 
+@pytest.mark.ray
 def test_the_page_follows_stops_and_resumes_runs_and_sweeps(lab, service, browser):
     hostile = "<img src=x onerror=alert(1)>"
     sweeps.write(lab, space={"params.x": {"grid": [0.5, 0.4]}})
@@ -172,6 +173,7 @@ def test_the_page_follows_stops_and_resumes_runs_and_sweeps(lab, service, browse
     sweep = lab.start("sweep", "sweep.yaml", "concurrency=1")
     paused(lab)
     sweep.terminate()
+    wait_for(lambda: list(lab.folder.glob("runs/sweep/trial-0001/claims/*.stop")))
     (lab.folder / "paused").unlink()
     assert sweep.wait() == 143
     lab.plan("pause", step=6)

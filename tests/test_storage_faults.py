@@ -13,7 +13,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from harness import FORKS, Lab, assert_same_run, wait_for
+from harness import FORKS, FORKS, Lab, assert_same_run, wait_for
 
 import runner
 from runner.core import claim
@@ -78,6 +78,7 @@ def test_torn_records_still_open_and_the_run_continues(lab, capsys):
 
 
 def dies_in_mid_write(run, cfg):
+    tempfile.tempdir = os.path.abspath("tmp") if os.path.isdir("tmp") else tempfile.tempdir
     net = kit.network()
     opt = torch.optim.SGD(net.parameters(), lr=0.1)
     run.keep(net=net, opt=opt, large=torch.ones(100_000))
@@ -90,19 +91,19 @@ def dies_in_mid_write(run, cfg):
             resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
 
-def test_thirty_saves_with_two_deaths_in_mid_write_leave_nothing_behind(lab, capfd):
+def test_thirty_saves_with_two_deaths_in_mid_write_leave_nothing_behind(lab, capfd, monkeypatch):
     """Scenarios 38 and 41."""
     for step in (7, 19):
         lab.plan("die", step=step, where="save")
-    before = set(os.listdir(tempfile.gettempdir()))
+    FORKS.Process().start()  # first, since its server outlives this test
+    (scratch := lab.folder / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     run = lab.train(dies_in_mid_write, "train.length=30steps", fork=True)
     assert capfd.readouterr().err.count("is partial or damaged") == 2
     assert sorted(os.listdir(run.dir / "checkpoints")) == [each.name for each in run.checkpoints]
     assert [each.step for each in run.checkpoints] == [29, 30]
     assert list(run.dir.rglob(".*")) == [] and os.listdir(run.dir / "claims") == []
-    assert {
-        name for name in os.listdir(tempfile.gettempdir()) if not name.startswith(("pymp", "torchinductor"))
-    } <= before
+    assert [each.name for each in scratch.iterdir() if not each.name.startswith(("pymp", "torchinductor"))] == []
     assert_same_run(run, lab.twin().train(dies_in_mid_write, "train.length=30steps"))
 
 

@@ -180,7 +180,7 @@ def test_pbt_exploits_on_two_actors_as_it_does_on_one(lab, cluster, trainer):
 def test_trials_of_two_workers_never_starve_and_leave_every_cpu_free(lab, cluster):
     """Scenario 33. One trial's own actor is killed on the way, which orphans what Ray Train had reserved."""
     cluster.add(4)
-    space = {"params.x": {"grid": [0.5, 0.3, 0.9, 1.0, 1.1, 1.2, 1.3, 1.4]}}
+    space = {"params.x": {"grid": [0.5, 0.3, 0.4, 1.0, 1.1, 1.2, 1.3, 1.4]}}
     sweeps.write(lab, space=space, scheduler="asha", overrides={"workers.count": 2, "train.length": "3ep"})
     lab.plan("pause", step=4, where="trial-0001")
     driver = lab.start(*SWEEP, env=cluster.env)
@@ -189,7 +189,9 @@ def test_trials_of_two_workers_never_starve_and_leave_every_cpu_free(lab, cluste
     psutil.Process(int(re.search(r'"pid": (\d+)', claim.read_text())[1])).kill()
     assert driver.wait(380) == 0, driver.output()
     sweep = sweeps.stored(lab)
-    assert [(each["state"], each["step"]) for each in sweep.trials[1:]] == [("finished", 6)] + [("pruned", 2)] * 6
+    # Three start at once, so whether the first and the third are pruned depends on who reports first.
+    first, best, third, *rest = ((each["state"], each["step"]) for each in sweep.trials)
+    assert {first, third} <= {("finished", 6), ("pruned", 2)} and [best, *rest] == [("finished", 6)] + [("pruned", 2)] * 5
     assert list(column(sweep.best_run, "val/loss")) == [2, 4, 6]
     wait_for(lambda: cluster.free_cpus() == 4, 30)
 

@@ -92,7 +92,7 @@ def depth(folder):
             folder / "2014" / name / "calib.txt", "cam0=[ 100 0 32 ; 0 100 24 ; 0 0 1 ]\n doffs= 10 \nbaseline=200\n"
         )
     for at, name in enumerate(["Aloe", "Art"]):
-        _picture(folder / "2005-2006" / name / "view1.png", at)
+        _picture(folder / "2005-2006" / name / "view1.png", 10 + at)
         _picture(folder / "2005-2006" / name / "disp1.png", at, (48, 64))
     return [
         "params.datamodule={size: [48, 64], val: [Art, Pipes], test: [Teddy]}",

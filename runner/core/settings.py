@@ -1,4 +1,4 @@
-"""Every setting of a config, with its type, range and default."""
+"""Every setting of a config, with its type, range, default and meaning. scripts/reference.py makes the manual of it."""
 
 import dataclasses
 import re
@@ -101,21 +101,34 @@ _AS_IS = PlainSerializer(lambda value: list(value) if isinstance(value, tuple) e
 @dataclass(frozen=True, config=STRICT)
 class Train:
     length: Work
+    """Steps or epochs"""
     batch_size: OptionalSize = None
+    """The global batch. Default: the DataLoader's."""
     micro_batch: Annotated[
         int | Literal["auto"] | None,
         PlainValidator(lambda value: None if nothing(value) is None else auto_or(int, 1, value)),
         _AS_IS,
     ] = None
+    """The most samples in one forward pass on one worker, or `auto`. Default: no splitting."""
     epoch_steps: OptionalSize = None
+    """A fixed number of steps in an epoch. Default: one lap of the data."""
     shuffle: bool = True
+    """Shuffle each lap through the data."""
     drop_last: bool = True
+    """Leave out a lap's last, short batch."""
     precision: Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(word)] = "fp32"
+    """`bf16` or `fp16`, through autocast"""
     clip: OptionalAmount = None
+    """The largest gradient norm"""
     deterministic: bool = True
+    """Use deterministic kernels. If an operation has none, the run says so and starts its attempt again without
+    insisting."""
     compile: bool = False
+    """[Compile](performance.md#traincompile) kept modules."""
     graph: bool = False
+    """Replay `run.update` as a [CUDA graph](performance.md#traingraph)."""
     shard: bool = False
+    """Split kept modules among the workers, with [FSDP2](clusters.md#sharded-models)"""
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -127,18 +140,29 @@ class Stage:
 @dataclass(frozen=True, config=STRICT)
 class Init:
     source: Text | None = Field(default=None, alias="from")
+    """Starting weights, used only when there is nothing to resume: `RUN[@best|@last|@STEP]`, or a `.safetensors`,
+    `.pt` or `.ckpt` file"""
     into: Text | None = None
+    """The part that the source's tensors belong to, such as `net.backbone`, where their names lack it"""
     match: Annotated[Literal["shape", "exact"], BeforeValidator(word)] = "shape"
+    """Take the tensors whose name and shape match, and report the rest. `exact` refuses any mismatch."""
     skip: Texts = Field(default_factory=list)
+    """Patterns to leave fresh, such as `net.head.*`. Names start with the kept name, except a LightningModule's."""
 
 
 @dataclass(frozen=True, config=STRICT)
 class Validate:
     every: WorkOrNever = Period.parse("1ep")
+    """Steps, epochs or `never`"""
     at_start: bool = False
+    """Also validate before the first step."""
     metric: Text | None = None
+    """The logged key that decides the best checkpoint"""
     mode: Annotated[Literal["min", "max"] | None, BeforeValidator(word)] = None
+    """`min` for such as loss, error or rmse, and `max` for such as acc, iou or psnr. Any other name is `max`, with
+    a warning. Default: by the words in the metric's name."""
     batch_size: OptionalSize = None
+    """Samples in a validation batch on one worker. Default: [see validation](experiments.md#validation)."""
 
     def __post_init__(self) -> None:
         if self.mode is None and self.metric:
@@ -148,30 +172,49 @@ class Validate:
 @dataclass(frozen=True, config=STRICT)
 class Checkpoint:
     every: AnyOrNever = Period.parse("10min", time=True)
+    """Any period. A run also saves at a new best, a stop and its end. `never` saves nothing at all."""
     keep_last: Size = 2
+    """How many of the latest to keep"""
     keep_best: Count = 1
+    """How many of the best to keep"""
     keep_every: WorkOrNever = None
+    """Also save at this period of steps or epochs, and keep those for good."""
     at_start: bool = False
+    """Save step 0, and keep it."""
 
 
 @dataclass(frozen=True, config=STRICT)
 class Guards:
     hang: TimeOrNever = Period.parse("5min", time=True)
+    """The longest that a rank may make no progress, or `never`"""
     startup: TimeOrNever = Period.parse("30min", time=True)
+    """The same before an attempt's first step and after its loop, and the longest wait for workers"""
     nonfinite: Count = 10
+    """How many steps in a row may be skipped for a non-finite or gradient-free loss"""
     bad_batches: Count = 0
+    """How many batches in an epoch may raise an error in loading or in the loss"""
     patience: OptionalSize = None
+    """Finish after this many validations with no better `validate.metric`."""
     max_loss: OptionalAmount = None
+    """Fail when a logged key with "loss" in its name is above this."""
     paths: bool = True
+    """On Ray, [check](clusters.md#checks-before-training) that each node has the data paths in `params`."""
 
 
 @dataclass(frozen=True, config=STRICT)
 class Workers:
     count: Annotated[int | tuple[int, int], PlainValidator(_worker_count), _AS_IS] = 1
+    """A number, or `[fewest, most]` for an elastic run"""
     gpus: Annotated[float | Literal["auto"], PlainValidator(_gpus), _AS_IS] = "auto"
+    """Each worker's share of a GPU, from 0 to 1. `auto` is one each if there are any; local workers share when
+    there are too few. `CUDA_VISIBLE_DEVICES` chooses among local GPUs."""
     cpus: Annotated[float, Field(gt=0), BeforeValidator(_number)] = 1
+    """CPUs reserved for each worker, and torch's thread count. It is not taken from the machine, because it
+    changes the bits."""
     restarts: Count = 3
+    """Restarts allowed with no new checkpoint"""
     launcher: Annotated[Literal["auto", "ray"], BeforeValidator(word)] = "auto"
+    """`ray` uses Ray Train even for one local worker."""
 
     @property
     def fewest(self) -> int:
@@ -189,39 +232,62 @@ def _switch(value: Any) -> Any:
 @dataclass(frozen=True, config=STRICT)
 class Wandb:
     project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
+    """W&B's project. Default: `WANDB_PROJECT`, or `runner`."""
     entity: Text | None = None
+    """W&B's team or user. Default: W&B's default."""
     group: Text | None = None
+    """W&B's group. Default: a trial's sweep."""
     tags: Annotated[list[Annotated[str, Field(min_length=1, max_length=64)]], BeforeValidator(_listed)] = Field(
         default_factory=list
     )
+    """W&B's tags"""
     mode: Annotated[Literal["online", "offline"] | None, BeforeValidator(word)] = None
+    """`offline` writes to the run directory. Default: `WANDB_MODE`, or `online`."""
     artifact: bool = False
+    """Upload a finished run's best checkpoint."""
 
 
 @dataclass(frozen=True, config=STRICT)
 class Profile:
     after: Size = 10
+    """The steps of this start that pass before it"""
     steps: Size = 5
+    """The steps that it records"""
 
 
 @dataclass(frozen=True, config=STRICT)
 class Log:
     every: AnyOrNever = Period.parse("20steps")
+    """Any period, for a row of the history"""
     wandb: Annotated[Wandb | None, BeforeValidator(_switch)] = None
+    """`true`, or any key below, turns on the [W&B mirror](tracking.md#wb)."""
     tensorboard: bool = False
+    """Write event files to the run directory."""
     watch: WorkOrNever = None
+    """Log histograms of each parameter and its gradient, at this period of steps or epochs."""
     profile: Annotated[Profile | None, BeforeValidator(_switch)] = None
+    """`true`, `--profile` or either key below records a [profile](tracking.md#time)."""
 
 
 @dataclass(frozen=True, config=STRICT, kw_only=True)
 class Settings:
     main: Text
+    """`file.py:function`, relative to the config that names it, or `module:function`, importable from there or
+    from the launch folder"""
     name: Annotated[str | None, BeforeValidator(run_name)] = None
+    """The run is `storage/name`. Default: the file's stem and a hash of the [identity](#identity)."""
     storage: Text = "runs"
+    """A folder or a URI"""
     seed: Count = 0
+    """Of every generator, and of the order of the samples"""
     params: dict[Any, Any] = Field(default_factory=dict)
+    """Your own values, given to `main` as `cfg`. Relative paths mean what they do in the launch folder, on every
+    worker."""
     stages: list[Stage] = Field(default_factory=list)
+    """A list of `{at: 5ep, params: {...}}`, in order. They are cumulative, and values derived with `${...}` follow
+    them."""
     per_machine: Texts = Field(default_factory=list)
+    """Keys to leave out of the identity, such as `[params.data]`"""
     train: Train
     init: Init = Field(default_factory=Init)
     validate: Validate = Field(default_factory=Validate)

@@ -16,6 +16,8 @@ from runner.worker.buffers import Rollback
 from runner.worker.group import Group
 from runner.worker.meter import to_numbers
 
+FREE_TO_READ = {"cpu"}  # where reading a number is cheaper than the arithmetic on tensors that would avoid it
+
 
 @dataclass
 class Tally:
@@ -36,8 +38,7 @@ class Guards:
 
     def __init__(self, limits: settings.Guards, group: Group, graphed: bool) -> None:
         self.limits, self.group = limits, group
-        # On a CPU, reading a number is cheaper than any arithmetic on tensors that would avoid it.
-        self.reads_freely = group.device.type == "cpu" and group.mesh is None and not graphed
+        self.reads_freely = group.device.type in FREE_TO_READ and group.mesh is None and not graphed
         self.tally = Tally()
         self.spoiled = False  # this rank's current batch failed
         self._step = self._epoch = 0
@@ -98,7 +99,7 @@ class Guards:
             self.enforce(optimizers, verdict)
 
     def judge(
-        self, optimizers: Sequence[torch.optim.Optimizer], scale: torch.Tensor | None
+        self, optimizers: Sequence[torch.optim.Optimizer], scale: torch.Tensor | None, clips: bool = False
     ) -> tuple[torch.Tensor | float, Verdict | None]:
         """The gradients' norm, and a verdict unless there are none. It never waits for a GPU.
 
@@ -112,7 +113,7 @@ class Guards:
         if not grads:  # an optimizer that this step's loss does not reach
             return torch.zeros(()), None
         norm: Any
-        if self.reads_freely:
+        if self.reads_freely and not clips:  # a clip needs torch's own bits
             norm = math.sqrt(sum(map(_square, grads)))
             bad: Any = self.spoiled or not math.isfinite(norm)
         else:

@@ -42,7 +42,7 @@ class Update:
                 scaler.unscale_(optimizer)
             scale = scaler.scale(torch.ones((), device=loop.group.device))
             scaler.update()
-        norm, verdict = loop.guards.judge(self.optimizers, scale)
+        norm, verdict = loop.guards.judge(self.optimizers, scale, bool(clip))
         if clip:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, clip, torch.as_tensor(norm))
             loop.meter.average(f"{self.prefix}grad_norm", norm, loop.clock.step + 1, 1)

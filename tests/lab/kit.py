@@ -6,6 +6,7 @@ import os
 import random
 import resource
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def network(noisy=False):
 def loss(net, batch, step, memory=None):
     """Notes the batch and the step's randomness, and suffers what is planned. `memory` is how many samples fit."""
     features, labels, indices = batch
-    note("batch", [step, indices.numpy().tolist(), float(torch.rand(()).numpy())])
+    note("batch", [step, indices.cpu().numpy().tolist(), float(torch.rand(()).numpy())])
     if memory and len(labels) > memory:
         raise torch.OutOfMemoryError("out of memory (simulated: there is no GPU to fill)")
     action = fault(step)
@@ -68,6 +69,10 @@ def fault(step, where="step", as_rank=None):
     for file in sorted(_FOLDER.glob(f"fault-{where}-{step}-{rank() if as_rank is None else as_rank}-*"))[:1]:
         action = file.read_text()
         file.unlink()
+        # A fault comes once the checkpoint before it is committed, unless the test is about one in flight.
+        for thread in threading.enumerate() if not action.endswith(" at once") else ():
+            thread.join() if thread.name == "runner-background" else None
+        action = action.removesuffix(" at once")
         return _ACTIONS.get(action, lambda: action)()
 
 

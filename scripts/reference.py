@@ -1,0 +1,80 @@
+"""Write the table in docs/config.md, and docs/config.schema.json, from runner/core/settings.py."""
+
+import ast
+import dataclasses
+import inspect
+import itertools
+import json
+import re
+import typing
+from pathlib import Path
+
+from runner.core import settings
+from runner.core.config import SCHEMA
+
+DOCS = Path(__file__).parents[1] / "docs"
+# These two are gone by the time that a config is validated.
+LAYERS = {
+    "extends": ('Files merged left to right, before this one. Each is looked for beside this file, then in the launch ' 'folder. Mappings merge, and lists are replaced.'),
+    "computed": ('A `_target_` and its arguments. The settings that it returns go over the files, and under the ' 'overrides. Its module lies beside this file, and its warnings are shown.'),
+}
+INTERPOLATED = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
+TYPES = {bool: "boolean", int: "integer", float: "number"}
+
+
+def parts(hint):
+    yield hint
+    for each in typing.get_args(hint):
+        yield from parts(each)
+
+
+def described(kind, prefix=""):
+    """Each key with its meaning, its default and its JSON Schema. A section comes before its keys."""
+    body = ast.parse(inspect.getsource(kind)).body[0].body
+    texts = {a.target.id: b.value.value for a, b in itertools.pairwise(body) if isinstance(b, ast.Expr)}
+    least = {settings.Settings: {"main": "?", "train": {"length": "1ep"}}, settings.Train: {"length": "1ep"}}
+    adapter = type(SCHEMA)(kind)
+    defaults = adapter.dump_python(adapter.validate_python(least.get(kind, {})), by_alias=True)
+    for name, field in kind.__pydantic_fields__.items():
+        key, text, hints = field.alias or name, " ".join(texts.get(name, "").split()), list(parts(field.annotation))
+        default = None if field.is_required() else defaults[key]
+        schema = {"description": re.sub(r"\[(.*?)\]\(\S+\)", r"\1", text)} if text else {}
+        inner = next((each for each in hints if each in SECTIONS), None)
+        if inner:
+            keys = list(described(inner, f"{prefix}{key}."))
+            yield prefix + key, text, None, schema | section(keys, prefix + key + ".")
+            yield from keys
+            continue
+        if typing.get_origin(field.annotation) is typing.Literal:
+            schema["anyOf"] = [{"enum": list(typing.get_args(field.annotation))}, INTERPOLATED]
+        elif field.annotation in TYPES:
+            schema["anyOf"] = [{"type": TYPES[field.annotation]}, INTERPOLATED]
+        yield prefix + key, text, default, schema | ({} if default in (None, [], {}) else {"default": default})
+
+
+def section(keys, prefix):
+    own = {key.removeprefix(prefix): schema for key, _, _, schema in keys if "." not in key.removeprefix(prefix)}
+    return {"properties": own, "additionalProperties": False}
+
+
+SECTIONS = [each for each in vars(settings).values() if dataclasses.is_dataclass(each) and each not in (settings.Stage, settings.Period)]
+
+
+def files():
+    keys = [*((key, text, None, {"description": text}) for key, text in LAYERS.items()), *described(settings.Settings)]
+    rows = ["| Key | Default | Meaning |", "|---|---|---|"]
+    for key, text, default, _ in filter(lambda each: each[1], keys):
+        meaning, _, told = text.replace("|", "\\|").partition(" Default: ")
+        shown = "" if default in (None, [], {}) else f"`{default if isinstance(default, str) else json.dumps(default)}`"
+        rows.append(f"| `{key}` | {told.removesuffix('.') or shown} | {meaning} |")
+    before, mark, rest = (DOCS / "config.md").read_text().partition("<!-- Made by scripts/reference.py -->\n")
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A runner config", "type": "object"}
+    return {
+        DOCS / "config.md": before + mark + "\n".join(["", *rows, "", rest[rest.index("<!-- End") :]]),
+        DOCS / "config.schema.json": json.dumps(schema | section(keys, ""), indent=1) + "\n",
+    }
+
+
+if __name__ == "__main__":
+    for file, text in files().items():
+        file.write_text(text)
