@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import stock
 
 ROUNDS, STEPS = 5, 1000
@@ -31,7 +32,14 @@ def busy(run, cfg):
             square @ square
         run.update(opt, lambda batch: net(batch[0]).square().mean(), batch)
         times.append(time.perf_counter())
+        if len(times) == STEPS // 2:  # by when a mirror has done its imports
+            used = helpers_seconds()
+    Path("share").write_text(str((helpers_seconds() - used) / (times[-1] - times[STEPS // 2 - 1])))
     Path("seconds").write_text(str((times[-1] - times[0]) / (len(times) - 1)))
+
+
+def helpers_seconds():
+    return sum(sum(each.cpu_times()[:2]) for each in psutil.Process().children(recursive=True))
 
 
 def step_seconds(products, *overrides):
@@ -51,7 +59,8 @@ def mirrors():
     print(
         f"A step of {statistics.median(plain for plain, _ in pairs) * 1e3:.1f} ms takes "
         f"{statistics.median(ratios):.3f} times "
-        f"as long with both mirrors ({ratios[0]:.3f} to {ratios[-1]:.3f} over {ROUNDS} pairs)."
+        f"as long with both mirrors ({ratios[0]:.3f} to {ratios[-1]:.3f} over {ROUNDS} pairs). "
+        f"Their processes and the watchdog's use {float(Path('share').read_text()):.1%} of a core."
     )
 
 

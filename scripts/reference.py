@@ -15,8 +15,14 @@ from runner.core.config import SCHEMA
 DOCS = Path(__file__).parents[1] / "docs"
 # These two are gone by the time that a config is validated.
 LAYERS = {
-    "extends": ('Files merged left to right, before this one. Each is looked for beside this file, then in the launch ' 'folder. Mappings merge, and lists are replaced.'),
-    "computed": ('A `_target_` and its arguments. The settings that it returns go over the files, and under the ' 'overrides. Its module lies beside this file, and its warnings are shown.'),
+    "extends": (
+        "Files merged left to right, before this one. Each is looked for beside this file, then in the launch "
+        "folder. Mappings merge, and lists are replaced."
+    ),
+    "computed": (
+        "A `_target_` and its arguments. The settings that it returns go over the files, and under the "
+        "overrides. Its module lies beside this file, and its warnings are shown."
+    ),
 }
 INTERPOLATED = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
 TYPES = {bool: "boolean", int: "integer", float: "number"}
@@ -57,7 +63,11 @@ def section(keys, prefix):
     return {"properties": own, "additionalProperties": False}
 
 
-SECTIONS = [each for each in vars(settings).values() if dataclasses.is_dataclass(each) and each not in (settings.Stage, settings.Period)]
+SECTIONS = [
+    each
+    for each in vars(settings).values()
+    if dataclasses.is_dataclass(each) and each not in (settings.Stage, settings.Period)
+]
 
 
 def files():

@@ -85,4 +85,6 @@ def test_every_link_in_the_manual_leads_somewhere():
         for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             assert (target := page.parent / path if path else page).exists(), (page, path)
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles], (page, anchor)
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles
+            ], (page, anchor)

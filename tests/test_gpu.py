@@ -10,7 +10,10 @@ import runner
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("options", ["", "train.precision=bf16", "train.precision=fp16 params.fused=true", "train.compile=true", "params.loaders=2"])
+@pytest.mark.parametrize(
+    "options",
+    ["", "train.precision=bf16", "train.precision=fp16 params.fused=true", "train.compile=true", "params.loaders=2"],
+)
 def test_a_run_resumes_exactly(lab, trainer, options):
     command = ["train", LAB / f"{trainer}.yaml", "workers.gpus=1", *options.split()]
     (twin := lab.twin()).command(*command)

@@ -41,15 +41,21 @@ def surface():
         thing = getattr(runner, name)
         is_built = inspect.isfunction(thing) or name in ("Image", "Video", "Text", "Histogram")
         yield signature(f"runner.{name}", thing) if is_built else f"runner.{name}"
-        members = [each for each in vars(thing) if each[0] != "_"] if name in ("Run", "Params") else _READERS.get(name, "").split()
+        members = (
+            [each for each in vars(thing) if each[0] != "_"]
+            if name in ("Run", "Params")
+            else _READERS.get(name, "").split()
+        )
         for each in members:
             yield signature(f"{name}.{each}", member) if callable(member := getattr(thing, each)) else f"{name}.{each}"
     for name, command in commands.commands.items():
         yield from (f"command {name} {word}" for each in command.params for word in [*each.opts, *each.secondary_opts])
     for title, keys in (("config", outline()), ("sweep", outline(SweepSettings))):
         yield from (f"{title} {dotted(key)}" for key, _ in leaves(keys))
-    shelf = SimpleNamespace(records=None, limits=SimpleNamespace(packed=0))
-    paths = app.build(None, SimpleNamespace(shelf=shelf, records=None, folders=SimpleNamespace(storage=".")), "").openapi()["paths"]
+    things = SimpleNamespace(records=None, limits=SimpleNamespace(packed=0))
+    paths = app.build(
+        None, SimpleNamespace(things=things, records=None, folders=SimpleNamespace(storage=".")), ""
+    ).openapi()["paths"]
     yield from (f"route {method.upper()} {path}" for path, methods in paths.items() for method in methods)
 
 
@@ -73,7 +79,9 @@ def test_a_stored_run_opens_and_continues(stored, name):
     assert (run.state, run.step, run.best["step"], list(column(run, "val/loss"))) == ("stopped", 6, 4, [4])
     assert run.summary()["time"]["seconds"] and run.checkpoints[-1].step == 6
     run, twin = (runner.train(f"experiments/{name}/config.yaml", extra) for extra in ([], ["name=twin"]))
-    assert run.summary()["attempts"] == 2 and column(run, "val/loss") == pytest.approx(column(twin, "val/loss"), rel=1e-4)
+    assert run.summary()["attempts"] == 2 and column(run, "val/loss") == pytest.approx(
+        column(twin, "val/loss"), rel=1e-4
+    )
     assert_close_weights(run, twin)  # another processor may round otherwise
 
 
@@ -96,7 +104,12 @@ def test_a_services_records_open_and_its_job_gets_a_child(stored):
     assert (model["name"], dataset["files"]) == ("kept", 1)
     url = f"{url}/user/{user}/model/{model['id']}"
     (job,) = api.get(f"{url}/job").json()
-    assert api.get(f"{url}/specs/train").json() == {"seed": 5} and (job["status"], job["result"]["epoch"]) == ("Done", 3)
+    assert api.get(f"{url}/specs/train").json() == {"seed": 5} and (job["status"], job["result"]["epoch"]) == (
+        "Done",
+        3,
+    )
     (child,) = api.post(f"{url}/job", json={"job": job["id"], "actions": ["evaluate"]}).json()
     child = wait_for(lambda: (now := api.get(f"{url}/job/{child}").json())["status"] in ("Done", "Error") and now)
-    assert child["result"]["kpi"][0]["values"]["0"] == pytest.approx(min(job["result"]["kpi"][0]["values"].values()), rel=1e-4)
+    assert child["result"]["kpi"][0]["values"]["0"] == pytest.approx(
+        min(job["result"]["kpi"][0]["values"].values()), rel=1e-4
+    )

@@ -35,7 +35,12 @@ numbers = st.integers(-(10**18), 10**18) | st.floats(allow_nan=False, allow_infi
 
 
 @seeded
-@given(st.lists(st.tuples(st.sampled_from(["lr", "delay", "size"]), numbers | st.booleans() | st.lists(numbers, max_size=3)), max_size=5))
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["lr", "delay", "size"]), numbers | st.booleans() | st.lists(numbers, max_size=3)),
+        max_size=5,
+    )
+)
 def test_typed_overrides_mean_what_python_values_do_and_the_last_wins(pairs):
     typed = runner.load(LAB / "raw.yaml", [f"params.{key}={value}" for key, value in pairs])
     given = runner.load(LAB / "raw.yaml", {f"params.{key}": value for key, value in pairs})
@@ -44,7 +49,9 @@ def test_typed_overrides_mean_what_python_values_do_and_the_last_wins(pairs):
 
 
 @seeded
-@given(st.integers(1, 300), st.integers(0, 2**40), st.integers(0, 99), st.integers(1, 40), st.integers(1, 8), st.booleans())
+@given(
+    st.integers(1, 300), st.integers(0, 2**40), st.integers(0, 99), st.integers(1, 40), st.integers(1, 8), st.booleans()
+)
 def test_the_ranks_shares_are_the_global_batches_and_no_sample_comes_twice(size, seed, lap, batch, ranks, drop_last):
     samples = order.sample_order(size, seed, lap, True)
     assert sorted(samples) == list(range(size)) and np.array_equal(samples, order.sample_order(size, seed, lap, True))

@@ -166,7 +166,9 @@ def test_two_gpus_on_nccl_resume_exactly_and_agree_with_one(lab, trainer):
 def test_workers_are_forks_of_one_warm_process_unless_that_is_turned_off(lab, forks):
     lab.plan("pause", step=2)
     driver = lab.start("train", LAB / "raw.yaml", "workers.launcher=ray", env={"RUNNER_FORK_WORKERS": forks})
-    parent = psutil.Process(int(wait_for(lambda: (lab.folder / "paused").exists() and (lab.folder / "paused").read_text()))).parent()
+    parent = psutil.Process(
+        int(wait_for(lambda: (lab.folder / "paused").exists() and (lab.folder / "paused").read_text()))
+    ).parent()
     assert ("fork_server" in " ".join(parent.cmdline())) == (forks == "1")
     parent.kill() if forks == "1" else None  # its workers go with it, and Ray then starts others in its own way
     (lab.folder / "paused").unlink()

@@ -13,7 +13,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from harness import FORKS, FORKS, Lab, assert_same_run, wait_for
+from harness import FORKS, Lab, assert_same_run, wait_for
 
 import runner
 from runner.core import claim

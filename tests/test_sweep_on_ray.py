@@ -191,7 +191,9 @@ def test_trials_of_two_workers_never_starve_and_leave_every_cpu_free(lab, cluste
     sweep = sweeps.stored(lab)
     # Three start at once, so whether the first and the third are pruned depends on who reports first.
     first, best, third, *rest = ((each["state"], each["step"]) for each in sweep.trials)
-    assert {first, third} <= {("finished", 6), ("pruned", 2)} and [best, *rest] == [("finished", 6)] + [("pruned", 2)] * 5
+    assert {first, third} <= {("finished", 6), ("pruned", 2)} and [best, *rest] == [("finished", 6)] + [
+        ("pruned", 2)
+    ] * 5
     assert list(column(sweep.best_run, "val/loss")) == [2, 4, 6]
     wait_for(lambda: cluster.free_cpus() == 4, 30)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import psutil
 
 from runner.cluster import fork_server, reaper
-from runner.core import targets
+from runner.core import processes, targets
 from runner.core.config import Config
 from runner.core.errors import ConfigError
 from runner.core.settings import Settings, Workers
@@ -87,8 +87,7 @@ def _to_preload(config: Config, runs: int) -> list[str]:
 
 def local_room(workers: Workers) -> int:
     """How many workers this machine's cores and memory have room for."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(int(cores / workers.cpus + 1e-9), psutil.virtual_memory().available // _WORKER_BYTES)
+    return min(int(processes.cores() / workers.cpus + 1e-9), psutil.virtual_memory().available // _WORKER_BYTES)
 
 
 def is_connected() -> bool:

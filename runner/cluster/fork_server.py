@@ -5,7 +5,6 @@ for a dead worker is warm at no cost in memory. fork_client.py is what Ray runs 
 """
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import json
@@ -20,9 +19,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from runner.core.processes import end_with_parent
+
 CLIENT = Path(__file__).with_name("fork_client.py")
 _START = "import sys; sys.path.append(sys.argv.pop()); from runner.cluster.fork_server import main; main(*sys.argv[1:])"
-_PR_SET_PDEATHSIG = 1
 
 
 @contextlib.contextmanager
@@ -72,7 +72,7 @@ def main(descriptor: str, folder: str, *modules: str) -> None:
 
 def _become_worker(client: socket.socket) -> None:
     """The client stays until this process closes the connection, by ending."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setpgid(0, 0)  # Ray ends a worker's children by their group
     for target, source in enumerate(socket.recv_fds(client, 1, 3)[1]):

@@ -15,6 +15,7 @@ import psutil
 
 from runner.core.errors import ConfigError, StorageError
 from runner.core.messages import say
+from runner.core.processes import is_running
 from runner.core.storage import Store
 
 BEAT_SECONDS = 5.0
@@ -144,8 +145,7 @@ def _is_alive(record: dict[str, Any]) -> bool:
     try:
         if record["pid"] == os.getpid():  # it may be from before this process restarted itself with exec
             return record["id"] in _held
-        process = psutil.Process(record["pid"])
-        return abs(_birth(process) - record["born"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        return is_running(record["pid"]) and abs(_birth(psutil.Process(record["pid"])) - record["born"]) < 2
     except psutil.NoSuchProcess:
         return False
 

@@ -29,7 +29,7 @@ def build(users: Users, jobs: Jobs, prefix: str) -> FastAPI:
         redoc_url=None,
     )
     app.state.users = users
-    app.add_middleware(_Bodies, most_upload=jobs.shelf.limits.packed)
+    app.add_middleware(_Bodies, most_upload=jobs.things.limits.packed)
     for kind in (RunnerError, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _error)
     health, public = APIRouter(prefix="/api/v1/health", tags=["health"]), APIRouter(tags=["login"])

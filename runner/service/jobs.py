@@ -12,8 +12,8 @@ from runner.service.errors import Refused
 from runner.service.folders import LOG, OUTPUT
 from runner.service.queue import Queue
 from runner.service.records import JobRecord, Thing
-from runner.service.shelf import Shelf
 from runner.service.specs import Form
+from runner.service.things import Things
 
 _WORKING = ("train", "evaluate", "export", "inference")
 _MOST_NAMED = 20
@@ -21,29 +21,29 @@ _CONVERT = Form({}, is_open=True)  # the experiments read labels as they are
 
 
 class Jobs:
-    def __init__(self, shelf: Shelf, queue: Queue) -> None:
-        self.shelf, self.queue, self.records, self.folders = shelf, queue, shelf.records, shelf.folders
+    def __init__(self, things: Things, queue: Queue) -> None:
+        self.things, self.queue, self.records, self.folders = things, queue, things.records, things.folders
 
     def form(self, kind: str, thing: Thing, action: str) -> Form:
         if kind == "model":
-            return self.shelf.experiment(thing).form(action)
+            return self.things.experiment(thing).form(action)
         if action != "convert":
             raise Refused(f"A data set has no action {action[:40]!r}. It has: convert.")
         return _CONVERT
 
     def put_spec(self, user: str, kind: str, id: str, action: str, spec: dict[str, Any]) -> None:
-        overrides, _ = self.form(kind, thing := self.shelf.own(user, kind, id), action).read(spec)
+        overrides, _ = self.form(kind, thing := self.things.own(user, kind, id), action).read(spec)
         if action == "train":
-            self.shelf.experiment(thing).checked(overrides)
+            self.things.experiment(thing).checked(overrides)
         with self.records.transaction():
-            self.shelf.own(user, kind, id)
+            self.things.own(user, kind, id)
             self.records.put(user, "spec", f"{kind}/{id}/{action}", spec)
 
     def post(self, user: str, kind: str, id: str, parent_id: str | None, actions: list[str]) -> list[str]:
         """Each is the next one's parent. A job keeps the spec and the data sets that were set when it was posted."""
         jobs: list[JobRecord] = []
         with self.records.transaction():
-            thing = self.shelf.own(user, kind, id)
+            thing = self.things.own(user, kind, id)
             for action in actions:
                 job = JobRecord(str(uuid.uuid4()), user, f"{kind}/{id}", action, jobs[-1].id if jobs else parent_id, {})
                 overrides, idle = self.form(kind, thing, action).read(
@@ -116,7 +116,7 @@ class Jobs:
         return None
 
     def _plan(self, job: JobRecord, model: Thing, overrides: dict[str, Any], trained: JobRecord | None) -> None:
-        experiment, folder = self.shelf.experiment(model), self.folders.job(job)
+        experiment, folder = self.things.experiment(model), self.folders.job(job)
         job.order = {"action": job.action, "datasets": []}
         if job.action == "train":
             overrides |= {"name": job.id, "storage": str(folder)}

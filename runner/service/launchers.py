@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from runner.core.errors import RunnerError
+from runner.core.processes import cores
 from runner.service.records import JobRecord
 
 _START_SECONDS = 20.0  # for a process that an earlier server started to take its claim
@@ -35,8 +36,7 @@ def _words(job: JobRecord, folder: Path) -> list[str]:
 class Local:
     def __init__(self, workers: int | None) -> None:
         self.gpus = _gpus()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.workers: int | None = min(workers or len(self.gpus), len(self.gpus)) if self.gpus else workers or cores
+        self.workers: int | None = min(workers or len(self.gpus), len(self.gpus)) if self.gpus else workers or cores()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, job: JobRecord, folder: Path) -> None:

@@ -146,9 +146,14 @@ class Records:
     def job_ids(self, user: str, owner: str) -> list[str]:
         return self._run("SELECT id FROM jobs WHERE user = ? AND owner = ? ORDER BY number", user, owner)
 
-    def shown_jobs(self, user: str, owner: str) -> list[str]:
-        """Each as JSON already, since clients poll long lists."""
-        return self._run("SELECT shown FROM jobs WHERE user = ? AND owner = ? ORDER BY number", user, owner)
+    def shown_jobs(self, user: str, owner: str, skip: int, size: int | None) -> bytes:
+        """As a JSON list. Clients poll long ones, so SQLite joins what is JSON already, without Python's lock."""
+        rows = "SELECT shown FROM jobs WHERE user = ? AND owner = ? ORDER BY number LIMIT ? OFFSET ?"
+        sql = f"SELECT CAST('[' || coalesce(group_concat(shown), '') || ']' AS BLOB) FROM ({rows})"
+        return self._run(sql, user, owner, -1 if size is None else size, skip)[0]
+
+    def job_count(self, user: str, owner: str) -> int:
+        return self._run("SELECT count(*) FROM jobs WHERE user = ? AND owner = ?", user, owner)[0]
 
     def open_jobs(self) -> list[JobRecord]:
         """Everyone's, oldest first: for the queue."""

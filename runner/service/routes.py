@@ -12,10 +12,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 
 from runner.service import bodies
-from runner.service.board import Board
 from runner.service.bodies import Id
 from runner.service.errors import Refused
 from runner.service.jobs import Jobs
+from runner.service.live import Live
 from runner.service.records import Thing
 from runner.tracking.tables import to_json
 
@@ -57,16 +57,16 @@ def router(jobs: Jobs) -> APIRouter:
         _add_things(part, jobs, kind, new, change)
         _add_jobs(part, jobs, kind)
         routes.include_router(part)
-    _add_board(routes, Board(jobs))
+    _add_live(routes, Live(jobs))
     return routes
 
 
 def _add_things(routes: APIRouter, jobs: Jobs, kind: str, new: Any, change: Any) -> None:
-    shelf = jobs.shelf
+    things = jobs.things
 
     @routes.post("", status_code=201)
     def create(user: User, body: new) -> Response:
-        return reply(shelf.shown(user, kind, shelf.create(user, kind, _fields(body))), 201)
+        return reply(things.shown(user, kind, things.create(user, kind, _fields(body))), 201)
 
     @routes.get("")
     def list_all(
@@ -80,37 +80,37 @@ def _add_things(routes: APIRouter, jobs: Jobs, kind: str, new: Any, change: Any)
         def is_wanted(thing: Thing) -> bool:
             return name in (None, thing["name"]) and network_arch in (None, thing.get("network_arch"))
 
-        things = list(filter(is_wanted, shelf.all(user, kind)))
+        found = list(filter(is_wanted, things.all(user, kind)))
         if sort:
-            things.sort(
+            found.sort(
                 key=lambda each: each["name" if sort.startswith("name") else "last_modified"], reverse="desc" in sort
             )
-        chosen = [shelf.shown(user, kind, each) for each in things[skip:][:size]]
-        return reply(chosen, headers={"X-Pagination-Total": str(len(things))})
+        chosen = [things.shown(user, kind, each) for each in found[skip:][:size]]
+        return reply(chosen, headers={"X-Pagination-Total": str(len(found))})
 
     @routes.get("/{id}")
     def get(user: User, id: Id) -> Response:
-        return reply(shelf.shown(user, kind, shelf.get(user, kind, id)))
+        return reply(things.shown(user, kind, things.get(user, kind, id)))
 
     @routes.patch("/{id}")
     def patch(user: User, id: Id, body: change) -> Response:
-        return reply(shelf.shown(user, kind, shelf.change(user, kind, id, _fields(body), whole=False)))
+        return reply(things.shown(user, kind, things.change(user, kind, id, _fields(body), whole=False)))
 
     @routes.put("/{id}")
     def replace(user: User, id: Id, body: change) -> Response:
-        return reply(shelf.shown(user, kind, shelf.change(user, kind, id, _fields(body), whole=kind == "model")))
+        return reply(things.shown(user, kind, things.change(user, kind, id, _fields(body), whole=kind == "model")))
 
     @routes.delete("/{id}")
     def delete(user: User, id: Id) -> Response:
-        return reply(shelf.delete(user, kind, id))
+        return reply(things.delete(user, kind, id))
 
     async def upload(user: User, id: Id, request: Request) -> Response:
         # Read by hand, so that nothing is stored for a request with no right to it.
-        await run_in_threadpool(shelf.get, user, kind, id)
+        await run_in_threadpool(things.get, user, kind, id)
         async with request.form(max_files=1, max_fields=16) as form:
             if not isinstance(file := form.get("file"), UploadFile):
                 raise Refused("Send a .tar.gz as the multipart field 'file'.")
-            count = await run_in_threadpool(shelf.upload, user, id, file.file)
+            count = await run_in_threadpool(things.upload, user, id, file.file)
         return reply({"message": f"Unpacked {count} files."}, 201)
 
     if kind == "dataset":
@@ -118,11 +118,11 @@ def _add_things(routes: APIRouter, jobs: Jobs, kind: str, new: Any, change: Any)
 
 
 def _add_jobs(routes: APIRouter, jobs: Jobs, kind: str) -> None:
-    shelf, records = jobs.shelf, jobs.records
+    things, records = jobs.things, jobs.records
 
     @routes.get("/{id}/specs/{action}/schema")
     def get_schema(user: User, id: Id, action: str) -> Response:
-        return reply(jobs.form(kind, shelf.get(user, kind, id), action).schema)
+        return reply(jobs.form(kind, things.get(user, kind, id), action).schema)
 
     @routes.post("/{id}/specs/{action}", status_code=201)
     @routes.put("/{id}/specs/{action}", status_code=201)
@@ -140,11 +140,9 @@ def _add_jobs(routes: APIRouter, jobs: Jobs, kind: str) -> None:
 
     @routes.get("/{id}/job")
     def list_jobs(user: User, id: Id, skip: Count = None, size: Count = None) -> Response:
-        shelf.get(user, kind, id)
-        shown = records.shown_jobs(user, f"{kind}/{id}")
-        return Response(
-            f"[{','.join(shown[skip:][:size])}]", 200, {"X-Pagination-Total": str(len(shown))}, "application/json"
-        )
+        things.get(user, kind, id)
+        total = {"X-Pagination-Total": str(records.job_count(user, owner := f"{kind}/{id}"))}
+        return Response(records.shown_jobs(user, owner, skip or 0, size), 200, total, "application/json")
 
     @routes.get("/{id}/job/{job}")
     def get_job(user: User, id: Id, job: Id) -> Response:
@@ -174,16 +172,16 @@ def _add_jobs(routes: APIRouter, jobs: Jobs, kind: str) -> None:
         return StreamingResponse(iter(lambda: file.read(1 << 20), b""), 200, headers, "application/gzip")
 
 
-def _add_board(routes: APIRouter, board: Board) -> None:
+def _add_live(routes: APIRouter, live: Live) -> None:
     @routes.get("/run", tags=["page"])
     def list_runs(user: User) -> Response:
-        return reply(board.entries(user))
+        return reply(live.entries(user))
 
     @routes.get("/run/{name}", tags=["page"])
     def get_run(user: User, name: str) -> Response:
-        return Response(to_json(board.detail(user, name)), media_type="application/json")
+        return Response(to_json(live.detail(user, name)), media_type="application/json")
 
     @routes.post("/run/{name}/{verb}", tags=["page"])
     def stop_or_resume_run(user: User, name: str, verb: Literal["stop", "resume"]) -> Response:
-        (board.stop if verb == "stop" else board.resume)(user, name)
+        (live.stop if verb == "stop" else live.resume)(user, name)
         return reply({})

@@ -23,7 +23,7 @@ from runner.service.folders import Folders
 from runner.service.jobs import Jobs
 from runner.service.queue import Queue
 from runner.service.records import Records
-from runner.service.shelf import Shelf
+from runner.service.things import Things
 from runner.service.users import Users
 
 
@@ -67,7 +67,7 @@ def serve(options: Options) -> None:
         records = Records(folders.root / "records.sqlite")
         experiments = catalogue.read(options.experiments, bool(launcher.gpus))
         users, queue = Users(records, options.users, lifetime), Queue(records, folders, launcher)
-        jobs = Jobs(Shelf(records, folders, experiments, uploads.Limits(options.max_upload << 20)), queue)
+        jobs = Jobs(Things(records, folders, experiments, uploads.Limits(options.max_upload << 20)), queue)
         if users.new_key:
             say(f"The login key, which is not shown again: {users.new_key}")
         host = f"[{options.host}]" if ":" in options.host else options.host

@@ -80,7 +80,7 @@ class Worker:
         return self.loop is not None and self.loop.started
 
     def _work(self, pulse: Pulse, stack: contextlib.ExitStack) -> dict[str, Any]:
-        from runner.worker import compiling, inspection, loading, torch_setup
+        from runner.worker import compiling, inspection, loader_processes, torch_setup
         from runner.worker.group import Group
         from runner.worker.loop import FirstBatch, Loop
         from runner.worker.profiling import Profiler
@@ -102,7 +102,7 @@ class Worker:
         seed_all(group.device, config.seed, "import")
         main = user_code.import_main(config)
         self.loop = loop = Loop(Session(job, group, self.attempt, self.recorder, lessons), params.declared_class(main))
-        stack.callback(loading.dismiss_crews)
+        stack.callback(loader_processes.dismiss_crews)
         stack.callback(loop.close)
         loop.on_start.append(self._end_set_up)
         inspection.attach(loop)

@@ -1,27 +1,17 @@
 """Reading samples, in this process or in a DataLoader's, with randomness that depends on neither."""
 
 import contextlib
-import ctypes
-import os
-import signal
-import sys
-import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import psutil
-import torch
-from torch.utils.data import DataLoader, StackDataset, Subset, get_worker_info
+from torch.utils.data import StackDataset, Subset
 
-from runner.core.order import derive
+from runner.worker import loader_processes
 from runner.worker.seeding import seed_cpu
-from runner.worker.snapshot import Snapshot
 from runner.worker.source import Source, Tensors
 
 _STAND_INS = 16
-_EXIT_SECONDS = 1.0
-_PR_SET_PDEATHSIG = 1
 
 
 class Request(NamedTuple):
@@ -79,9 +69,11 @@ def _fetches_batches(dataset: Any) -> bool:
 def load(source: Source, requests: Iterable[Request], *, tolerant: bool = False) -> Generator[Loaded, None, None]:
     reader = _Reader(source.dataset, source.collate, tolerant)
     if source.workers and source.loader and source.loader.persistent_workers:
-        yield from _Crew.of(source, reader).serve(requests)
+        yield from loader_processes.Crew.of(source, reader).serve(requests)
     elif source.workers:
-        yield from _in_processes(source, reader, 0, sampler=requests, batch_size=None, collate_fn=_unchanged)
+        yield from loader_processes.read(
+            source, reader, 0, sampler=requests, batch_size=None, collate_fn=loader_processes.unchanged
+        )
     else:
         for request in requests:
             yield reader[request]
@@ -90,122 +82,9 @@ def load(source: Source, requests: Iterable[Request], *, tolerant: bool = False)
 def stream(source: Source, seed: int, chunk: int) -> Generator[Any, None, None]:
     """The samples of an iterable data set."""
     if source.workers:
-        for samples in _in_processes(source, source.dataset, seed, batch_size=chunk, collate_fn=_unchanged):
+        for samples in loader_processes.read(
+            source, source.dataset, seed, batch_size=chunk, collate_fn=loader_processes.unchanged
+        ):
             yield from samples
     else:
         yield from source.dataset
-
-
-def _unchanged(value: Any) -> Any:
-    return value
-
-
-def _in_processes(source: Source, dataset: Any, seed: int, **options: Any) -> Generator[Any, None, None]:
-    batches = _started(_loader(source, dataset, seed, **options))
-    try:
-        yield from batches
-    finally:
-        batches._shutdown_workers()  # a traceback may keep the iterator alive, and its processes with it
-
-
-class _Crew:
-    """Loader processes that stay for later epochs, for as long as their copy of the data set is seen to be current."""
-
-    def __init__(self, source: Source, reader: _Reader) -> None:
-        self.parts = reader.dataset, reader.collate
-        self.snapshot, self.tolerant, self.busy = Snapshot(self.parts), reader.tolerant, False
-        self.requests: list[Iterable[Request]] = [()]
-        sampler = _Latest(self.requests)
-        self.loader = _loader(
-            source, reader, 0, sampler=sampler, batch_size=None, collate_fn=_unchanged, persistent_workers=True
-        )
-
-    @staticmethod
-    def of(source: Source, reader: _Reader) -> "_Crew":
-        crew = _crews.get(source.loader)
-        if crew and (crew.busy or crew.tolerant != reader.tolerant):  # one loader for training and for validation
-            return _Crew(source, reader)
-        if not crew or crew.parts[0] is not reader.dataset or crew.snapshot.change(crew.parts):
-            if crew:
-                crew.dismiss()
-            crew = _crews[source.loader] = _Crew(source, reader)
-        return crew
-
-    def serve(self, requests: Iterable[Request]) -> Generator[Loaded, None, None]:
-        self.requests[0], self.busy = requests, True
-        try:
-            yield from _started(self.loader) if self.loader._iterator is None else iter(self.loader)
-        finally:
-            self.busy = False
-            if self not in _crews.values():
-                self.dismiss()
-
-    def dismiss(self) -> None:
-        if self.loader._iterator is not None:
-            self.loader._iterator._shutdown_workers()
-
-
-@dataclass
-class _Latest:
-    requests: list[Iterable[Request]]
-
-    def __iter__(self) -> Iterator[Request]:
-        return iter(self.requests[0])
-
-
-_crews: weakref.WeakKeyDictionary[Any, _Crew] = weakref.WeakKeyDictionary()
-
-
-def dismiss_crews() -> None:
-    while _crews:
-        _crews.popitem()[1].dismiss()
-
-
-def _loader(source: Source, dataset: Any, seed: int, **options: Any) -> Any:
-    assert source.loader is not None
-    for name in ("prefetch_factor", "timeout", "multiprocessing_context"):
-        options[name] = getattr(source.loader, name)
-    return DataLoader(
-        dataset,
-        num_workers=source.workers,
-        pin_memory=torch.cuda.is_initialized() and not source.iterable,
-        worker_init_fn=_Start(source.dataset, source.loader.worker_init_fn),
-        generator=torch.Generator().manual_seed(derive(seed, "loader")),
-        **options,
-    )
-
-
-def _started(loader: DataLoader[Any]) -> Any:
-    batches: Any = iter(loader)
-    for process in batches._workers:
-        # torch would wait five seconds for a blocked process, and then send the SIGTERM that ours ignore.
-        process.join = lambda timeout=None, join=process.join: join(_EXIT_SECONDS)
-        process.terminate = process.kill
-    return batches
-
-
-@dataclass
-class _Start:
-    dataset: Any
-    then: Callable[[int], None] | None
-    worker: int = field(default_factory=os.getpid)
-
-    def __call__(self, number: int) -> None:
-        # A signal for the whole command must leave the loader alive until the last step is saved,
-        # and a killed worker must leave none behind, even a blocked one.
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, signal.SIG_IGN)
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if not _is_alive(self.worker):  # it died before that took effect
-            os._exit(1)
-        object.__setattr__(get_worker_info(), "dataset", self.dataset)
-        if self.then:
-            self.then(number)
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

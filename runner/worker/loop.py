@@ -10,7 +10,7 @@ from runner.core.media import Media
 from runner.core.messages import warn
 from runner.core.periods import Position
 from runner.watchdog.pulse import Phase
-from runner.worker import loading
+from runner.worker import loader_processes
 from runner.worker.accessors import Gradients
 from runner.worker.averaging import Averagers
 from runner.worker.boundary import Boundary
@@ -308,7 +308,7 @@ class Loop:
         if not self.over and self.stages.advance(self.clock.position):
             if self.feed:
                 self.feed.pause()
-            loading.dismiss_crews()  # their copies of the data may read cfg
+            loader_processes.dismiss_crews()  # their copies of the data may read cfg
 
     def _connect(self, source: Source) -> None:
         source.settle_state(kept=self.state.holds(source.dataset))

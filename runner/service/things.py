@@ -15,7 +15,7 @@ _TEXTS = {"name": "", "version": "1.0.0", "description": ""}
 _BLANK_MODEL = _TEXTS | dict.fromkeys(DATA_FIELDS) | {"train_datasets": [], "ptm": [], "ngc_path": ""}
 
 
-class Shelf:
+class Things:
     def __init__(
         self, records: Records, folders: Folders, experiments: dict[str, Experiment], limits: uploads.Limits
     ) -> None:

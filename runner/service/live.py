@@ -19,7 +19,7 @@ _STATES = {"Pending": "pending", "Running": "running", "Done": "finished", "Erro
 _LOG_LINES, _MEDIA_BYTES = 200, 2 << 20
 
 
-class Board:
+class Live:
     def __init__(self, jobs: Jobs) -> None:
         self.jobs, self.records, self.folders = jobs, jobs.records, jobs.folders
         self.storage = open_store(self.folders.storage)
