@@ -83,7 +83,8 @@ def test_the_reference_is_current_and_its_schema_takes_every_config_here():
 def test_every_link_in_the_manual_leads_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*/README.md")]:
         for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
-            assert (target := page.parent / path if path else page).exists(), (page, path)
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [
                 re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles

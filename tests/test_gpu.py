@@ -36,7 +36,7 @@ def test_two_workers_share_the_card_and_resume_exactly(lab, trainer):
 
 
 def greedy(run, cfg):
-    """Each sample takes a fifth of the card. The rest of its state is large enough to be saved through pinned memory."""
+    """Each sample takes a fifth of the card. Its state is large enough to be saved through pinned memory."""
     net, points = kit.network(), kit.Points(48)
     run.keep(net=net, ballast=torch.nn.Linear(2000, 2000))
     run.keep(opt=(opt := torch.optim.SGD(net.parameters(), lr=0.1)))
