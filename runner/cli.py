@@ -159,11 +159,11 @@ def check(config: str, overrides: tuple[str, ...], build: bool, resume: bool) ->
 @_json
 def evaluate(run: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Score a checkpoint on the run's validations and tests. The default is its best."""
-    from runner.driver import stored
+    from runner.driver import actions
     from runner.tracking.tables import table, to_json
 
     with contextlib.redirect_stdout(sys.stderr):
-        values = stored.evaluate(run, overrides)
+        values = actions.evaluate(run, overrides)
     click.echo(to_json(values) if as_json else table((), [(key, f"{value:.10g}") for key, value in values.items()]))
 
 
@@ -179,9 +179,9 @@ def evaluate(run: str, overrides: tuple[str, ...], as_json: bool) -> None:
 @click.option("--only", metavar="NAME", help="One kept module, with no prefix on its keys.")
 def export(run: str, output: str, only: str | None) -> None:
     """Write a checkpoint's weights to a file. The default is the run's best."""
-    from runner.driver import stored
+    from runner.driver import actions
 
-    click.echo(f"Wrote the weights of step {stored.export(run, output, only)} to {output}.")
+    click.echo(f"Wrote the weights of step {actions.export(run, output, only)} to {output}.")
 
 
 @commands.command()
@@ -218,7 +218,7 @@ def ls(storage: str, states: tuple[str, ...], conditions: tuple[str, ...], order
 def show(run: str, as_json: bool, stacks: bool) -> None:
     """Show a run's state, best score and what each rank is doing, or a sweep's leaderboard."""
     from runner.core.sweepdir import SweepDir, open_any
-    from runner.driver import stored
+    from runner.driver import actions
     from runner.tracking import leaderboard, tables
 
     opened = open_any(run)
@@ -227,7 +227,7 @@ def show(run: str, as_json: bool, stacks: bool) -> None:
             raise ConfigError(f"Stacks belong to a trial: runner show --stacks {opened.store.label}/TRIAL")
         click.echo(tables.to_json(opened.summary(), 2) if as_json else leaderboard.describe(opened.summary()))
         return
-    texts = stored.stacks(opened) if stacks else {}
+    texts = actions.stacks(opened) if stacks else {}
     if as_json:
         click.echo(tables.to_json(opened.summary() | ({"stacks": texts} if stacks else {}), 2))
         return
@@ -261,9 +261,9 @@ def metrics(run: str, as_json: bool, as_csv: bool) -> None:
 def stop(run: str) -> None:
     """Make a live run or sweep save and stop."""
     from runner.core.sweepdir import open_any
-    from runner.driver import stored
+    from runner.driver import actions
 
-    stored.stop(open_any(run))
+    actions.stop(open_any(run))
 
 
 @commands.command()

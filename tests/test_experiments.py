@@ -15,7 +15,7 @@ from harness import ROOT, ForkedLaunch, column, weights
 import runner
 from runner.core import messages, user_code
 from runner.driver import check
-from runner.driver.stored import evaluate
+from runner.driver.actions import evaluate
 
 EXPERIMENTS = ROOT / "experiments"
 NAMES = ["classify", "detect", "depth", "field", "track", "language"]

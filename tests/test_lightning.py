@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 from torchmetrics import SumMetric
 
 import runner
-from runner.driver import stored
+from runner.driver import actions
 
 
 class Plain(pl.LightningModule):
@@ -214,7 +214,7 @@ def test_stock_callbacks_work_and_carry_their_state_over(lab, ranks):
     assert [file.name for file in run.dir.glob("lightning/checkpoints/*")] == ["epoch=1-step=6.ckpt"]
     assert (column(run, "index/dataloader_idx_0"), column(run, "index/dataloader_idx_1")) == ({6: 2}, {6: 4})
     assert column(run, "bias/dataloader_idx_0")[6] == pytest.approx(weights(run, 0)["net.0.bias"].sum().item())
-    assert stored.evaluate("runs/run")["index/dataloader_idx_1"] == 4
+    assert actions.evaluate("runs/run")["index/dataloader_idx_1"] == 4
 
 
 class Watched(torch.optim.lr_scheduler.ReduceLROnPlateau):

@@ -19,7 +19,7 @@ import runner
 from runner.core import history
 from runner.core.errors import StorageError
 from runner.core.storage import open_store
-from runner.tracking.follower import Feed
+from runner.tracking.follower import MirroredRun
 from runner.tracking.mirror import Rows
 
 ONLINE = "log.wandb.project=tests"
@@ -238,7 +238,7 @@ def test_watching_gradients_changes_no_bit(lab, trainer):
 
 def test_a_passing_storage_error_costs_a_mirror_no_row(lab, monkeypatch):
     run = lab.train("raw")
-    feed, got, failing = Feed(run, lab.folder), [], itertools.cycle([False, True, False])
+    feed, got, failing = MirroredRun(run, lab.folder), [], itertools.cycle([False, True, False])
 
     def flaky(work):
         def call(*args):

@@ -7,7 +7,7 @@ import torch
 from harness import assert_same_run, column, weights
 from torch.optim import lr_scheduler
 
-from runner.driver.stored import evaluate
+from runner.driver.actions import evaluate
 from runner.worker.inheritance import Inheritance
 
 RATES = {"params.lr": {"loguniform": [1e-4, 2]}}

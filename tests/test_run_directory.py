@@ -13,7 +13,7 @@ from harness import column, weights
 import runner
 from runner.core import history
 from runner.core.storage import open_store
-from runner.driver import stored
+from runner.driver import actions
 
 
 def scripted(run, cfg):
@@ -55,7 +55,7 @@ def test_a_run_whose_scores_are_all_nan_has_no_best_and_says_so(lab, capsys):
     assert run.best is None and math.isnan(column(run, "val/score")[4])
     assert "'val/score' was never finite" in capsys.readouterr().err
     with pytest.raises(runner.ConfigError, match="none has a finite 'val/score'"):
-        stored.evaluate("runs/run@best")
+        actions.evaluate("runs/run@best")
 
 
 def test_a_metric_that_is_never_logged_is_refused_at_the_first_validation(lab):

@@ -12,7 +12,7 @@ from torchmetrics import MeanMetric
 
 import runner
 from runner.core import checkpoints
-from runner.driver import stored
+from runner.driver import actions
 
 PLAIN = "params.noisy=false params.optimizer=SGD"
 SHARD = "train.shard=true"
@@ -85,8 +85,8 @@ def test_each_rank_holds_its_part_and_the_weights_come_out_whole(lab):
     assert_close_weights(run, alone)
     for key in ("val/mean", "test/loss", "calls"):
         assert column(run, key) == pytest.approx(column(alone, key), rel=1e-4)
-    assert stored.evaluate("runs/run")["test/loss"] == pytest.approx(column(run, "test/loss")[6])
-    stored.export("runs/run", "whole.pt", "net")
+    assert actions.evaluate("runs/run")["test/loss"] == pytest.approx(column(run, "test/loss")[6])
+    actions.export("runs/run", "whole.pt", "net")
     Tied().load_state_dict(torch.load("whole.pt"))
     warm = lab.train(two_networks, f"{SHARD} name=warm init.from=runs/run checkpoint.at_start=true", ranks=3)
     assert all(torch.equal(value, weights(run)[key]) for key, value in weights(warm, 0).items())

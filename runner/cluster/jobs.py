@@ -22,7 +22,7 @@ _OUTAGE_SECONDS = 60.0
 _STATUS = {JobStatus.SUCCEEDED: 0, JobStatus.STOPPED: 143}
 
 
-class Jobs:
+class JobServer:
     def __init__(self, address: str | None) -> None:
         named = [os.environ.get(name, "") for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")]
         address = address or named[0] or (named[1] if named[1].startswith("http") else _DEFAULT)

@@ -72,8 +72,8 @@ def _refuse(files: dict[Path, int]) -> dict[Path, int]:
     lines = "".join(f"\n  {size_text(size):>12}  {name}" for name, size in largest)
     raise ConfigError(
         f"The upload holds {size_text(sum(files.values()))}, and Ray takes at most {size_text(LIMIT)} packed. "
-        f"The largest folders and files:{lines}\nLeave them out with --exclude or .rayignore, and keep data on the "
-        f"cluster."
+        f"The largest folders and files:{lines}\n"
+        "Leave them out with --exclude or .rayignore, and keep data on the cluster."
     )
 
 

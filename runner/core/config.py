@@ -73,9 +73,9 @@ class Config:
 
     def vanishing_storage(self) -> str:
         return (
-            f"{self.document.place(('storage',))}: 'storage' is {self.settings.storage}, inside the job's unpacked "
-            f"folder, "
-            "which Ray deletes when the job ends. Give storage=s3://BUCKET/runs, or a folder that every node mounts."
+            f"{self.document.place(('storage',))}: 'storage' is {self.settings.storage}, "
+            "inside the job's unpacked folder, which Ray deletes when the job ends. "
+            "Give storage=s3://BUCKET/runs, or a folder that every node mounts."
         )
 
     @property

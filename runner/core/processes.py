@@ -4,10 +4,23 @@ import ctypes
 import os
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 
 _PR_SET_PDEATHSIG = 1
+
+
+def helper(module: str, *arguments: str) -> list[str]:
+    """The command that calls `main(*arguments)` in one of our modules, whether or not the runner is installed.
+
+    It ignores Ctrl-C and SIGTERM from its first line, since the run that it serves still has to save after them.
+    """
+    start = (
+        "import signal, sys; [signal.signal(each, signal.SIG_IGN) for each in (signal.SIGINT, signal.SIGTERM)];"
+        f"sys.path.append(sys.argv.pop()); from {module} import main; main(*sys.argv[1:])"
+    )
+    return [sys.executable, "-P", "-c", start, *arguments, str(Path(__file__).parents[2])]
 
 
 def is_running(pid: int) -> bool:

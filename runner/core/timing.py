@@ -74,8 +74,8 @@ def _advice(ranks: list[dict[str, Any]]) -> list[str]:
         return []
     if mean["data"] > _DATA_SHARE * working:
         advice.append(
-            f"Loading data takes {mean['data'] / working:.0%} of each step. Give the DataLoader more num_workers, or "
-            f"do less for each sample."
+            f"Loading data takes {mean['data'] / working:.0%} of each step. "
+            "Give the DataLoader more num_workers, or do less for each sample."
         )
     own = sorted(
         (parts["data"] + parts["steps"], record["rank"], record["host"])
@@ -88,7 +88,7 @@ def _advice(ranks: list[dict[str, Any]]) -> list[str]:
         and own[-1][0] - usual > _WAIT_SHARE * working
     ):
         advice.append(
-            f"Rank {own[-1][1]} on {own[-1][2]} takes {own[-1][0] / usual:.1f} times as long as the others, which "
-            f"wait for it."
+            f"Rank {own[-1][1]} on {own[-1][2]} takes {own[-1][0] / usual:.1f} times as long as the others, "
+            "which wait for it."
         )
     return advice

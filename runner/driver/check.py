@@ -88,8 +88,8 @@ def _compare_histories(straight: list[dict[str, Any]], killed: list[dict[str, An
     for step, key in sorted(one | other):
         if one.get((step, key)) != other.get((step, key)):
             warn(
-                f"'{key}' at step {step} was logged as {one.get((step, key))}, and after a resume as "
-                f"{other.get((step, key))}. "
+                f"'{key}' at step {step} was logged as {one.get((step, key))}, "
+                f"and after a resume as {other.get((step, key))}. "
                 "Unless it measures time, it comes from something that was not given to run.keep."
             )
             return

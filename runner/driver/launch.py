@@ -152,11 +152,8 @@ class Launch:
             raise
         finally:
             stopper.notify, stopper.requested = bool, True
-            self._write_status(
-                status
-                | {"reason": RunDir(self.store).progress.get("ended") if status["state"] == "finished" else None},
-                stopper,
-            )
+            reason = RunDir(self.store).progress.get("ended") if status["state"] == "finished" else None
+            self._write_status(status | {"reason": reason}, stopper)
         self._report(status["state"], time.monotonic() - started)
 
     def _attempts(self, job: Job, stopper: Stopper) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from unittest import mock
 
+from runner.core import processes
 from runner.core.errors import ConfigError, RunFailed
 from runner.core.messages import say, warn
 from runner.core.rundir import RunDir
@@ -18,11 +18,6 @@ from runner.core.settings import Log
 from runner.core.storage import Store
 from runner.core.sweepdir import SweepDir
 
-# It has to outlive Ctrl-C, and a SIGTERM for the whole job, to close the runs that those stop.
-_START = (
-    "import signal, sys; [signal.signal(each, signal.SIG_IGN) for each in (signal.SIGINT, signal.SIGTERM)];"
-    "sys.path.append(sys.argv.pop()); from runner.tracking.follower import main; main()"
-)
 _SILENCE_SECONDS = 120.0
 _REMINDER_SECONDS = 10.0
 
@@ -40,7 +35,7 @@ class Mirrors:
         if not self.wanted:
             yield self
             return
-        command = [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])]
+        command = processes.helper("runner.tracking.follower")
         self._process = process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
         )
@@ -73,8 +68,8 @@ class Mirrors:
                 warn(text)
             elif kind == "unreachable":
                 warn(
-                    f"W&B is not being updated ({text}). Nothing is lost: runner sync {self.store.quoted} sends it "
-                    f"later."
+                    f"W&B is not being updated ({text}). "
+                    f"Nothing is lost: runner sync {self.store.quoted} sends it later."
                 )
             elif kind == "url" and not self._announced:
                 self._announced = True

@@ -1,6 +1,6 @@
 """Checks that are worth making before a run directory exists or Ray starts."""
 
-from runner.core import origins, params, targets, unpacked, user_code
+from runner.core import params, references, targets, unpacked, user_code
 from runner.core.config import Config
 from runner.core.errors import ConfigError
 from runner.driver import child
@@ -12,7 +12,7 @@ def check(config: Config, *, typed: bool, resuming: bool) -> None:
         raise ConfigError(config.vanishing_storage())
     if config.init.source and not resuming:
         try:
-            origins.find(str(config.init.source))
+            references.find(str(config.init.source))
         except ConfigError as error:
             raise ConfigError(f"{config.document.place(('init', 'from'))}: init.from: {error}") from None
     if typed:

@@ -47,9 +47,9 @@ def submit(order: Submission) -> int:
         _check(order, root, files, variables)
     with tempfile.TemporaryDirectory(prefix="runner-submit-") as folder:
         upload.pack(root, files, provenance.of_the_code(root, files), archive := Path(folder, "upload.zip"))
-        from runner.cluster.jobs import Jobs
+        from runner.cluster.jobs import JobServer
 
-        jobs, words = Jobs(order.address), ["python", "-m", "runner", order.command, str(file), *order.arguments]
+        jobs, words = JobServer(order.address), ["python", "-m", "runner", order.command, str(file), *order.arguments]
         say(f"Uploading {len(files)} files, {upload.size_text(archive.stat().st_size)}, to {jobs.address}.")
         stem = re.sub(r"[^A-Za-z0-9_-]", "-", Path(open_store(order.file).name).stem)
         name = f"{stem}-{time.strftime('%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
@@ -109,7 +109,7 @@ def _check(order: Submission, root: Path, files: dict[Path, int], variables: dic
                 raise ConfigError(
                     f"{config.document.place(key)}: '{dotted(key)}' is {value}, which the upload leaves out. "
                     f"{f'Add --include {value}, or give' if path.is_relative_to(root) else 'Give'} its path on the "
-                    f"cluster."
+                    "cluster."
                 )
 
 

@@ -23,7 +23,7 @@ from runner.driver.stopping import Stopper
 from runner.search import sources
 from runner.search.plan import Plan
 from runner.tracking import leaderboard
-from runner.tracking.board import Board
+from runner.tracking.sweep_console import SweepConsole
 
 if TYPE_CHECKING:
     from runner.search.advisor import Advisor
@@ -129,8 +129,8 @@ class SweepLaunch:
         elif changes := self._changes():
             lines = "".join(f"  {line}\n" for line in changes)
             raise ConfigError(
-                f"Sweep '{self.store.name}' was started with other settings:\n{lines}Give it a new name, or use "
-                f"--fresh."
+                f"Sweep '{self.store.name}' was started with other settings:\n"
+                f"{lines}Give it a new name, or use --fresh."
             )
 
     def _register(self) -> None:
@@ -159,17 +159,17 @@ class SweepLaunch:
             say(f"Sweep '{self.store.name}' is in {self.store.label}.")
             facts = provenance.collect(self.plan.draft.file.parent)
             director = Director(self.plan, Journal(self.store), advisor, facts, self.retry)
-            board = Board(
+            console = SweepConsole(
                 director.journal, (self.plan.metric, self.plan.mode), self.plan.trials, self.plan.settings.repeats
             )
             mirrors = Mirrors(self.plan.example.log, self.store)
             director.on_start.append(lambda trial: mirrors.follow(self.store.child(trial.name)))
-            director.on_exploit.append(board.exploited)
-            director.on_end += [board.ended, lambda trial: mirrors.end(self.store.child(trial.name))]
+            director.on_exploit.append(console.exploited)
+            director.on_end += [console.ended, lambda trial: mirrors.end(self.store.child(trial.name))]
             director.halted = self._is_out_of_time
-            with contextlib.suppress(Stopped), mirrors.running(), board.showing():
+            with contextlib.suppress(Stopped), mirrors.running(), console.showing():
                 if not director.is_over:
-                    self._conduct(director, lambda: self._tick(director, board, stopper))
+                    self._conduct(director, lambda: self._tick(director, console, stopper))
             stopper.requested, interrupted = True, stopper.requested and director.is_unfinished
             self._write_best()
             status = self._conclude(director, interrupted)
@@ -191,9 +191,9 @@ class SweepLaunch:
 
             conduct(director, embedded, tick)
 
-    def _tick(self, director: "Director", board: Board, stopper: Stopper) -> bool:
+    def _tick(self, director: "Director", console: SweepConsole, stopper: Stopper) -> bool:
         director.halted |= stopper.requested or self._is_out_of_time
-        if board.refresh(list(director.active)):
+        if console.refresh(list(director.active)):
             with contextlib.suppress(StorageError):
                 if stopper.claim.lost:
                     raise RunFailed("Another command has taken this sweep over.")

@@ -213,13 +213,13 @@ class Plan:
 
         if not config.checkpoint.every:
             warn(
-                f"{place(('checkpoint', 'every'))}: no trial will have a checkpoint, and an interrupted one starts "
-                f"again."
+                f"{place(('checkpoint', 'every'))}: no trial will have a checkpoint, "
+                "and an interrupted one starts again."
             )
         elif not config.checkpoint.keep_best:
             raise ConfigError(
-                f"{place(('checkpoint', 'keep_best'))}: a sweep needs each trial's best checkpoint. To keep fewer, "
-                f"set the sweep's keep_best."
+                f"{place(('checkpoint', 'keep_best'))}: a sweep needs each trial's best checkpoint. "
+                "To keep fewer, set the sweep's keep_best."
             )
 
     @property

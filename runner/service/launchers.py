@@ -60,9 +60,9 @@ class OnCluster:
     """The cluster's nodes see the storage and the experiments under the server's own paths."""
 
     def __init__(self, address: str, workers: int | None, variables: dict[str, str]) -> None:
-        from runner.cluster.jobs import Jobs
+        from runner.cluster.jobs import JobServer
 
-        self.jobs, self.workers, self.gpus = Jobs(address), workers, list[str]()
+        self.jobs, self.workers, self.gpus = JobServer(address), workers, list[str]()
         self.variables = variables
 
     def start(self, job: JobRecord, folder: Path) -> None:

@@ -81,17 +81,8 @@ class Live:
             ):
                 raise Refused(f"It is {found.state}, or has been resumed already.")
             order = {"action": "resume", "run": found.store.location}
-            self.records.put_job(
-                JobRecord(
-                    str(uuid.uuid4()),
-                    user,
-                    f"run/{name}",
-                    "resume",
-                    None,
-                    order,
-                    workers[0] if isinstance(workers, list) else workers,
-                )
-            )
+            fewest = workers[0] if isinstance(workers, list) else workers
+            self.records.put_job(JobRecord(str(uuid.uuid4()), user, f"run/{name}", "resume", None, order, fewest))
         self.jobs.queue.wake.set()
 
     def _shared(self, name: str) -> RunDir | SweepDir | None:

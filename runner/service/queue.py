@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 import time
+from typing import Any
 
 from runner.core import claim
 from runner.core.errors import RunnerError
@@ -108,31 +109,32 @@ class Queue:
         return True
 
     def _follow(self, job: JobRecord) -> None:
-        store, run = open_store(self.folders.job(job)), self.folders.run(job)
-        cancelled = job.status != "Running"
-        if cancelled and store.get(f"cancel-{job.launches}") is None:
+        store = open_store(self.folders.job(job))
+        if job.status != "Running" and store.get(f"cancel-{job.launches}") is None:
             store.put(f"cancel-{job.launches}", b"")
             if not claim.holder(store):
                 self.launcher.cancel(job)
         # In this order, since a process writes its outcome before it gives up its claim.
         holder = claim.holder(store)
         outcome = store.get_record(f"outcome-{job.launches}.json")
-        if holder or (not outcome and (excuse := self.launcher.excuse(job))):
-            if not cancelled:
-                log = self.folders.log_tail(job)
-                job.message = (
-                    excuse or ""
-                    if not holder
-                    else results.doing(run, log)
-                    if run.exists
-                    else f"Running. {log.rpartition(chr(10))[2]}".strip()
-                )
-            elif job.status == "Pending":
-                job.message = "Waiting for its cancelled process to save and end."
-            if run.exists and time.monotonic() > self._next_reading.get(job.id, 0):
-                began, job.result = time.monotonic(), results.of_run(run)
-                self._next_reading[job.id] = time.monotonic() + 1 + 50 * (time.monotonic() - began)
-            return
+        excuse = None if holder or outcome else self.launcher.excuse(job)
+        if holder or excuse:
+            self._describe(job, excuse)
+        else:
+            self._conclude(job, outcome)
+
+    def _describe(self, job: JobRecord, excuse: str | None) -> None:
+        run = self.folders.run(job)
+        if job.status == "Running":
+            job.message = excuse or results.doing(run, self.folders.log_tail(job))
+        elif job.status == "Pending":
+            job.message = "Waiting for its cancelled process to save and end."
+        if run.exists and time.monotonic() > self._next_reading.get(job.id, 0):
+            began, job.result = time.monotonic(), results.of_run(run)
+            self._next_reading[job.id] = time.monotonic() + 1 + 50 * (time.monotonic() - began)
+
+    def _conclude(self, job: JobRecord, outcome: dict[str, Any] | None) -> None:
+        run, cancelled = self.folders.run(job), job.status != "Running"
         job.launched, job.gpus = None, []
         self._next_reading.pop(job.id, None)
         if job.status == "Error":

@@ -15,9 +15,11 @@ _POINTS = 100
 
 def doing(run: RunDir, log: str) -> str:
     """What a live run is at, or waits for. `log` is the end of its command's output."""
-    summary = run.summary()
-    if not summary["ranks"]:
-        return f"Starting its workers. {log.rpartition(chr(10))[2]}".strip()
+    last_line = log.rpartition("\n")[2]
+    if not run.exists:
+        return f"Running. {last_line}".strip()
+    if not (summary := run.summary())["ranks"]:
+        return f"Starting its workers. {last_line}".strip()
     # The ranks that wait in a collective are not the cause.
     rank = max(summary["ranks"], key=lambda each: (each["age"] >= STUCK_SECONDS, each["phase"] != "collective"))
     restarts = f" It has restarted: {summary['failures'][-1]['message'].splitlines()[0]}" if summary["failures"] else ""

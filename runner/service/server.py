@@ -71,9 +71,8 @@ def serve(options: Options) -> None:
         if users.new_key:
             say(f"The login key, which is not shown again: {users.new_key}")
         host = f"[{options.host}]" if ":" in options.host else options.host
-        say(
-            f"Serving {', '.join(experiments) or 'runs'} at http{'s' * bool(options.tls_cert)}://{host}:{listener.getsockname()[1]}{prefix}/"
-        )
+        address = f"http{'s' * bool(options.tls_cert)}://{host}:{listener.getsockname()[1]}{prefix}/"
+        say(f"Serving {', '.join(experiments) or 'runs'} at {address}")
         stack.callback((done := threading.Event()).set)
         threading.Thread(target=queue.serve, args=(done,), name="runner-queue", daemon=True).start()
         config = uvicorn.Config(
@@ -110,9 +109,8 @@ def _listener(options: Options) -> socket.socket:
         family, _, _, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
         if not (ipaddress.ip_address(address[0]).is_loopback or options.tls_cert or options.insecure):
             raise ConfigError(
-                f"On {options.host}, keys and tokens would cross the network unencrypted. Give --tls-cert and "
-                f"--tls-key, "
-                "or --insecure behind a proxy that has them."
+                f"On {options.host}, keys and tokens would cross the network unencrypted. "
+                "Give --tls-cert and --tls-key, or --insecure behind a proxy that has them."
             )
         listener = socket.create_server(address, family=family, backlog=1024)
     except OSError as error:

@@ -73,18 +73,16 @@ class Form:
 
 
 def kind_of(value: Any) -> dict[str, Any]:
-    if isinstance(value, list):
-        return {"type": "array", "maxItems": 256} | (
-            {"items": kind_of(value[0]) | _any_number(value[0])} if value else {}
-        )
-    if isinstance(value, bool | str | None):
-        return (
-            {}
-            if value is None
-            else {"type": "boolean"}
-            if isinstance(value, bool)
-            else {"type": "string", "maxLength": 200}
-        )
+    match value:
+        case None:
+            return {}
+        case bool():
+            return {"type": "boolean"}
+        case str():
+            return {"type": "string", "maxLength": 200}
+        case list():
+            items = {"items": kind_of(value[0]) | _any_number(value[0])} if value else {}
+            return {"type": "array", "maxItems": 256} | items
     return {"type": "integer" if isinstance(value, int) else "number", "minimum": -_LARGEST, "maximum": _LARGEST}
 
 

@@ -20,7 +20,7 @@ from runner.core.errors import ConfigError, RunnerError
 from runner.core.rundir import RunDir
 from runner.core.storage import Store, open_store
 from runner.core.sweepdir import COMMAND, SweepDir, open_any
-from runner.driver import stored
+from runner.driver import actions
 from runner.driver.launch import train
 from runner.service.folders import LOG, ORDER, OUTPUT
 from runner.watchdog import lifeboat
@@ -71,13 +71,13 @@ def _train(order: dict[str, Any], output: Path) -> Outcome:
 
 
 def _evaluate(order: dict[str, Any], output: Path) -> Outcome:
-    values = stored.evaluate(order["run"], order["overrides"])
+    values = actions.evaluate(order["run"], order["overrides"])
     open_store(output).put_record("results.json", values)
     return {"message": f"Evaluated the weights of step {values.pop('step')}.", "values": values}
 
 
 def _export(order: dict[str, Any], output: Path) -> Outcome:
-    step = stored.export(order["run"], str(output / "model.safetensors"))
+    step = actions.export(order["run"], str(output / "model.safetensors"))
     return {"message": f"Exported the weights of step {step} as model.safetensors."}
 
 

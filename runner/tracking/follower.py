@@ -38,7 +38,7 @@ def patience() -> float:
     return float(os.environ.get("WANDB_INIT_TIMEOUT") or 20)
 
 
-class Feed:
+class MirroredRun:
     """One run, and its open mirrors. Its claim keeps a second process from sending the same rows."""
 
     def __init__(self, run: RunDir, scratch: Path) -> None:
@@ -80,7 +80,7 @@ class Feed:
 class Follower:
     def __init__(self, scratch: Path, tell: Tell) -> None:
         self.scratch, self.tell = scratch, tell
-        self.feeds: dict[str, Feed | None] = {}  # None until it can be opened
+        self.runs: dict[str, MirroredRun | None] = {}  # None until it can be opened
         self._failed: float | None = None
         self._probing = False
 
@@ -94,14 +94,14 @@ class Follower:
             with contextlib.suppress(queue.Empty):
                 if (order := orders.get(timeout=_LOOK_SECONDS)) is None:
                     break
-                self.feeds.setdefault(order[1], None)
+                self.runs.setdefault(order[1], None)
                 if order[0] == "end":
                     self._try(self._end, order[1])
             if time.monotonic() - looked > _LOOK_SECONDS:
-                for location in list(self.feeds):
+                for location in list(self.runs):
                     self._try(self._pump, location)
                 looked = time.monotonic()
-        for location in list(self.feeds):
+        for location in list(self.runs):
             self._try(self._end, location)
 
     def _try(self, work: Callable[[str], None], location: str) -> None:
@@ -112,50 +112,50 @@ class Follower:
         except StorageError:
             pass  # the run itself is loud about its storage
         except Exception as error:
-            self.feeds.pop(location, None)
+            self.runs.pop(location, None)
             self.tell("warn", f"The mirror of {open_store(location).name} has stopped: {type(error).__name__}: {error}")
         self.tell("busy", "")
 
     def _pump(self, location: str) -> None:
-        if not self.feeds[location] and (run := RunDir(open_store(location))).exists:
+        if not self.runs[location] and (run := RunDir(open_store(location))).exists:
             with contextlib.suppress(ConfigError):  # an earlier command's follower is still closing it
-                self.feeds[location] = self._open(run)
-        if feed := self.feeds[location]:
-            feed.pump(self.tell)
+                self.runs[location] = self._open(run)
+        if mirrored := self.runs[location]:
+            mirrored.pump(self.tell)
 
     def _end(self, location: str) -> None:
         deadline = time.monotonic() + patience()
         self._pump(location)
-        while not self.feeds[location] and RunDir(open_store(location)).exists and time.monotonic() < deadline:
+        while not self.runs[location] and RunDir(open_store(location)).exists and time.monotonic() < deadline:
             time.sleep(0.2)
             self._pump(location)
-        if feed := self.feeds.pop(location):
+        if mirrored := self.runs.pop(location):
             if self.unreachable:  # or each open run would wait its turn
-                feed.mirrors = [each for each in feed.mirrors if not getattr(each, "online", False)]
-            feed.close(self.tell)
+                mirrored.mirrors = [each for each in mirrored.mirrors if not getattr(each, "online", False)]
+            mirrored.close(self.tell)
 
-    def _open(self, run: RunDir) -> Feed:
-        feed, log = Feed(run, self.scratch), run.config["log"]
+    def _open(self, run: RunDir) -> MirroredRun:
+        mirrored, log = MirroredRun(run, self.scratch), run.config["log"]
         if log["tensorboard"]:
-            feed.mirrors.append(TensorBoardMirror(run, feed.scratch))
+            mirrored.mirrors.append(TensorBoardMirror(run, mirrored.scratch))
         mode = log["wandb"] and (log["wandb"]["mode"] or os.environ.get("WANDB_MODE") or "online")
         if mode == "online" and not self.unreachable:
             try:
-                feed.mirrors.append(
+                mirrored.mirrors.append(
                     mirror := WandbMirror(
-                        run, feed.scratch, online=True, patience=patience(), busy=lambda: self.tell("busy", "")
+                        run, mirrored.scratch, online=True, patience=patience(), busy=lambda: self.tell("busy", "")
                     )
                 )
                 self.tell("url", mirror.run.url or "")
                 if not self._probing:
                     self._probing = True
                     threading.Thread(target=self._probe, args=(mirror.run.settings.base_url,), daemon=True).start()
-                return feed
+                return mirrored
             except Unreachable as error:
                 self._give_up(error)
         if mode and mode != "disabled":
-            feed.mirrors.append(WandbMirror(run, feed.scratch, online=False, patience=60))
-        return feed
+            mirrored.mirrors.append(WandbMirror(run, mirrored.scratch, online=False, patience=60))
+        return mirrored
 
     def _give_up(self, error: Unreachable) -> None:
         if self._failed is None:
@@ -177,12 +177,12 @@ class Follower:
 def sync(run: RunDir, tell: Tell) -> tuple[int, str | None]:
     """Send W&B what it lacks of a run. Returns how many rows that was, and the run's page."""
     with tempfile.TemporaryDirectory(prefix="runner-mirror-", ignore_cleanup_errors=True) as folder:
-        feed = Feed(run, Path(folder))
+        mirrored = MirroredRun(run, Path(folder))
         try:
-            feed.mirrors.append(mirror := WandbMirror(run, feed.scratch, online=True, patience=3 * patience()))
+            mirrored.mirrors.append(mirror := WandbMirror(run, mirrored.scratch, online=True, patience=3 * patience()))
             had = mirror.has
         finally:
-            feed.close(tell)
+            mirrored.close(tell)
         return mirror.has - had, mirror.url
 
 

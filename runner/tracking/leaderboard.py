@@ -72,8 +72,8 @@ def final(summary: dict[str, Any], store: Store) -> str:
     lines += filter(None, [_overhead(summary)])
     if "failed" in states:
         lines.append(
-            f"For the cause of a failure: runner show {store.child('TRIAL').quoted}. To run them again, add "
-            f"--retry-failed."
+            f"For the cause of a failure: runner show {store.child('TRIAL').quoted}. "
+            "To run them again, add --retry-failed."
         )
     if summary["state"] == "stopped":
         lines.append("The same command continues.")

@@ -15,7 +15,6 @@ from runner.core.sweepdir import SweepDir
 from runner.core.tree import dotted, leaves
 
 Brief = dict[str, Any]
-STATES = ("pending", "running", "finished", "stopped", "pruned", "failed")
 _COMPARISONS = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -78,7 +77,7 @@ def select(
                 for key in [*each.get("values", {}), *(dotted(at) for at, _ in leaves(each.get("config", {})))]
             }
             raise ConfigError(f"No run has a value for '{name}'.{nearest(name, [*_COLUMNS, *sorted(known)])}")
-    wanted = set(states) or set(STATES)
+    wanted = set(states) or {each["state"] for each in briefs}
     chosen = [
         each for each in briefs if each["state"] in wanted and all(test(value(each, name)) for name, test in tests)
     ]

@@ -239,6 +239,6 @@ class Sidecar:
                 )
 
 
-def main() -> None:
+def main(orders: str) -> None:
     with contextlib.suppress(psutil.NoSuchProcess, BrokenPipeError):
-        Sidecar(Orders(**json.loads(sys.argv[1]))).watch()
+        Sidecar(Orders(**json.loads(orders))).watch()

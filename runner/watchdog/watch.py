@@ -12,21 +12,15 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType
 from typing import IO
 
-from runner.core import debugger
+from runner.core import debugger, processes
 from runner.core.attempts import Attempt
 from runner.core.settings import Guards
 from runner.watchdog import lifeboat, sidecar
 from runner.watchdog.pulse import SIZE, Phase, Pulse
 
-# It ignores the terminal's signals from its first line, since the worker still has to save after them.
-_START = (
-    "import signal, sys; [signal.signal(each, signal.SIG_IGN) for each in (signal.SIGINT, signal.SIGTERM)];"
-    "sys.path.append(sys.argv.pop()); from runner.watchdog.sidecar import main; main()"
-)
 _COLLECTIVE_CODE = ("torch/distributed/", "torch/nn/parallel/")
 
 
@@ -69,14 +63,7 @@ def _raise_hung(number: int, frame: FrameType | None) -> None:
 
 @contextlib.contextmanager
 def _sidecar_process(orders: sidecar.Orders, dump: IO[bytes]) -> Iterator[None]:
-    command = [
-        sys.executable,
-        "-P",
-        "-c",
-        _START,
-        json.dumps(dataclasses.asdict(orders)),
-        str(Path(__file__).parents[2]),
-    ]
+    command = processes.helper("runner.watchdog.sidecar", json.dumps(dataclasses.asdict(orders)))
     shared = [each for each in (orders.pulse, orders.dump, orders.lifeboat) if each is not None]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=shared, bufsize=0

@@ -68,9 +68,8 @@ class Batches:
                 if number == 0 and shards_itself(self.group, chunk):
                     if not self.divided:
                         raise ConfigError(
-                            "Under Lightning or train.shard, every rank validates the whole set, so an iterable "
-                            "validation set must "
-                            "not shard itself by rank."
+                            "Under Lightning or train.shard, every rank validates the whole set, "
+                            "so an iterable validation set must not shard itself by rank."
                         )
                     first, stride = 0, 1
                 if not chunk:

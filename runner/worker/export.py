@@ -7,7 +7,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from runner.core import origins
+from runner.core import references
 from runner.core.checkpoints import Manifest
 from runner.core.errors import ConfigError, nearest
 from runner.core.storage import Store
@@ -16,7 +16,7 @@ from runner.worker import checkpoint_files
 
 def read_checkpoint(reference: str | os.PathLike[str], name: str) -> tuple[dict[str, Any], Any]:
     """A run's `params`, and the state that it kept under a name, on the CPU. `reference` is RUN[@best|@last|@STEP]."""
-    run, manifest = origins.open_checkpoint(os.fspath(reference))
+    run, manifest = references.open_checkpoint(os.fspath(reference))
     if name not in manifest.state:
         known = [each for each in manifest.state if each.isidentifier() and not each.startswith("_")]
         raise ConfigError(f"Run '{run.name}' kept no '{name}'.{nearest(name, known)}")

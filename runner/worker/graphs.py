@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from runner.core.errors import RunnerError
 from runner.core.messages import say, warn
 from runner.worker.cuda_graph import CudaGraph
-from runner.worker.guards import Verdict, skips_on_device
+from runner.worker.guards import StepVerdict, skips_on_device
 from runner.worker.snapshot import Snapshot
 from runner.worker.trace import Trace
 
@@ -177,7 +177,9 @@ class _Capture:
         for log, key, value, weight in self.logged:
             log(key, value, self.loop.clock.step + 1, weight)
         # The next replay writes over the graph's own.
-        verdict = self.verdict and Verdict(*(each.clone() if torch.is_tensor(each) else each for each in self.verdict))
+        verdict = self.verdict and StepVerdict(
+            *(each.clone() if torch.is_tensor(each) else each for each in self.verdict)
+        )
         self.loop.guards.note(update.optimizers, verdict)
         if not self.steps:
             update.step(verdict)

@@ -28,7 +28,7 @@ class Tally:
     bad_epoch: int = 0
 
 
-class Verdict(NamedTuple):
+class StepVerdict(NamedTuple):
     bad: Any  # a tensor, unless it costs nothing to know
     counted: Any  # towards guards.nonfinite: True, or a tensor
 
@@ -100,7 +100,7 @@ class Guards:
 
     def judge(
         self, optimizers: Sequence[torch.optim.Optimizer], scale: torch.Tensor | None, clips: bool = False
-    ) -> tuple[torch.Tensor | float, Verdict | None]:
+    ) -> tuple[torch.Tensor | float, StepVerdict | None]:
         """The gradients' norm, and a verdict unless there are none. It never waits for a GPU.
 
         `scale` is fp16's loss scale: an overflow that lowering it may cure is skipped, but not counted.
@@ -123,14 +123,14 @@ class Guards:
             bad = ~(norm * math.nan if self.spoiled else norm).isfinite()
         if bad is not False:
             self._rollback.undo_if(torch.as_tensor(bad))
-        return norm, Verdict(bad, True if scale is None else scale <= 1)
+        return norm, StepVerdict(bad, True if scale is None else scale <= 1)
 
-    def note(self, optimizers: Sequence[torch.optim.Optimizer], verdict: Verdict | None) -> None:
+    def note(self, optimizers: Sequence[torch.optim.Optimizer], verdict: StepVerdict | None) -> None:
         self.stepped.update(optimizers)
         if verdict:
             self._verdicts.append((self._step, *verdict))
 
-    def enforce(self, optimizers: Sequence[torch.optim.Optimizer], verdict: Verdict | None) -> None:
+    def enforce(self, optimizers: Sequence[torch.optim.Optimizer], verdict: StepVerdict | None) -> None:
         if verdict and not self.reads_freely and self.group.mesh is None and all(map(skips_on_device, optimizers)):
             for optimizer in optimizers:
                 optimizer.found_inf = verdict.bad.float()  # type: ignore[attr-defined]

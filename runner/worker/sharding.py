@@ -57,8 +57,8 @@ class Sharding:
             return
         if tied := [key for key, each in before.items() if each in self._successors]:
             raise ConfigError(
-                f"'{name}.{tied[0]}' is tied to another kept module. Under train.shard, keep one module that holds "
-                f"both."
+                f"'{name}.{tied[0]}' is tied to another kept module. "
+                "Under train.shard, keep one module that holds both."
             )
         uses = Counter(each for _, each in module.named_parameters(remove_duplicate=False))
         try:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.worker import averaging, graphs
-from runner.worker.guards import Verdict
+from runner.worker.guards import StepVerdict
 from runner.worker.loop import Loop
 from runner.worker.sharding import OWN_STEP
 from runner.worker.torch_setup import autocast
@@ -32,7 +32,7 @@ class Update:
         self.finish(verdict)
         return loss
 
-    def gradients(self, loss_fn: Callable[[Any], Any], batch: Any) -> tuple[torch.Tensor, Verdict | None]:
+    def gradients(self, loss_fn: Callable[[Any], Any], batch: Any) -> tuple[torch.Tensor, StepVerdict | None]:
         loop, scaler, clip = self.loop, self.scaler, self.loop.settings.train.clip
         for optimizer in self.optimizers:
             optimizer.zero_grad(set_to_none=True)
@@ -48,11 +48,11 @@ class Update:
             loop.meter.average(f"{self.prefix}grad_norm", norm, loop.clock.step + 1, 1)
         return loss, verdict
 
-    def finish(self, verdict: Verdict | None) -> None:
+    def finish(self, verdict: StepVerdict | None) -> None:
         self.loop.guards.note(self.optimizers, verdict)
         self.step(verdict)
 
-    def step(self, verdict: Verdict | None) -> None:
+    def step(self, verdict: StepVerdict | None) -> None:
         self.loop.guards.enforce(self.optimizers, verdict)
         for optimizer in self.optimizers:
             optimizer.step()

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from runner.core import origins
+from runner.core import references
 from runner.core.errors import ConfigError
 from runner.core.messages import say, warn
 from runner.core.settings import Init
@@ -19,7 +19,7 @@ class WarmStart:
     def __init__(self, init: Init) -> None:
         assert init.source
         self.init, self.label = init, f"init.from={init.source.partition('?')[0]}"
-        store, what = origins.find(init.source)
+        store, what = references.find(init.source)
         self.weights = _read_file(store, what) if isinstance(what, str) else checkpoint_files.weights(store, what)
         if init.into:
             self.weights = {f"{init.into}.{key}": value for key, value in self.weights.items()}

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from runner.core import admission, claim, origins
+from runner.core import admission, claim, references
 from runner.core.attempts import Attempt, AttemptFailed
 from runner.core.errors import ConfigError
 from runner.core.job import Job
@@ -25,7 +25,7 @@ def evaluate(reference: str, overrides: Overrides = ()) -> dict[str, Any]:
     """The validations and tests of a checkpoint, in this process. The run is left as it is."""
     from runner.driver import launch, local
 
-    run, manifest = origins.open_checkpoint(reference)
+    run, manifest = references.open_checkpoint(reference)
     config = admission.recall(run, overrides if isinstance(overrides, Mapping) else list(overrides))
     admission.report_code_changes(config, run)
     config = config.replace(workers={"gpus": 0 if config.workers.gpus == 0 else "auto"})
@@ -39,7 +39,7 @@ def export(reference: str, output: str, only: str | None = None) -> int:
     """Returns the step of the checkpoint that was exported."""
     if not (target := open_store(output)).name.endswith(_EXPORTS):
         raise ConfigError(f"Cannot tell a format from '{target.name}'. End the name with {', '.join(_EXPORTS)}.")
-    run, manifest = origins.open_checkpoint(reference)
+    run, manifest = references.open_checkpoint(reference)
     from runner.worker.export import export as write
 
     write(run.store, manifest, target, only)

@@ -21,7 +21,7 @@ _LINE_SECONDS = 10.0
 _LEADERS, _RUNNING = 5, 12
 
 
-class Board:
+class SweepConsole:
     def __init__(self, journal: Journal, goal: tuple[str, str], points: int | None, repeats: int) -> None:
         self.journal, (self.metric, self.mode) = journal, goal
         self.planned = f" of {points * repeats}" if points else ""
