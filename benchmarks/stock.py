@@ -32,4 +32,6 @@ def timed(*arguments, env=None, cwd=None):
     done = subprocess.run([sys.executable, *map(str, arguments)], env=env, cwd=cwd, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, arguments))} failed:\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}")
+    if "train.graph is off" in done.stderr:
+        sys.exit(f"{' '.join(map(str, arguments))} would not measure what it is meant to:\n{done.stderr[-4000:]}")
     return time.monotonic() - started

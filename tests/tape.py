@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 class Tape(TorchDispatchMode):
     replays = 0
+    is_in_the_way = bool
 
     @staticmethod
     def listening():

@@ -161,6 +161,16 @@ def test_cached_data_is_loaded_once_and_no_run_can_tell(lab):
     assert_same_run(first, after_change)
 
 
+def test_features_that_were_made_in_inference_mode_can_be_cached():
+    load = runner.cached(features)
+    assert load() is load() and load().is_inference()
+
+
+def features():
+    with torch.inference_mode():
+        return torch.ones(3)
+
+
 def test_a_compiled_run_resumes_exactly_from_its_cache_with_the_usual_names(lab, trainer):
     from torch._dynamo.utils import counters
 

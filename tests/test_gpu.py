@@ -44,6 +44,7 @@ def greedy(run, cfg):
 
     def loss(batch):
         torch.empty(len(batch[0]) * fifth * cfg.greed, dtype=torch.uint8, device=run.device)
+        torch.cuda.empty_cache()  # or cuBLAS would take its workspace from that block, and keep it
         return torch.nn.functional.cross_entropy(net(batch[0]), batch[1])
 
     for batch in run.batches((points.features, points.labels)):

@@ -40,7 +40,8 @@ def both(request, lab, monkeypatch, capsys):
 def experiment(run, cfg):
     global SCALE
     kind, points, net, counter = cfg.kind, kit.Points(50), kit.network(noisy=True), itertools.count()
-    opt = torch.optim.AdamW(net.parameters(), lr=0.01, fused=kind != "unfused")
+    groups = [{"params": net.parameters()}, *({"params": []} for _ in range(300 * (kind == "many groups")))]
+    opt = torch.optim.AdamW(groups, lr=torch.tensor(0.01) if kind == "tensor rate" else 0.01, fused=kind != "unfused")
     decay = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
     run.keep(net=net, opt=opt, decay=decay)
     run.validate(
@@ -81,7 +82,7 @@ def experiment(run, cfg):
             if kind == "each step":
                 decay.step()
             kit.fault(run.step)
-        if kind == "each epoch" and epoch:
+        if kind in ("each epoch", "many groups", "tensor rate") and epoch:
             decay.step()
 
 
@@ -93,7 +94,7 @@ def experiment(run, cfg):
         ("plain", "train.precision=bf16"),
         ("plain", "train.precision=fp16"),
         ("plain", "train.drop_last=false"),
-        *((kind, "") for kind in ("unfused", "each step", "each epoch", "nan")),
+        *((kind, "") for kind in ("unfused", "each step", "each epoch", "many groups", "tensor rate", "nan")),
         *((kind, "") for kind in ("rare variable", "attribute", "global", "frozen", "mode")),
     ],
 )
@@ -135,6 +136,14 @@ def test_a_change_that_only_a_check_can_see_is_reported_with_the_steps_in_doubt(
     assert "mul got 2.0 where it had got 1.0" in warnings
     first, last = map(int, re.search(r"Steps (\d+) to (\d+) may have used", warnings).groups())
     assert first <= 15 <= last + 1 and last - first < 5
+
+
+def test_a_graph_that_leaves_no_room_for_its_check_is_captured_again(both, monkeypatch):
+    monkeypatch.setattr(graphs, "CHECK_EVERY", 5)
+    for kind in graphs.KINDS.values():
+        monkeypatch.setattr(kind, "is_in_the_way", lambda self: True)
+    _, replays, warnings = both("plain", "train.drop_last=false")
+    assert replays >= 15 and not warnings
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

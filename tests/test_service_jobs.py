@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import sweeps
 from harness import LAB, assert_same_run, wait_for
-from service import KEYS, Service, cells
+from service import KEYS, Service, cells, packed
 
 pytestmark = pytest.mark.slow
 
@@ -96,11 +96,32 @@ def test_cancel_saves_and_resume_is_exact_while_others_wait_their_turn(lab, serv
     (lab.folder / "paused").unlink()
     wait_for(lambda: api.message(job) == "Cancelled. It was saved at step 6.")
     assert "did not finish" in api.ended(child, "Error")["result"]["detailed_status"]["message"]
-    for each in (job, child):
-        api.ok("POST", f"{each}/resume", status=200)
+    api.ok("POST", f"{job}/resume", status=200)
     api.ended(child)
     assert_same_run(api.run(job), lab.twin().train("raw"))
     assert [step for step, _, _ in lab.notes("batch")] == list(range(1, 13))
+
+
+def test_an_endless_job_on_one_file_is_followed_cancelled_and_never_resumed_on_other_data(lab, service):
+    config = lab.folder / "experiments/points/config.yaml"
+    config.write_text(config.read_text() + "params: {data: input.txt, delay: 0.05}\n")
+    api, first = service.start().client(), packed({"a.txt": b"first"})
+    data = api.dataset(packed({"a.txt": b"", "b.txt": b""}), "raw")
+    model = api.model(spec={"train": {"length": "1e20steps"}}, train_datasets=[data])
+    assert "reads one file, and this data set has 2" in api.refused("POST", f"{model}/job", {"actions": ["train"]})
+    api.ok("POST", f"dataset/{data}/upload", files={"file": first})
+    (job,) = api.post(model, "train")
+    wait_for(lambda: api.ok("GET", job)["result"]["eta"])
+    assert api.run(job).config["params"]["data"].endswith("/a.txt")
+    api.ok("POST", f"{job}/cancel", status=200)
+    wait_for(lambda: "It was saved" in api.message(job))
+    api.ok("POST", f"dataset/{data}/upload", files={"file": packed({"a.txt": b"second"})})
+    assert "has changed since the train job" in api.refused("POST", f"{job}/resume")
+    api.ok("POST", f"dataset/{data}/upload", files={"file": first})
+    api.ok("POST", f"{job}/resume", status=200)
+    wait_for(lambda: "At step" in api.message(job))
+    api.ok("POST", f"{job}/cancel", status=200)
+    api.ok("DELETE", job)
 
 
 def test_a_killed_server_loses_no_job_and_a_killed_job_goes_on(lab, service):
@@ -139,6 +160,16 @@ def test_a_stuck_job_shows_its_phase_and_stack_and_a_failed_one_its_cause(lab, s
     assert "ValueError: a planted bug" in api.message(job)
 
 
+def test_a_stuck_evaluation_shows_its_stack_and_can_be_cancelled(lab, service):
+    api = service.start().client()
+    api.ended(job := api.post(model := api.model(spec={"train": {"length": "1ep"}}), "train")[0])
+    lab.plan("pause", step=4, where="validation")
+    (child,) = api.post(model, "evaluate", parent=job.rpartition("/")[2])
+    assert "It has been in one call for" in wait_for(lambda: "_pause" in (now := api.message(child)) and now)
+    api.ok("POST", f"{child}/cancel", status=200)
+    wait_for(lambda: api.message(child) == "Cancelled.")
+
+
 @pytest.mark.ray
 def test_on_a_cluster_a_job_goes_through_the_job_api_and_survives_the_server(lab, service):
     head = machines.Machine(secrets.token_hex(32))
@@ -161,6 +192,10 @@ def test_on_a_cluster_a_job_goes_through_the_job_api_and_survives_the_server(lab
         api.ended(child)
         assert f"{job.rpartition('/')[2]}-2" in head.run("ray", "job", "list")
         assert_same_run(api.run(job), lab.twin().train("raw", ranks=2))
+        service.kill()
+        service.start(*options, "--env=PATH=/usr/bin:/bin", env=token)  # as if the nodes could not run it
+        api.ended(broken := api.post(api.model(), "train")[0], "Error")
+        assert "lost, 4 times so far. Its log ends: Its Ray job is failed." in api.message(broken)
     finally:
         head.close()
 

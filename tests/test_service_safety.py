@@ -227,6 +227,34 @@ def test_an_archives_files_are_counted(lab):
         pass
 
 
+def test_an_archives_headers_count_towards_its_size(lab):
+    archive = packed({f"{at}": {"pax_headers": {"comment": "x" * 500_000}} for at in range(10)})
+    with (
+        pytest.raises(Refused, match="bytes in all"),
+        uploads.unpacked(io.BytesIO(archive), lab.folder / "a", "raw", uploads.Limits(1 << 20)),
+    ):
+        pass
+
+
+def test_a_record_that_cannot_be_committed_is_refused_and_later_ones_last(lab):
+    records, reader = Records(file := lab.folder / "records.sqlite"), sqlite3.connect(file, isolation_level=None)
+    records._db.execute("PRAGMA busy_timeout = 0")
+    reader.executescript("BEGIN; SELECT * FROM things")
+    with pytest.raises(Refused, match="locked") as refused, records.transaction():
+        records.put("user", "model", "first", {"name": "first"})
+    reader.close()
+    with records.transaction():
+        records.put("user", "model", "second", {"name": "second"})
+    assert refused.value.status == 503 and Records(file).all("user", "model") == [{"name": "second"}]
+
+
+def test_only_an_upload_may_be_large(lab):
+    client = Service(lab).start("--max-upload=8").client()
+    reply = client.session.patch(f"{client.service.url}/api/v1/user/dataset/model/upload", data=b" " * (2 << 20))
+    assert reply.status_code == 413
+    client.dataset(packed({"noise": os.urandom(2 << 20)}), "raw")
+
+
 def test_a_body_has_a_limit_with_or_without_a_length(api):
     for data in (b" " * (2 << 20), iter([b" " * (1 << 16)] * 32)):
         reply = api.session.post(f"{api.base}/model", data=data)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 import runner
 
@@ -141,6 +141,22 @@ def in_turns(run, cfg):
     watch.store()
 
 
+class Rows:
+    """A batch is one indexing, as the runner would make of a TensorDataset, so that the peer has that gain too."""
+
+    def __init__(self, tensors):
+        self.tensors = tensors
+
+    def __len__(self):
+        return len(self.tensors[0])
+
+    def __getitem__(self, index):
+        return [each[index] for each in self.tensors]
+
+    def __getitems__(self, indices):
+        return self[torch.tensor(indices)]
+
+
 def lightning_parts(cfg, watch):
     import pytorch_lightning as pl
 
@@ -160,7 +176,7 @@ def lightning_parts(cfg, watch):
             return optimizer(self, cfg.lr)
 
     options = {"num_workers": cfg.loaders, "persistent_workers": cfg.loaders > 0, "pin_memory": cfg.device == "cuda"}
-    return Module(), DataLoader(TensorDataset(*data(cfg.model, cfg.samples)), cfg.batch, shuffle=True, **options)
+    return Module(), DataLoader(Rows(data(cfg.model, cfg.samples)), cfg.batch, True, collate_fn=list, **options)
 
 
 def through_runner(run, cfg):

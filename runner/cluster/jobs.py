@@ -44,16 +44,16 @@ class JobServer:
         with self._explained():
             self.client.stop_job(job)
 
-    def doing(self, job: str) -> str | None:
-        """None for a job that has ended, or that the cluster does not know."""
+    def look(self, job: str) -> tuple[bool, str]:
+        """Whether the job has ended, and what the cluster says of it."""
         with self._explained():
             try:
                 info = self.client.get_job_info(job)
             except RuntimeError as error:
                 if "status code 404" in str(error):
-                    return None
+                    return True, "The cluster does not know its Ray job."
                 raise
-        return None if info.status.is_terminal() else f"Its Ray job is {info.status.lower()}. {info.message}"
+        return info.status.is_terminal(), f"Its Ray job is {info.status.lower()}. {info.message}"
 
     def follow(self, job: str) -> int:
         """Print the job's log until it ends. Returns its exit status."""

@@ -1,5 +1,6 @@
 """The application: logging in, the page, limits on bodies, and errors in TAO's form."""
 
+import re
 from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -29,7 +30,7 @@ def build(users: Users, jobs: Jobs, prefix: str) -> FastAPI:
         redoc_url=None,
     )
     app.state.users = users
-    app.add_middleware(_Bodies, most_upload=jobs.things.limits.packed)
+    app.add_middleware(_Bodies, prefix=prefix, most_upload=jobs.things.limits.packed)
     for kind in (RunnerError, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _error)
     health, public = APIRouter(prefix="/api/v1/health", tags=["health"]), APIRouter(tags=["login"])
@@ -78,13 +79,14 @@ async def _error(request: Request, error: Exception) -> Response:
 class _Bodies:
     """Limits each body as it arrives. TAO's clients do not say that theirs is JSON."""
 
-    def __init__(self, app: ASGIApp, most_upload: int) -> None:
+    def __init__(self, app: ASGIApp, prefix: str, most_upload: int) -> None:
         self.app, self.most_upload = app, most_upload
+        self.upload = re.compile(rf"POST {re.escape(prefix)}/api/v1/user/[^/]+/dataset/[^/]+/upload")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        is_upload = scope["path"].split("/")[-3::2] == ["dataset", "upload"]
+        is_upload = self.upload.fullmatch(f"{scope['method']} {scope['path']}")
         left = most = self.most_upload if is_upload else MOST_JSON
         if not is_upload:
             others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]

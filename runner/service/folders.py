@@ -7,7 +7,8 @@ from runner.core.rundir import RunDir
 from runner.core.storage import open_store
 from runner.service.records import JobRecord
 
-LOG, ORDER, OUTPUT = "logs_from_toolkit.txt", "order.json", "output"
+LOG, ORDER, OUTPUT, STACK = "logs_from_toolkit.txt", "order.json", "output", "stack.json"
+GRACE_MINUTES = 5  # from a request to cancel, until the job's process ends whether or not it has saved
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from runner.service import ssd
 from runner.service.catalogue import Experiment
 from runner.service.errors import Refused
 from runner.service.folders import LOG, OUTPUT
-from runner.service.queue import Queue
+from runner.service.queue import CANCELLED, Queue, orphaned
 from runner.service.records import JobRecord, Thing
 from runner.service.specs import Form
 from runner.service.things import Things
@@ -63,19 +63,26 @@ class Jobs:
     def cancel(self, user: str, id: str, owner: str | None) -> None:
         with self.records.transaction():
             if (job := self.records.job(user, id, owner)).status in ("Pending", "Running"):
-                job.status, job.message = "Error", "Cancelled." + " It is saving." * (job.launched is not None)
+                job.status, job.message = "Error", "Cancelled." if job.launched is None else CANCELLED
                 self.records.put_job(job)
         self.queue.wake.set()
 
     def resume(self, user: str, id: str, owner: str | None) -> None:
+        """With the jobs below it that failed only because it did."""
         with self.records.transaction():
-            if (job := self.records.job(user, id, owner)).status != "Error":
+            if (job := self.records.job(user, id, owner)).status not in ("Error", "Pending"):
                 raise Refused(f"The job is {job.status}. Only one that was cancelled or has failed can be resumed.")
-            job.status, job.message, job.losses = "Pending", "Queued again.", 0
-            self.records.put_job(job)
+            waiting, others = [job] * (job.status == "Error"), self.records.jobs(user)
+            while waiting:
+                self._check_data(job := waiting.pop())
+                job.status, job.message, job.losses = "Pending", "Queued again.", 0
+                self.records.put_job(job)
+                waiting += [each for each in others if each.status == "Error" and each.message == orphaned(job)]
         self.queue.wake.set()
 
     def delete(self, user: str, id: str, owner: str) -> JobRecord:
+        if self.records.job(user, id, owner).status == "Error":
+            self.things.await_cancelled(user, owner)
         with self.records.transaction():
             if (job := self.records.job(user, id, owner)).is_open:
                 raise Refused(
@@ -102,13 +109,19 @@ class Jobs:
         except FileNotFoundError:
             raise Refused("The job's files are changing. Download it when it has saved.") from None
 
+    def _check_data(self, job: JobRecord) -> None:
+        for id, digest in job.order.get("datasets", {}).items():
+            if (self.records.find(job.user, "dataset", id) or {}).get("sha256") != digest:
+                raise Refused(
+                    f"The data set {id} has changed since the {job.action} job {job.id} was posted. "
+                    "Upload the earlier archive again, or post a new job."
+                )
+
     def _training(self, job: JobRecord) -> JobRecord | None:
         """The nearest train job above it."""
         while job.parent_id:
-            try:
-                parent = self.records.job(job.user, job.parent_id)
-            except Refused:
-                raise Refused(f"job: you have no job {job.parent_id}.") from None
+            if not (parent := self.records.find_job(job.user, job.parent_id)):
+                raise Refused(f"job: you have no job {job.parent_id}.")
             if parent.status == "Error":
                 raise Refused(f"The {parent.action} job {parent.id} did not finish. Resume it first.")
             if (job := parent).action == "train":
@@ -117,7 +130,7 @@ class Jobs:
 
     def _plan(self, job: JobRecord, model: Thing, overrides: dict[str, Any], trained: JobRecord | None) -> None:
         experiment, folder = self.things.experiment(model), self.folders.job(job)
-        job.order = {"action": job.action, "datasets": []}
+        job.order = {"action": job.action, "datasets": {}}
         if job.action == "train":
             overrides |= {"name": job.id, "storage": str(folder)}
             if experiment.name == ssd.ARCH and not model["ptm"]:
@@ -139,17 +152,30 @@ class Jobs:
                 "script": str(experiment.script),
                 "images": str(data / "images" if (data / "images").is_dir() else data),
             }
-        elif job.action != "export" and (data := self._data(job, model, experiment)):
-            overrides["params.data"] = str(data)
+        elif job.action != "export" and (source := self._data(job, model, experiment)):
+            overrides["params.data"] = str(source)
         job.order["overrides"] = overrides
 
-    def _data(self, job: JobRecord, model: Thing, experiment: Experiment) -> Any:
+    def _own_split(self, job: JobRecord, model: Thing, experiment: Experiment) -> Path | None:
+        """What becomes `params.data`: the first training set's folder, or its one file where the config names one."""
+        idle = {
+            "eval_dataset": model["eval_dataset"],
+            "all but the first of train_datasets": model["train_datasets"][1:],
+        }
+        if unused := " or ".join(filter(idle.get, idle)):
+            job.notes.append(f"{experiment.name} makes its own split, and does not use {unused}.")
+        if not model["train_datasets"]:
+            return None
+        folder = self._dataset(job, model, "train_datasets")
+        if not Path(experiment.config.params["data"]).suffix:
+            return folder
+        if len(files := [each for each in folder.rglob("*") if each.is_file()]) != 1:
+            raise Refused(f"train_datasets: {experiment.name} reads one file, and this data set has {len(files)}.")
+        return files[0]
+
+    def _data(self, job: JobRecord, model: Thing, experiment: Experiment) -> Path | None:
         if experiment.name != ssd.ARCH:
-            if idle := ["eval_dataset"] * bool(model["eval_dataset"]) + ["all but the first of train_datasets"] * bool(
-                model["train_datasets"][1:]
-            ):
-                job.notes.append(f"{experiment.name} makes its own split, and does not use {' or '.join(idle)}.")
-            return model["train_datasets"] and self._dataset(job, model, "train_datasets")
+            return self._own_split(job, model, experiment)
         links = {"train": self._dataset(job, model, "train_datasets"), "val": self._dataset(job, model, "eval_dataset")}
         links |= {
             f"train-{at}": self._dataset(job, model, "train_datasets", at)
@@ -162,7 +188,7 @@ class Jobs:
         if not model[key]:
             raise Refused(f"'{job.action}' needs the model's {key}. Set it with PATCH.")
         id = model[key][at] if isinstance(model[key], list) else model[key]
-        if not self.records.get(job.user, "dataset", id)["files"]:
+        if not (digest := self.records.get(job.user, "dataset", id)["sha256"]):
             raise Refused(f"{key}: nothing has been uploaded to the data set {id}.")
-        job.order["datasets"].append(id)
+        job.order["datasets"][id] = digest
         return self.folders.dataset(job.user, id)

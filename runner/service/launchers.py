@@ -28,6 +28,9 @@ class Launcher(Protocol):
     def cancel(self, job: JobRecord) -> None:
         """For one that has not begun. A running one finds the request in its folder."""
 
+    def last_words(self, job: JobRecord) -> str:
+        """Of a process that ended before it could open its log."""
+
 
 def _words(job: JobRecord, folder: Path) -> list[str]:
     return ["-u", "-m", "runner.service.task", str(folder), str(job.launches)]
@@ -55,6 +58,9 @@ class Local:
     def cancel(self, job: JobRecord) -> None:
         pass
 
+    def last_words(self, job: JobRecord) -> str:
+        return "Nothing. The server's own output may have the cause."
+
 
 class OnCluster:
     """The cluster's nodes see the storage and the experiments under the server's own paths."""
@@ -72,9 +78,13 @@ class OnCluster:
 
     def excuse(self, job: JobRecord) -> str | None:
         try:
-            return self.jobs.doing(f"{job.id}-{job.launches}")
+            has_ended, words = self.jobs.look(f"{job.id}-{job.launches}")
         except RunnerError as error:
             return f"Waiting for the cluster. {error}"
+        return None if has_ended else words
+
+    def last_words(self, job: JobRecord) -> str:
+        return self.jobs.look(f"{job.id}-{job.launches}")[1][-1000:]
 
     def cancel(self, job: JobRecord) -> None:
         with contextlib.suppress(RunnerError):

@@ -48,7 +48,9 @@ class Live:
             return _of_job(job) | shown | {"report": report.data([run], _MEDIA_BYTES) if run.exists else None}
         status, log = found.status, _log(found)
         reason = status.get("error") or status.get("reason") or ""
-        if isinstance(found, RunDir) and status["state"] in ("pending", "running"):
+        if status["state"] != "running" and (waiting := self._resume_of(name)):
+            status, reason = {"state": "pending"}, waiting.message
+        elif isinstance(found, RunDir) and status["state"] in ("pending", "running"):
             reason = results.doing(found, log)
         elif resumes := self.records.jobs(user, f"run/{name}")[-1:]:
             reason = resumes[0].message if resumes[0].status != "Done" and status["state"] != "finished" else reason
@@ -63,6 +65,8 @@ class Live:
     def stop(self, user: str, name: str) -> None:
         if not (found := self._shared(name)):
             return self.jobs.cancel(user, name, None)
+        if resume := self._resume_of(name):
+            return self.jobs.cancel(resume.user, resume.id, None)
         if not (holder := claim.holder(found.store)):
             raise Refused(f"It is not running: it is {found.state}.")
         claim.request_stop(found.store, holder)
@@ -76,14 +80,17 @@ class Live:
             found.config["workers"]["count"] if isinstance(found, RunDir) else self.jobs.queue.launcher.workers or 1
         )
         with self.records.transaction():
-            if found.state not in ("stopped", "failed") or any(
-                job.owner == f"run/{name}" for job in self.records.open_jobs()
-            ):
+            if found.state not in ("stopped", "failed") or self._resume_of(name):
                 raise Refused(f"It is {found.state}, or has been resumed already.")
             order = {"action": "resume", "run": found.store.location}
             fewest = workers[0] if isinstance(workers, list) else workers
             self.records.put_job(JobRecord(str(uuid.uuid4()), user, f"run/{name}", "resume", None, order, fewest))
         self.jobs.queue.wake.set()
+
+    def _resume_of(self, name: str) -> JobRecord | None:
+        """Anyone's job that runs a shared run or sweep, or waits to."""
+        jobs = (job for job in self.records.open_jobs() if job.status != "Error")
+        return next((job for job in jobs if job.owner == f"run/{name}"), None)
 
     def _shared(self, name: str) -> RunDir | SweepDir | None:
         if name.startswith(".") or name not in self.storage.names():

@@ -1,5 +1,6 @@
 """Starting jobs in their turn, and following them. All that it knows is in the records and the jobs' folders."""
 
+import contextlib
 import dataclasses
 import threading
 import time
@@ -9,11 +10,16 @@ from runner.core import claim
 from runner.core.errors import RunnerError
 from runner.core.storage import open_store
 from runner.service import results
-from runner.service.folders import ORDER, Folders
+from runner.service.folders import GRACE_MINUTES, ORDER, Folders
 from runner.service.launchers import Launcher
 from runner.service.records import JobRecord, Records
 
+CANCELLED = f"Cancelled. It has up to {GRACE_MINUTES} min to save."
 _LOOK_SECONDS, _MOST_LOSSES = 0.5, 3
+
+
+def orphaned(parent: JobRecord) -> str:
+    return f"Its parent, the {parent.action} job {parent.id}, did not finish."
 
 
 class Queue:
@@ -42,8 +48,8 @@ class Queue:
                 elif self._has_parents_result(job, by_id):
                     blocked = not self._start(job, before, jobs, blocked) or blocked
                     continue
-            except (RunnerError, OSError, ValueError, LookupError) as error:
-                job.message = f"Its folder cannot be read: {error}"
+            except Exception as error:  # whatever it is, one job must not hold up the others
+                job.message = f"It cannot be followed: {type(error).__name__}: {error}"
             self._store(job, before)
 
     def _store(self, job: JobRecord, before: JobRecord) -> bool:
@@ -51,23 +57,19 @@ class Queue:
         if job == before:
             return False
         with self.records.transaction():
-            if (
-                unchanged := job.id in self.records.job_ids(job.user, job.owner)
-                and self.records.job(job.user, job.id) == before
-            ):
+            unchanged = self.records.find_job(job.user, job.id) == before
+            if unchanged:
                 self.records.put_job(job)
         return unchanged
 
     def _has_parents_result(self, job: JobRecord, open_jobs: dict[str, JobRecord]) -> bool:
         if job.parent_id is None:
             return True
-        try:
-            parent = open_jobs.get(job.parent_id) or self.records.job(job.user, job.parent_id)
-        except RunnerError:
+        if not (parent := open_jobs.get(job.parent_id) or self.records.find_job(job.user, job.parent_id)):
             job.status, job.message = "Error", "Its parent job has been deleted."
             return False
         if parent.status == "Error":
-            job.status, job.message = "Error", f"Its parent, the {parent.action} job {parent.id}, did not finish."
+            job.status, job.message = "Error", orphaned(parent)
         elif parent.status != "Done":
             job.message = f"Waiting for its parent, the {parent.action} job {parent.id}, which is {parent.status}."
         return parent.status == "Done"
@@ -79,10 +81,8 @@ class Queue:
         if not job.order:
             job.status, job.message = "Done", f"'{job.action}' has no effect here: later jobs use what it was given."
         elif room and job.workers > room:
-            job.status, job.message = (
-                "Error",
-                f"It needs {job.workers} workers, and the server now has room for {room}.",
-            )
+            job.status = "Error"
+            job.message = f"It needs {job.workers} workers, and the server now has room for {room}."
         elif blocked or (room and used + job.workers > room):
             ahead = " An earlier job is waiting too." * blocked
             job.message = (
@@ -91,21 +91,16 @@ class Queue:
             self._store(job, before)
             return False
         else:
-            job.gpus = [each for each in self.launcher.gpus if not any(each in other.gpus for other in live)][
-                : job.workers
-            ]
+            taken = {gpu for other in live for gpu in other.gpus}
+            job.gpus = [each for each in self.launcher.gpus if each not in taken][: job.workers]
             job.status, job.message, job.launched, job.launches = "Running", "Starting.", time.time(), job.launches + 1
         if self._store(job, before) and job.launched:  # first, so that a kill cannot leave a process unknown
             try:
                 open_store(folder := self.folders.job(job)).put_record(ORDER, job.order)
                 self.launcher.start(job, folder)
             except (RunnerError, OSError) as error:
-                self._store(
-                    dataclasses.replace(
-                        job, status="Error", message=f"It could not be started. {error}", launched=None
-                    ),
-                    job,
-                )
+                message = f"It could not be started. {error}"
+                self._store(dataclasses.replace(job, status="Error", message=message, launched=None), job)
         return True
 
     def _follow(self, job: JobRecord) -> None:
@@ -124,11 +119,10 @@ class Queue:
             self._conclude(job, outcome)
 
     def _describe(self, job: JobRecord, excuse: str | None) -> None:
-        run = self.folders.run(job)
-        if job.status == "Running":
-            job.message = excuse or results.doing(run, self.folders.log_tail(job))
-        elif job.status == "Pending":
-            job.message = "Waiting for its cancelled process to save and end."
+        run, log = self.folders.run(job), self.folders.log_tail(job)
+        doing = excuse or (results.doing(run, log) if run.exists else results.calling(run.store.parent, log))
+        before = {"Error": f"{CANCELLED} ", "Pending": "Waiting for its cancelled process to save and end. "}
+        job.message = before.get(job.status, "") + doing
         if run.exists and time.monotonic() > self._next_reading.get(job.id, 0):
             began, job.result = time.monotonic(), results.of_run(run)
             self._next_reading[job.id] = time.monotonic() + 1 + 50 * (time.monotonic() - began)
@@ -145,7 +139,7 @@ class Queue:
         elif not cancelled:
             job.losses += 1
             job.status = "Pending" if job.losses <= _MOST_LOSSES else "Error"
-            job.message = (
-                f"Its process was lost, {job.losses} times so far. Its log ends: {self.folders.log_tail(job, 500)}"
-            )
-        job.result = results.of_run(run) if run.exists else results.of_values((outcome or {}).get("values", {}))
+            words = self.folders.log_tail(job, 500) or self.launcher.last_words(job)
+            job.message = f"Its process was lost, {job.losses} times so far. Its log ends: {words}"
+        with contextlib.suppress(Exception):  # its ending matters more than its curves
+            job.result = results.of_run(run) if run.exists else results.of_values((outcome or {}).get("values", {}))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.errors import ConfigError
-from runner.service.errors import missing
+from runner.service.errors import Refused, missing
 
 VERSION = 1
 _SCHEMA = f"""
@@ -84,14 +84,16 @@ class Records:
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         with self._lock:
-            self._db.execute("SAVEPOINT one")
+            is_outermost = not self._db.in_transaction
+            if is_outermost:
+                self._run("BEGIN")
             try:
                 yield
-            except BaseException:
-                self._db.execute("ROLLBACK TO one")
-                raise
+                if is_outermost:
+                    self._run("COMMIT")
             finally:
-                self._db.execute("RELEASE one")
+                if is_outermost:  # a failed commit leaves it open, and later ones would be lost inside it
+                    self._db.rollback()
 
     def setting(self, name: str, default: str) -> str:
         """The first default stays for good."""
@@ -134,11 +136,13 @@ class Records:
             *(job.id, job.user, job.owner, job.is_open, json.dumps(vars(job)), json.dumps(job.shown())),
         )
 
+    def find_job(self, user: str, id: str) -> JobRecord | None:
+        return next(iter(self._jobs("user = ? AND id = ?", user, id)), None)
+
     def job(self, user: str, id: str, owner: str | None = None) -> JobRecord:
-        found = self._jobs("user = ? AND id = ?", user, id)
-        if not found or owner not in (None, found[0].owner):
+        if not (found := self.find_job(user, id)) or owner not in (None, found.owner):
             raise missing("job")
-        return found[0]
+        return found
 
     def jobs(self, user: str, owner: str | None = None) -> list[JobRecord]:
         return self._jobs("user = ? AND owner = ?", user, owner) if owner else self._jobs("user = ?", user)
@@ -170,4 +174,7 @@ class Records:
 
     def _run(self, sql: str, *values: Any) -> list[Any]:
         with self._lock:
-            return [row[0] for row in self._db.execute(sql, values).fetchall()]
+            try:
+                return [row[0] for row in self._db.execute(sql, values).fetchall()]
+            except sqlite3.OperationalError as error:  # another program's lock, or a full disk
+                raise Refused(f"The service's records cannot be used now: {error}. Nothing was changed.", 503) from None

@@ -1,23 +1,24 @@
 """A job's message and TAO's `result`, read from its run directory."""
 
 import math
+import time
 from datetime import timedelta
 from fractions import Fraction
 from typing import Any
 
 from runner.core.attempts import Attempt
 from runner.core.rundir import RunDir
+from runner.core.storage import Store
+from runner.service.folders import STACK
 from runner.tracking import curves
 
 STUCK_SECONDS = 20.0
-_POINTS = 100
+_POINTS, _LONGEST_ETA = 100, 1e10
 
 
 def doing(run: RunDir, log: str) -> str:
     """What a live run is at, or waits for. `log` is the end of its command's output."""
     last_line = log.rpartition("\n")[2]
-    if not run.exists:
-        return f"Running. {last_line}".strip()
     if not (summary := run.summary())["ranks"]:
         return f"Starting its workers. {last_line}".strip()
     # The ranks that wait in a collective are not the cause.
@@ -34,6 +35,14 @@ def doing(run: RunDir, log: str) -> str:
         f"Rank {rank['rank']} has made no progress for {rank['age']:.0f} s, in the phase '{rank['phase']}' after step "
         f"{rank['step']}. Its limit is {limit}.{restarts}\n{attempt.stacks(rank['rank'])[-4000:]}"
     )
+
+
+def calling(job: Store, log: str) -> str:
+    """The same for a job that trains nothing, and so has no watchdog."""
+    seen = job.get_record(STACK)
+    if seen and (age := time.time() - seen["since"]) >= STUCK_SECONDS:
+        return f"It has been in one call for {age:.0f} s:\n{seen['stack'][-4000:]}"
+    return "Running. " + log.rpartition("\n")[2]
 
 
 def of_run(run: RunDir) -> dict[str, Any]:
@@ -54,7 +63,7 @@ def of_run(run: RunDir) -> dict[str, Any]:
     return {
         "epoch": summary["epoch"],
         "max_epoch": math.ceil(round(epochs / done, 6)),
-        "eta": str(timedelta(seconds=round(seconds * (1 - done) / done))),
+        "eta": str(timedelta(seconds=round(min(seconds * (1 - done) / done, _LONGEST_ETA)))),
         "time_per_epoch": str(timedelta(seconds=seconds / epochs)),
         "kpi": [each for each in graphical if each["metric"] == run.goal[0]],
         "graphical": graphical,

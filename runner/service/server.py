@@ -19,7 +19,7 @@ from runner.core.periods import Period
 from runner.core.storage import is_uri, open_store
 from runner.driver import launch, submit
 from runner.service import app, catalogue, launchers, uploads
-from runner.service.folders import Folders
+from runner.service.folders import GRACE_MINUTES, Folders
 from runner.service.jobs import Jobs
 from runner.service.queue import Queue
 from runner.service.records import Records
@@ -89,7 +89,9 @@ def serve(options: Options) -> None:
 
 def _launcher(options: Options) -> launchers.Launcher:
     if options.address:
-        return launchers.OnCluster(options.address, options.workers, submit.job_variables("5min", options.env))
+        return launchers.OnCluster(
+            options.address, options.workers, submit.job_variables(f"{GRACE_MINUTES}min", options.env)
+        )
     if options.env:
         raise ConfigError("--env is for jobs on a cluster, with --address. Local jobs have the server's environment.")
     return launchers.Local(options.workers)

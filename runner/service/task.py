@@ -22,7 +22,7 @@ from runner.core.storage import Store, open_store
 from runner.core.sweepdir import COMMAND, SweepDir, open_any
 from runner.driver import actions
 from runner.driver.launch import train
-from runner.service.folders import LOG, ORDER, OUTPUT
+from runner.service.folders import GRACE_MINUTES, LOG, ORDER, OUTPUT, STACK
 from runner.watchdog import lifeboat
 
 Outcome = dict[str, Any]
@@ -36,7 +36,9 @@ def main(folder: Path, launch: str) -> int:
     # A server that was killed while it started us may have started another since.
     with contextlib.suppress(ConfigError), Claim(store).held():
         threading.Thread(target=_heed, args=(store, f"cancel-{launch}"), daemon=True).start()
-        outcome = _outcome(folder, store.get_record(ORDER) or {})
+        if (order := store.get_record(ORDER) or {})["action"] not in ("train", "resume"):
+            threading.Thread(target=_note_stacks, args=(store,), daemon=True).start()
+        outcome = _outcome(folder, order)
         print(outcome["message"], flush=True)
         store.put_record(f"outcome-{launch}.json", outcome)
         return int(outcome["status"] != "Done")
@@ -47,6 +49,17 @@ def _heed(store: Store, name: str) -> None:
     while store.get(name) is None:
         time.sleep(0.2)
     os.kill(os.getpid(), signal.SIGTERM)  # training saves first
+    time.sleep(60 * GRACE_MINUTES)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _note_stacks(store: Store) -> None:
+    """For an action that no watchdog watches."""
+    noted = ""
+    while frame := sys._current_frames().get(threading.main_thread().ident or 0):
+        if (stack := "".join(traceback.format_stack(frame))) != noted:
+            store.put_record(STACK, {"stack": (noted := stack), "since": time.time()}, durable=False)
+        time.sleep(0.5)
 
 
 def _outcome(folder: Path, order: dict[str, Any]) -> Outcome:
@@ -108,7 +121,7 @@ def _ended(found: RunDir | SweepDir) -> Outcome:
     return {"message": "Finished."} if found.state == "finished" else {"status": "Error", "message": _STOPPED}
 
 
-_STOPPED = "It was stopped from outside the service. Resume it to go on."
+_STOPPED = "It was asked to stop. Resume it to go on."
 _ACTIONS = {"train": _train, "evaluate": _evaluate, "export": _export, "inference": _infer, "resume": _resume}
 
 if __name__ == "__main__":

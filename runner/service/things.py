@@ -1,6 +1,8 @@
 """Users' models and data sets, and the rules between them."""
 
+import hashlib
 import shutil
+import time
 import uuid
 from typing import IO, Any
 
@@ -11,6 +13,7 @@ from runner.service.folders import Folders
 from runner.service.records import Records, Thing, now
 
 DATA_FIELDS = ("train_datasets", "eval_dataset", "inference_dataset", "calibration_dataset")
+_SAVE_SECONDS = 20.0
 _TEXTS = {"name": "", "version": "1.0.0", "description": ""}
 _BLANK_MODEL = _TEXTS | dict.fromkeys(DATA_FIELDS) | {"train_datasets": [], "ptm": [], "ngc_path": ""}
 
@@ -58,7 +61,7 @@ class Things:
         with self.records.transaction():
             if self.records.find(user, kind, id) or id in self.public:
                 raise Refused(f"There is already a {kind} with the id {id}.")
-            blank = _BLANK_MODEL if kind == "model" else _TEXTS | {"files": 0}
+            blank = _BLANK_MODEL if kind == "model" else _TEXTS | {"files": 0, "sha256": None}
             return self._put(user, kind, blank | {"id": id, "created_on": now()}, fields)
 
     def change(self, user: str, kind: str, id: str, fields: dict[str, Any], *, whole: bool) -> Thing:
@@ -69,7 +72,16 @@ class Things:
                     raise Refused(f"A {kind}'s {key} cannot be changed.")
             return self._put(user, kind, thing | (_BLANK_MODEL if whole else {}), fields)
 
+    def await_cancelled(self, user: str, owner: str) -> None:
+        """A client deletes as soon as it sees Error, when a cancelled job may still be saving."""
+        deadline = time.monotonic() + _SAVE_SECONDS
+        while time.monotonic() < deadline and any(
+            (job.user, job.owner, job.status) == (user, owner, "Error") for job in self.records.open_jobs()
+        ):
+            time.sleep(0.2)
+
     def delete(self, user: str, kind: str, id: str) -> Thing:
+        self.await_cancelled(user, f"{kind}/{id}")
         with self.records.transaction():
             shown, jobs = self.shown(user, kind, self.own(user, kind, id)), self.records.jobs(user, f"{kind}/{id}")
             if busy := [job for job in jobs if job.is_open]:
@@ -87,9 +99,11 @@ class Things:
     def upload(self, user: str, id: str, archive: IO[bytes]) -> int:
         self._refuse_in_use(user, id)
         form, target = self.records.get(user, "dataset", id)["format"], self.folders.dataset(user, id)
+        digest = hashlib.file_digest(archive, "sha256").hexdigest()  # type: ignore[call-overload]
+        archive.seek(0)
         with uploads.unpacked(archive, target, form, self.limits) as (count, swap), self.records.transaction():
             self._refuse_in_use(user, id)  # again, since unpacking takes a while
-            self._put(user, "dataset", self.records.get(user, "dataset", id), {"files": count})
+            self._put(user, "dataset", self.records.get(user, "dataset", id), {"files": count, "sha256": digest})
             swap()
         return count
 

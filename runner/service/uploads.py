@@ -68,10 +68,11 @@ def unpacked(archive: IO[bytes], target: Path, form: str, limits: Limits) -> Ite
 
 
 def _extract(source: _Rationed, root: Path, limits: Limits) -> int:
-    files = size = 0
+    files = 0
     with tarfile.open(fileobj=source, mode="r|") as archive:  # type: ignore[call-overload]
-        for number, member in enumerate(archive, 1):
-            name, size = PurePosixPath(member.name), size + 512 + max(0, member.size)
+        for number, member in enumerate(iter(archive.next, None), 1):
+            archive.members.clear()  # tarfile would keep every header
+            name, size = PurePosixPath(member.name), member.offset_data + max(0, member.size)
             if name.is_absolute() or ".." in name.parts or len(name.parts) > _DEEPEST:
                 raise Refused(f"The archive's {member.name[:200]!r} would lie outside its folder, or too deep in it.")
             if not (member.isdir() or member.isfile()) or member.issparse():

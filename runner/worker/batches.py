@@ -47,7 +47,8 @@ def _copy_ahead(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device)
     steps, copies = torch.cuda.current_stream(device), _copy_stream(device)
     with torch.cuda.stream(copies):
-        moved = tensor.pin_memory().to(device, non_blocking=True)
+        # An expanded tensor cannot be pinned.
+        moved = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory().to(device, non_blocking=True)
     steps.wait_stream(copies)
     moved.record_stream(steps)
     return moved

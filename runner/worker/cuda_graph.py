@@ -9,7 +9,9 @@ import torch
 
 class CudaGraph:
     def __init__(self) -> None:
-        self._graph = torch.cuda.CUDAGraph()
+        self._graph, self._bytes = torch.cuda.CUDAGraph(), 0
+        # A graph that ends frees the cuBLAS workspace of its stream, which another graph must not be using.
+        self._stream = torch.cuda.Stream()
 
     @staticmethod
     @contextlib.contextmanager
@@ -34,8 +36,10 @@ class CudaGraph:
         stream = torch.cuda.current_stream()
         try:
             # Other threads go on pinning batches and copying checkpoints.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+                before = torch.cuda.memory_reserved()  # entering has emptied the cache
                 yield
+            self._bytes = torch.cuda.memory_reserved() - before
         except Exception:
             # A broken capture leaves its stream current, and the random generator in capture mode until another ends.
             torch.cuda.set_stream(stream)
@@ -45,3 +49,6 @@ class CudaGraph:
 
     def replay(self) -> None:
         self._graph.replay()
+
+    def is_in_the_way(self) -> bool:
+        return torch.cuda.mem_get_info()[0] < 1.5 * self._bytes

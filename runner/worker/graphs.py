@@ -43,7 +43,7 @@ class Replayer:
         self.capture: _Capture | None = None
         self.refused = False
         self._values: Snapshot | None = None
-        self._settings: Snapshot | None = None
+        self._settings: list[Any] | None = None
         self._facts: dict[str, Any] = {}
         self._read: set[str] = set()
         self._form: Any = None
@@ -58,6 +58,7 @@ class Replayer:
         share = self.loop.share
         is_short = share and self.loop.feed and share.total < self.loop.feed.batch_size
         if self.refused or self.loop.guards.spoiled or is_short:
+            self._make_room(update)
             return update.run(loss_fn, batch)
         if change := self._change(update, loss_fn, form):
             self._start_again(f"{change} keeps changing")
@@ -88,15 +89,15 @@ class Replayer:
     def _follow_settings(self, update: "Update") -> None:
         """A rate is a constant in a graph. As a tensor it would be rounded, and the bits would no longer be eager's."""
         if self._steady and self._trace:
-            optimizers = [(each.param_groups, each.state) for each in update.optimizers]
-            if self._settings is None:
-                self._settings, self._optimizers = Snapshot(optimizers), optimizers
-            elif self._settings.change(self._optimizers) or not _are_same(optimizers, self._optimizers):
-                self._steady = False
-                self.capture = self.capture if self.capture and not self.capture.steps else None
+            settings = [_settings(each) for each in update.optimizers]
+            self._steady, self._settings = self._settings in (None, settings), settings
+            if not self._steady and self.capture and self.capture.steps:
+                self.capture = None
 
     def _run_traced(self, update: "Update", loss_fn: LossFn, batch: Any) -> torch.Tensor:
         loop, earlier, trace = self.loop, self._trace, Trace(self.loop.group.device)
+        has_replayed = self.capture is not None
+        self._make_room(update)
         loop.facts_read.clear()
         with self.kind.listening() as obstacles:
             loss, verdict = update.gradients(trace.around(loss_fn), batch)
@@ -105,7 +106,7 @@ class Replayer:
         if loop.guards.spoiled:  # its trace was cut short
             return loss
         difference = earlier and trace.difference(earlier)
-        if self.capture and difference:
+        if has_replayed and difference:
             self._refuse(
                 f"loss_fn reads something that has changed unseen: {difference}. Steps {self._checked + 1} to "
                 f"{loop.clock.step} may have used the earlier value"
@@ -139,6 +140,13 @@ class Replayer:
             outside = "" if steps else " Its optimizer steps outside it, since it is not fused or its settings change."
             say(f"The update of '{self.name}' now runs as a CUDA graph.{outside}")
 
+    def _make_room(self, update: "Update") -> None:
+        """An eager step needs as much memory again as the graph holds. Where there is less, it is captured anew."""
+        if self.capture and self.capture.graph.is_in_the_way():
+            self.capture = None
+            for optimizer in update.optimizers:
+                optimizer.zero_grad()  # gradients lie in the graph's memory
+
     def _start_again(self, reason: str) -> None:
         self._strikes = 0 if self.capture and self.capture.replays >= _WORTHWHILE else self._strikes + 1
         self.capture, self._trace, self._agreed = None, None, False
@@ -164,6 +172,8 @@ class _Capture:
             if steps:
                 update.step(self.verdict)
         self.gradients = [(each, each.grad) for each in update.parameters]
+        # Held, so that no newer state can have these ids.
+        self.held += [list(state.values()) for each in update.optimizers for state in each.state.values()]
 
     def replay(self, update: "Update", leaves: list[Any]) -> torch.Tensor:
         for ours, theirs in zip(self.inputs, leaves, strict=True):
@@ -193,13 +203,23 @@ def _form(leaf: Any) -> Any:
     return leaf if isinstance(leaf, str | int | float | None) else object()
 
 
-def _are_same(a: list[tuple[Any, Any]], b: list[tuple[Any, Any]]) -> bool:
-    return all(x is y for ours, theirs in zip(a, b, strict=True) for x, y in zip(ours, theirs, strict=True))
+def _settings(optimizer: torch.optim.Optimizer) -> Any:
+    """What a captured step would freeze: each group's options, and the places of the state's tensors."""
+    options = [each for each in _options(optimizer) if not torch.is_tensor(each)]
+    return options, [id(each) for state in optimizer.state.values() for each in state.values()]
+
+
+def _options(optimizer: torch.optim.Optimizer) -> Iterator[Any]:
+    for key, value in (pair for group in optimizer.param_groups for pair in group.items()):
+        if key not in ("params", "param_names"):
+            yield from value if isinstance(value, tuple | list) else [value]
 
 
 def _is_capturable(optimizer: torch.optim.Optimizer) -> bool:
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return type(optimizer) in _CAPTURABLE and skips_on_device(optimizer) and not hooked
+    # A scheduler changes a tensor in place, and a kernel takes one on the host as a constant.
+    has_tensors = any(map(torch.is_tensor, _options(optimizer)))
+    return type(optimizer) in _CAPTURABLE and skips_on_device(optimizer) and not hooked and not has_tensors
 
 
 @contextlib.contextmanager

@@ -90,7 +90,7 @@ def _loader(source: Source, dataset: Any, seed: int, **options: Any) -> Any:
     return DataLoader(
         dataset,
         num_workers=source.workers,
-        pin_memory=torch.cuda.is_initialized() and not source.iterable,
+        pin_memory=source.loader.pin_memory and torch.cuda.is_initialized() and not source.iterable,
         worker_init_fn=_Start(source.dataset, source.loader.worker_init_fn),
         generator=torch.Generator().manual_seed(derive(seed, "loader")),
         **options,

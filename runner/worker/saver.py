@@ -93,7 +93,7 @@ class Saver:
         if self.group.mesh is not None:
             return False
         size = staging.size(items)
-        worth = (size >= BACKGROUND_BYTES or is_uri(self.store.location)) and self._staging.has_room(size)
+        worth = (size >= BACKGROUND_BYTES or is_uri(self.store.location)) and self._staging.has_room(items)
         return all(self.group.exchange("about to save", worth))
 
     def _commit(

@@ -39,7 +39,7 @@ class Tensors:
     def rows(self, indices: list[int]) -> Any:
         index = torch.from_numpy(np.array(indices) % len(self))
         if not self.device:
-            return self.pack(tensor.index_select(0, index) for tensor in self.tensors)
+            return self.pack(tensor.index_select(0, index.to(tensor.device)) for tensor in self.tensors)
         index = index.pin_memory().to(self.device, non_blocking=True)
         return self.pack(warm_data.on_device(tensor, self.device).index_select(0, index) for tensor in self.tensors)
 

@@ -17,8 +17,12 @@ class Staging:
         self.device, self.ranks = device, min(world_size, _MOST_RANKS_ON_A_MACHINE)
         self._buffers: list[torch.Tensor] = []
 
-    def has_room(self, size: int) -> bool:
-        more = size - sum(each.nbytes for each in self._buffers)
+    def has_room(self, items: dict[str, Item]) -> bool:
+        more = size(items) - sum(each.nbytes for each in self._buffers)
+        others = (each for item in items.values() if item.kind == "other" for each in _tensors(item.state))
+        on_device = sum(each.nbytes for each in others if each.is_cuda and _is_plain(each))
+        if on_device and 2 * on_device > torch.cuda.mem_get_info(self.device)[0]:
+            return False
         return 2 * more * self.ranks < psutil.virtual_memory().available  # pinned blocks are rounded up
 
     def copy(self, items: dict[str, Item]) -> dict[str, Item]:

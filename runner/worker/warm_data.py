@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from runner.core import user_code
 from runner.core.errors import ConfigError
 from runner.core.params import Params
-from runner.worker.seeding import seed_cpu
+from runner.worker.seeding import seed_all
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,19 +59,24 @@ def _key(function: Callable[..., Any], args: Any, kwargs: Any) -> bytes:
 
 
 def _versions(result: Any) -> list[int]:
-    return [each._version for each in pytree.tree_leaves(result) if isinstance(each, torch.Tensor)]
+    return [_version(each) for each in pytree.tree_leaves(result) if isinstance(each, torch.Tensor)]
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version  # which has none, and only inference mode can change
 
 
 @contextlib.contextmanager
 def _own_seed() -> Iterator[None]:
-    python, numpy, own = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    seed_cpu("cached")
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
-        yield
+        with torch.random.fork_rng(gpus):
+            seed_all(torch.device("cuda", gpus[0]) if gpus else torch.device("cpu"), "cached")
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        torch.set_rng_state(own)
 
 
 def fit(tensors: list[torch.Tensor], device: torch.device) -> bool:
@@ -85,8 +90,8 @@ def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor
     if (place := _place(tensor, device)) not in _copies:
         weakref.finalize(tensor if tensor._base is None else tensor._base, _copies.pop, place, None)
-    if place not in _copies or _copies[place][0] != tensor._version:
-        _copies[place] = tensor._version, tensor.to(device)
+    if place not in _copies or _copies[place][0] != _version(tensor):
+        _copies[place] = _version(tensor), tensor.to(device)
     return _copies[place][1]
 
 
