@@ -12,6 +12,8 @@ import sweeps
 from harness import LAB, assert_same_run, wait_for
 from service import KEYS, Service, cells, packed
 
+import runner
+
 pytestmark = pytest.mark.slow
 
 
@@ -207,6 +209,7 @@ def test_the_page_follows_stops_and_resumes_runs_and_sweeps(lab, service, browse
     lab.plan("pause", step=2, where="trial-0001")
     sweep = lab.start("sweep", "sweep.yaml", "concurrency=1")
     paused(lab)
+    wait_for(lambda: runner.RunDir.open("runs/sweep/trial-0001").progress.get("training"))
     sweep.terminate()
     wait_for(lambda: list(lab.folder.glob("runs/sweep/trial-0001/claims/*.stop")))
     (lab.folder / "paused").unlink()
