@@ -89,6 +89,7 @@ def test_a_stored_sweep_opens_and_continues(stored, monkeypatch):
     monkeypatch.setattr(SweepLaunch, "_conduct", sweeps.SerialLaunch._conduct)
     before = runner.SweepDir.open("runs/sweep")
     assert before.state == "stopped" and sweeps.states(before) == ["finished", "stopped"]
+    assert before.run("trial-0001").checkpoints[-1].step == 2
     sweep, twin = (runner.sweep("sweep.yaml", extra) for extra in ([], ["name=twin"]))
     ours, theirs = ([(each["state"], each["step"], each["params"]) for each in one.trials] for one in (sweep, twin))
     assert ours == theirs and len(ours) == 4 and sweep.run("trial-0000").summary()["attempts"] == 1
