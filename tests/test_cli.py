@@ -132,11 +132,13 @@ def test_debug_runs_briefly_in_one_process_and_saves_nothing(lab, trainer):
     assert "returned nan values" in run("train", LAB / f"{trainer}.yaml", "--debug", status=1)
 
 
+@pytest.mark.slow
 def test_check_resume_passes_an_exact_experiment(lab):
     assert "The resume is exact" in run("check", LAB / "lightning.yaml", "--resume")
     assert not (lab.folder / "runs").exists()
 
 
+@pytest.mark.slow
 def test_check_resume_names_the_first_step_and_tensor_that_forgotten_state_changes(lab):
     lab.write(
         "raw.py",

@@ -42,6 +42,7 @@ def test_it_resumes_exactly(lab, name, capsys):
 
 
 @pytest.mark.parametrize("name", ["detect", "depth"])
+@pytest.mark.slow
 def test_it_trains_on_two_workers_with_the_score_that_one_gives_its_weights(lab, name):
     launch = ForkedLaunch(config(lab, name, "workers.count=2", "train.length=20steps", "train.epoch_steps=10"))
     launch.on_ray = True

@@ -171,6 +171,7 @@ def features():
         return torch.ones(3)
 
 
+@pytest.mark.slow
 def test_a_compiled_run_resumes_exactly_from_its_cache_with_the_usual_names(lab, trainer):
     from torch._dynamo.utils import counters
 

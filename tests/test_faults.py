@@ -155,6 +155,7 @@ def test_blame_among_ranks_that_cannot_be_staged_here():
     assert verdict(seen(0, waiting=True), [seen(1, waiting=True)], [])[0] is None  # a deadlock
 
 
+@pytest.mark.slow
 def test_the_command_restarts_its_own_process_after_each_kind_of_hang(lab, trainer):
     for step, action in ((3, "sleep"), (6, "freeze"), (9, "gil")):
         lab.plan(action, step=step)

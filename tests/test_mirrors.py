@@ -127,6 +127,7 @@ def test_a_slow_server_gets_every_row_of_every_trial_in_the_sweeps_group(lab, se
         assert values(each["rows"]) == values(sweep.run(trial["name"]).metrics())
 
 
+@pytest.mark.slow
 def test_a_server_that_stops_answering_costs_one_warning_and_sync_fills_the_gap(lab, server):
     """Scenario 12."""
     lab.plan("pause", step=6)
@@ -258,6 +259,7 @@ def test_a_passing_storage_error_costs_a_mirror_no_row(lab, monkeypatch):
     feed.close(lambda *told: None)
 
 
+@pytest.mark.slow
 def test_while_a_run_goes_on_its_offline_file_is_in_its_directory_and_an_outage_is_said(lab, server):
     for each, option in ((lab, OFFLINE), (twin := lab.twin(), ONLINE)):
         each.plan("pause", step=6)

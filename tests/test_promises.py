@@ -69,7 +69,8 @@ def test_the_public_surface_is_the_pinned_one():
 def stored(request, lab):
     """A project with a stopped run of each trainer, a stopped sweep, and a service's records."""
     with tarfile.open(request.param) as archive:
-        archive.extractall(lab.folder, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # which Python 3.11.4 added
+        archive.extractall(lab.folder)
     return lab
 
 

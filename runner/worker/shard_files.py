@@ -122,6 +122,8 @@ class _MetadataOnly(pickle.Unpickler):
     """Loading a checkpoint runs no code, and the library's index is a pickle."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):  # how early releases of Python 3.11 pickle a member of an enum
+            return lambda kind, member: kind.__members__[member]
         found = (
             super().find_class(module, name)
             if "." not in name and module in ("torch", "torch.serialization", *_METADATA_MODULES)
