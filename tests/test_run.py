@@ -1,5 +1,6 @@
 """The exact meaning of each method of `run`, on one worker."""
 
+import collections
 import dataclasses
 import math
 
@@ -464,3 +465,30 @@ def test_determinism_that_the_user_insists_on_fails_instead_of_looping(lab, trai
     with pytest.raises(runner.RunFailed, match="does not have a deterministic"):
         train(body)
     assert lab.run.summary()["attempts"] == 2
+
+
+@dataclasses.dataclass
+class Output(collections.OrderedDict):
+    """As transformers' models return."""
+
+    def __init__(self, **values):
+        super().__init__(values)
+
+
+def from_a_hub(run, cfg):
+    net, teacher, points = kit.network().eval(), kit.network().eval(), kit.Points(24)
+    run.keep(net=net, teacher=teacher, opt=(opt := torch.optim.SGD(net.parameters(), lr=0.1)))
+
+    def model(batch):
+        loss = torch.nn.functional.cross_entropy(logits := net(batch[0]), batch[1])
+        return Output(loss=loss, logits=logits, aux=loss * 2, cache=object())
+
+    run.validate("val", points, model)
+    for batch in run.batches(points):
+        run.update(opt, model, batch)
+
+
+def test_a_hub_models_output_gives_its_numbers_and_its_eval_mode_is_pointed_out(lab, capsys):
+    last = lab.train(from_a_hub).metrics()[-1]
+    assert last.keys() == {"step", "loss", "aux", "val/loss", "val/aux"} and last["aux"] == 2 * last["loss"]
+    assert (said := capsys.readouterr().err).count("in eval mode") == 1 and "'net' is being trained" in said

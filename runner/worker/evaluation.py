@@ -16,7 +16,7 @@ from runner.core.errors import ConfigError
 from runner.worker import batches, loading
 from runner.worker.group import Group
 from runner.worker.iterable_feed import shards_itself
-from runner.worker.meter import scalar, to_numbers
+from runner.worker.meter import scalar, scores_in, to_numbers
 from runner.worker.seeding import seed_all, seed_cpu
 from runner.worker.source import Source
 from runner.worker.torch_setup import autocast
@@ -126,7 +126,7 @@ class Evaluation:
                     f"The function of '{self.name}' must return a dict, such as {{'acc': value}}, not a "
                     f"{type(output).__name__}."
                 )
-            for key, value in output.items() if isinstance(output, Mapping) else ():
+            for key, value in scores_in(output).items() if isinstance(output, Mapping) else ():
                 is_pair = isinstance(value, tuple | list) and len(value) == 2
                 rows.append((key, 1 if is_pair else loaded.size))
                 numbers += [scalar(f"{self.name}/{key}", each) for each in (value if is_pair else (value, loaded.size))]

@@ -1,10 +1,11 @@
 """Logged values on their way to the history: left on the device until they are due, then joined across ranks."""
 
 import contextlib
+import dataclasses
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -100,6 +101,13 @@ def scalar(key: str, value: Any) -> torch.Tensor | float:
             "Log one number, or a runner.Image, Video or Histogram."
         )
     return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def scores_in(output: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's own output record, as transformers has, also holds logits and caches that nobody means to log."""
+    if not dataclasses.is_dataclass(output):
+        return dict(output)
+    return {key: each for key, each in output.items() if key == "loss" or getattr(each, "ndim", None) == 0}
 
 
 def to_numbers(values: list[Any]) -> list[Any]:

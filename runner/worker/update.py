@@ -12,6 +12,7 @@ from runner.core.messages import warn
 from runner.worker import averaging, graphs
 from runner.worker.guards import StepVerdict
 from runner.worker.loop import Loop
+from runner.worker.meter import scores_in
 from runner.worker.sharding import OWN_STEP
 from runner.worker.torch_setup import autocast
 
@@ -88,7 +89,7 @@ class Update:
             if not loop.guards.tolerates(error):
                 raise
             return None
-        values = dict(output) if isinstance(output, Mapping) else {"loss": output}
+        values = scores_in(output) if isinstance(output, Mapping) else {"loss": output}
         if "loss" not in values:
             raise ConfigError(f"loss_fn returned a dict with no 'loss'. It has: {', '.join(map(str, values))}.")
         loss = values.pop("loss")
@@ -112,6 +113,7 @@ class Updater:
         self.loop, self.train = loop, loop.settings.train
         self.active = False
         self._scalers: dict[str, torch.amp.GradScaler] = {}
+        self._seen: set[str] = set()
         self._unkept: dict[Optimizer, str] = {}
         self._replayers: dict[Any, graphs.Replayer] = {}
 
@@ -124,6 +126,9 @@ class Updater:
             loop.sharding.rebind(optimizer)  # type: ignore[union-attr]
         if not (parameters := averaging.trainable(optimizers)):
             raise ConfigError(f"run.update has nothing to train: every parameter of '{name}' is frozen.")
+        if name not in self._seen:
+            self._seen.add(name)
+            self._check_modes(parameters)
         update = Update(loop, name, self._prefix(name), optimizers, parameters, self._scaler(name))
         self.active = True
         try:
@@ -131,6 +136,14 @@ class Updater:
             return replayer(update, loss_fn, batch) if replayer else update.run(loss_fn, batch)
         finally:
             self.active = False
+
+    def _check_modes(self, parameters: list[torch.nn.Parameter]) -> None:
+        """Hubs hand out their models in eval mode."""
+        for name, module in self.loop.state.modules.items():
+            if not any(each.training for each in module.modules()) and set(parameters) & set(module.parameters()):
+                warn(
+                    f"'{name}' is being trained in eval mode, with no dropout. If that is not meant, call its train()."
+                )
 
     def _replayer(self, name: str, loss_fn: Callable[[Any], Any]) -> graphs.Replayer | None:
         if reason := graphs.obstacle(self.loop):
