@@ -141,9 +141,7 @@ class Updater:
         """Hubs hand out their models in eval mode."""
         for name, module in self.loop.state.modules.items():
             if not any(each.training for each in module.modules()) and set(parameters) & set(module.parameters()):
-                warn(
-                    f"'{name}' is being trained in eval mode, with no dropout. If that is not meant, call its train()."
-                )
+                warn(f"'{name}' is being trained in eval mode, with no dropout. Unless you mean to, call train().")
 
     def _replayer(self, name: str, loss_fn: Callable[[Any], Any]) -> graphs.Replayer | None:
         if reason := graphs.obstacle(self.loop):
