@@ -1,5 +1,6 @@
 """The routes under /api/v1/user/{user_id}: TAO's, and the page's."""
 
+import asyncio
 import json
 import tempfile
 from typing import Annotated, Any, Literal
@@ -119,6 +120,7 @@ def _add_things(routes: APIRouter, jobs: Jobs, kind: str, new: Any, change: Any)
 
 def _add_jobs(routes: APIRouter, jobs: Jobs, kind: str) -> None:
     things, records = jobs.things, jobs.records
+    turns = asyncio.Lock()  # the records' own lock serves its waiters in no order, so some pollers would starve
 
     @routes.get("/{id}/specs/{action}/schema")
     def get_schema(user: User, id: Id, action: str) -> Response:
@@ -139,10 +141,14 @@ def _add_jobs(routes: APIRouter, jobs: Jobs, kind: str) -> None:
         return reply(jobs.post(user, kind, id, body.job, body.actions), 201)
 
     @routes.get("/{id}/job")
-    def list_jobs(user: User, id: Id, skip: Count = None, size: Count = None) -> Response:
-        things.get(user, kind, id)
-        total = {"X-Pagination-Total": str(records.job_count(user, owner := f"{kind}/{id}"))}
-        return Response(records.shown_jobs(user, owner, skip or 0, size), 200, total, "application/json")
+    async def list_jobs(user: User, id: Id, skip: Count = None, size: Count = None) -> Response:
+        def answer() -> Response:
+            things.get(user, kind, id)
+            total = {"X-Pagination-Total": str(records.job_count(user, owner := f"{kind}/{id}"))}
+            return Response(records.shown_jobs(user, owner, skip or 0, size), 200, total, "application/json")
+
+        async with turns:
+            return await run_in_threadpool(answer)
 
     @routes.get("/{id}/job/{job}")
     def get_job(user: User, id: Id, job: Id) -> Response:
