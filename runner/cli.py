@@ -75,8 +75,7 @@ def train(config: str, overrides: tuple[str, ...], fresh: bool, debug: bool, pro
 
     if click.get_current_context().obj is _OWN_PROCESS:
         lifeboat.launch()
-    run = train(config, overrides, fresh=fresh, debug=debug, profile=profile, quiet=quiet)
-    if not debug and run.state == "stopped":
+    if train(config, overrides, fresh=fresh, debug=debug, profile=profile, quiet=quiet).state == "stopped":
         sys.exit(128 + signal.SIGTERM)
 
 

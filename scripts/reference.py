@@ -6,6 +6,7 @@ import inspect
 import itertools
 import json
 import re
+import types
 import typing
 from pathlib import Path
 
@@ -25,7 +26,25 @@ LAYERS = {
     ),
 }
 INTERPOLATED = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
-TYPES = {bool: "boolean", int: "integer", float: "number"}
+PERIOD = {"type": "string", "pattern": r"^\s*([\d.][\d._eE+-]*\s*[a-zA-Z]+|never)\s*$"}
+TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", dict: "object", type(None): "null"}
+
+
+def forms(hint):
+    """The JSON Schemas of the usual ways to write a value of this type."""
+    origin, inner = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        return [{"enum": list(inner)}]
+    if origin in (typing.Annotated, typing.Union, types.UnionType):
+        return [form for each in inner[: 1 if origin is typing.Annotated else None] for form in forms(each)]
+    if origin in (list, tuple):
+        item = forms(inner[0])
+        return [{"type": "array", "items": {"anyOf": [*item, INTERPOLATED]}}, *item * (inner[0] is str)]
+    if hint is settings.Period:
+        return [PERIOD]
+    if hint is settings.Stage:
+        return [section(list(described(hint)), "")]
+    return [{"type": TYPES[origin or hint]} | ({"minimum": 0} if hint in (int, float) else {})]
 
 
 def parts(hint):
@@ -38,7 +57,11 @@ def described(kind, prefix=""):
     """Each key with its meaning, its default and its JSON Schema. A section comes before its keys."""
     body = ast.parse(inspect.getsource(kind)).body[0].body
     texts = {a.target.id: b.value.value for a, b in itertools.pairwise(body) if isinstance(b, ast.Expr)}
-    least = {settings.Settings: {"main": "?", "train": {"length": "1ep"}}, settings.Train: {"length": "1ep"}}
+    least = {
+        settings.Settings: {"main": "?", "train": {"length": "1ep"}},
+        settings.Train: {"length": "1ep"},
+        settings.Stage: {"at": "1ep", "params": {}},
+    }
     adapter = type(SCHEMA)(kind)
     defaults = adapter.dump_python(adapter.validate_python(least.get(kind, {})), by_alias=True)
     for name, field in kind.__pydantic_fields__.items():
@@ -48,19 +71,17 @@ def described(kind, prefix=""):
         inner = next((each for each in hints if each in SECTIONS), None)
         if inner:
             keys = list(described(inner, f"{prefix}{key}."))
-            yield prefix + key, text, None, schema | section(keys, prefix + key + ".")
+            schema["type"] = ["object", "null", *["boolean"] * (type(None) in hints)]
+            yield prefix + key, text, None, section(keys, prefix + key + ".") | schema
             yield from keys
             continue
-        if typing.get_origin(field.annotation) is typing.Literal:
-            schema["anyOf"] = [{"enum": list(typing.get_args(field.annotation))}, INTERPOLATED]
-        elif field.annotation in TYPES:
-            schema["anyOf"] = [{"type": TYPES[field.annotation]}, INTERPOLATED]
+        schema["anyOf"] = [*forms(field.annotation), INTERPOLATED]
         yield prefix + key, text, default, schema | ({} if default in (None, [], {}) else {"default": default})
 
 
 def section(keys, prefix):
     own = {key.removeprefix(prefix): schema for key, _, _, schema in keys if "." not in key.removeprefix(prefix)}
-    return {"properties": own, "additionalProperties": False}
+    return {"type": "object", "properties": own, "additionalProperties": False}
 
 
 SECTIONS = [
@@ -78,7 +99,7 @@ def files():
         shown = "" if default in (None, [], {}) else f"`{default if isinstance(default, str) else json.dumps(default)}`"
         rows.append(f"| `{key}` | {told.removesuffix('.') or shown} | {meaning} |")
     before, mark, rest = (DOCS / "config.md").read_text().partition("<!-- Made by scripts/reference.py -->\n")
-    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A runner config", "type": "object"}
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A runner config"}
     return {
         DOCS / "config.md": before + mark + "\n".join(["", *rows, "", rest[rest.index("<!-- End") :]]),
         DOCS / "config.schema.json": json.dumps(schema | section(keys, ""), indent=1) + "\n",

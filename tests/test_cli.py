@@ -17,6 +17,7 @@ import torch
 from click.testing import CliRunner
 from harness import LAB, ROOT, column, weights
 
+import runner
 from runner.cli import commands
 
 
@@ -114,6 +115,11 @@ def test_export_writes_weights_that_load_without_the_runner(lab):
     stored = lab.train("lightning", "name=lit")
     run("export", "runs/lit@last", "-o", "lit.ckpt")
     torch.testing.assert_close(dict(lit.Model.load_from_checkpoint("lit.ckpt").state_dict()), weights(stored))
+
+
+def test_a_debugged_run_can_be_read_from_python(lab):
+    debugged = runner.train(lab.config("raw"), debug=True)
+    assert debugged.state == "finished" and debugged.metrics()[-1]["step"] == debugged.step
 
 
 def test_debug_runs_briefly_in_one_process_and_saves_nothing(lab, trainer):

@@ -300,11 +300,14 @@ def test_the_mode_defaults_by_the_metrics_name(load, metric, mode):
     assert load(BASE, f"validate.metric={metric}").validate.mode == mode
 
 
-def test_a_mode_that_the_name_does_not_tell_is_warned_of(load, capsys):
-    load(BASE, "validate.metric=val/abs_rel", "validate.mode=min")
+@pytest.mark.parametrize("metric", ["val/abs_rel", "val/brier_score", "val/disparity_map_epe", "score/gap"])
+def test_a_mode_that_the_name_does_not_tell_is_warned_of(load, capsys, metric):
+    load(BASE, f"validate.metric={metric}", "validate.mode=min")
+    for plain in ("val/score", "val_mAP", "val/map_50"):
+        assert load(BASE, f"validate.metric={plain}").validate.mode == "max"
     assert capsys.readouterr().err == ""
-    load(BASE, "validate.metric=val/abs_rel")
-    assert "a higher 'val/abs_rel' is taken as better" in capsys.readouterr().err
+    load(BASE, f"validate.metric={metric}")
+    assert f"a higher '{metric}' is taken as better" in capsys.readouterr().err
 
 
 def test_digits_over_text_stay_text(load):

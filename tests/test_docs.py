@@ -1,5 +1,6 @@
 """The manual's examples run, and its tables are complete."""
 
+import functools
 import json
 import re
 import runpy
@@ -7,6 +8,7 @@ import runpy
 import jsonschema
 import pytest
 import sweeps
+import yaml
 from harness import ROOT
 
 import runner
@@ -50,6 +52,16 @@ def test_the_example_sweeps_run_when_shortened(lab, monkeypatch, example):
     assert sweep.state == "finished" and sweep.best["best"]["checkpoint"]
 
 
+def test_the_lightning_pages_config_trains_with_the_tracking_pages_log(lab):
+    config, log = (
+        re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+        for page in ("lightning.md", "tracking.md")
+    )
+    lab.write("spirals.py", (ROOT / "runner/starters/lightning/spirals.py").read_text())
+    run = runner.train(lab.write("config.yaml", config + log), ["log.wandb.mode=offline"])
+    assert run.state == "finished" and run.best and list(run.dir.rglob("*tfevents*"))
+
+
 def test_every_setting_and_command_is_documented():
     config, usage = ((ROOT / "docs" / name).read_text() for name in ("config.md", "commands.md"))
     assert [key for key, _ in leaves(outline()) if key[0] != "stages" and f"`{dotted(key)}`" not in config] == []
@@ -76,8 +88,17 @@ def test_the_reference_is_current_and_its_schema_takes_every_config_here():
     for file in [*ROOT.glob("experiments/**/*.yaml"), *ROOT.glob("runner/starters/*/*.yaml")]:
         if file.name != "sweep.yaml":
             schema.validate(yaml_file.read_file(file, file.name).value)
-    for wrong in ({"train": {"batchsize": 1}}, {"train": {"precision": "fp8"}}, {"seed": "x"}):
-        assert not schema.is_valid(wrong)
+    more = [
+        "train.batch_size=big",
+        "validate.mode=high",
+        "workers.count=-1",
+        "guards.hang=300",
+        "stages=[{when: 1}]",
+    ]
+    for wrong in ["train.batchsize=1", "train.precision=fp8", "seed=x", "train=5", "train.length=20", *more]:
+        key, value = wrong.split("=")
+        tree = functools.reduce(lambda inner, name: {name: inner}, key.split(".")[::-1], yaml.safe_load(value))
+        assert not schema.is_valid(tree), wrong
 
 
 def test_every_link_in_the_manual_leads_somewhere():

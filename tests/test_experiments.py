@@ -104,6 +104,25 @@ def test_each_label_format_gives_the_same_boxes(lab, form):
     assert all(objects == [(name, list(box)) for name, box in tiny_data.BOXES] for _, objects in items)
 
 
+@pytest.mark.parametrize("form", ["voc", "kitti", "coco"])
+def test_labels_from_another_editor_give_the_same_boxes(lab, form):
+    tiny_data.detect(lab.folder, form)
+    with module("detect", "labels") as labels:
+        clean = labels.splits(lab.folder)
+        for file in [each for each in lab.folder.rglob("*.*") if each.suffix in (".xml", ".txt", ".json")]:
+            file.write_bytes(file.read_text().replace("\n", " \r\n").encode("utf-8-sig"))
+            if file.stem in ("cells2", "cells7"):
+                file.rename(file.with_suffix(file.suffix.upper()))
+        assert labels.splits(lab.folder) == clean
+
+
+def test_classes_that_differ_only_in_case_are_pointed_out(lab):
+    tiny_data.detect(lab.folder, "kitti")
+    (file := lab.folder / "labels/cells2.txt").write_text(file.read_text().swapcase())
+    with module("detect", "labels") as labels, pytest.warns(UserWarning, match="count as two classes"):
+        labels.splits(lab.folder)
+
+
 def test_mean_average_precision_is_the_hand_computed_one():
     with module("detect", "precision") as precision:
         metric = precision.MeanAveragePrecision()
@@ -256,6 +275,17 @@ def test_a_bad_prototxt_is_named(lab, old, new, message):
     lab.write("solver.prototxt", SOLVER.replace(old, new))
     with pytest.raises(runner.ConfigError, match=message):
         config(lab, "classify", "params.prototxt=solver.prototxt")
+
+
+def test_a_prototxt_from_another_editor_gives_the_same_settings(lab):
+    def settings(text):
+        lab.write("solver.prototxt", text)
+        return config(lab, "classify", "params.prototxt=solver.prototxt").to_dict()
+
+    other = SOLVER.replace("\n", "\r\n").replace(": ", " :\t").replace("1e-2", "1.0E-02")
+    assert settings(other.encode("utf-8-sig")) == settings(SOLVER)
+    with pytest.raises(runner.ConfigError, match=r"solver\.prototxt.*utf-8"):
+        settings(SOLVER.encode("utf-16"))
 
 
 def test_a_higher_max_iter_continues_the_run(lab):

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import re
 import subprocess
 import sys
 
@@ -385,3 +386,17 @@ def test_a_fused_optimizer_is_clipped_under_mixed_precision(lab, precision):
     options = f"train.precision={precision} train.clip=0.01 params.optimizer=SGD params.lr=1 train.length=2steps"
     fused = lab.train("lightning", f"{options} params.fused=true")
     assert_close_weights(fused, lab.twin().train("lightning", options))
+
+
+def test_a_key_that_nothing_reads_is_pointed_out(lab, capsys):
+    lab.config("lightning", "+params.used=1 +params.trainer.min_epochs=${params.used} +params.callbacks=[]")
+    assert re.findall(r"nothing reads '(.*)'", capsys.readouterr().err) == ["params.callbacks"]
+
+
+def fit_with_a_named_datamodule(run, cfg):
+    run.fit(pl.LightningModule(), datamodule=pl.LightningDataModule())
+
+
+def test_a_named_datamodule_is_told_its_place(lab):
+    with pytest.raises(runner.ConfigError, match=r"run\.fit\(module, data\)"):
+        lab.train(fit_with_a_named_datamodule)

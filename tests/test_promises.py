@@ -3,24 +3,34 @@
 Never make `frozen/format-1.tar.gz` again: it stands for what users hold. A new format gets an archive of its own.
 """
 
+import importlib.util
 import inspect
+import json
+import random
 import re
 import tarfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import kit
+import numpy as np
 import pytest
+import pytorch_lightning as pl
 import requests
 import sweeps
-from harness import assert_close_weights, column, wait_for
+import torch
+from harness import ROOT, assert_close_weights, column, wait_for
+from pydantic import TypeAdapter
+from torch.utils.data import DataLoader
 
 import runner
 from runner.cli import commands
-from runner.core.settings import outline
+from runner.core.settings import Settings, outline
 from runner.core.tree import dotted, leaves
 from runner.driver.sweep import SweepLaunch
-from runner.search.settings import SweepSettings
-from runner.service import app
+from runner.search import space
+from runner.search.settings import Scheduler, SweepSettings
+from runner.service import app, users
 
 FROZEN = Path(__file__).with_name("frozen")
 KEY = "the-key-of-the-frozen-service"
@@ -36,6 +46,15 @@ def signature(name, thing):
     return f"{name}{inspect.Signature(parameters)}"
 
 
+def choices_and_defaults(prefix, schema):
+    for key, each in schema.get("properties", {}).items():
+        yield f"{prefix}{key}"
+        yield from [f"{prefix}{key} is {json.dumps(each['default'])} by default"] if "default" in each else []
+        choices = (choice for form in each.get("anyOf", [each]) for choice in form.get("enum", []))
+        yield from (f"{prefix}{key} may be {choice}" for choice in choices)
+        yield from choices_and_defaults(f"{prefix}{key}.", each)
+
+
 def surface():
     for name in runner.__all__:
         thing = getattr(runner, name)
@@ -49,9 +68,17 @@ def surface():
         for each in members:
             yield signature(f"{name}.{each}", member) if callable(member := getattr(thing, each)) else f"{name}.{each}"
     for name, command in commands.commands.items():
-        yield from (f"command {name} {word}" for each in command.params for word in [*each.opts, *each.secondary_opts])
-    for title, keys in (("config", outline()), ("sweep", outline(SweepSettings))):
-        yield from (f"{title} {dotted(key)}" for key, _ in leaves(keys))
+        yield " ".join(["command", name, *(each.name.upper() for each in command.params if each.opts[0][0] != "-")])
+        words = (word for each in command.params for word in [*each.opts, *each.secondary_opts])
+        yield from (f"command {name} {word}" for word in words if word[0] == "-")
+    for title, kind in (("config", Settings), ("sweep", SweepSettings)):
+        yield from (f"{title} {dotted(key)}" for key, _ in leaves(outline(kind)))
+    yield from choices_and_defaults("config ", json.loads((ROOT / "docs/config.schema.json").read_text()))
+    for title, kind in (("sweep ", SweepSettings), ("sweep scheduler.", Scheduler)):
+        yield from choices_and_defaults(title, TypeAdapter(kind).json_schema())
+    yield from (f"space {kind}" for kind in [*space.LISTS, *space.RANGES])
+    yield f"variable {users.KEY_VARIABLE}"
+    yield f"module {importlib.util.find_spec('runner.cluster.spot').name}"
     things = SimpleNamespace(records=None, limits=SimpleNamespace(packed=0))
     paths = app.build(
         None, SimpleNamespace(things=things, records=None, folders=SimpleNamespace(storage=".")), ""
@@ -63,6 +90,63 @@ def test_the_public_surface_is_the_pinned_one():
     pinned, now = set((FROZEN / "surface.txt").read_text().splitlines()), set(surface())
     assert sorted(pinned - now) == [], "this was promised; only a new optional argument may change a line"
     assert sorted(now - pinned) == [], "add these lines to frozen/surface.txt"
+
+
+def draw(place):
+    kit.note("draws", f"{place} {random.randrange(1000)} {np.random.randint(1000)} {torch.randint(1000, ()).item()}")
+
+
+class Drawing(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        draw(f"sample {index}")
+        return torch.ones(1)
+
+
+class DrawingModule(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(1, 1)
+
+    def on_train_epoch_start(self):
+        draw("epoch")
+
+    def training_step(self, batch):
+        draw("step")
+        return self.net(batch).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def draws_in_a_loop(run, cfg):
+    draw("set-up")
+    run.keep(module=(module := DrawingModule()), opt=(opt := module.configure_optimizers()))
+    for _ in run.epochs():
+        module.on_train_epoch_start()
+        for batch in run.batches(Drawing()):
+            run.update(opt, module.training_step, batch)
+
+
+def draws_in_lightning(run, cfg):
+    draw("set-up")
+    run.fit(DrawingModule(), DataLoader(Drawing()))
+
+
+@pytest.mark.parametrize("main", [draws_in_a_loop, draws_in_lightning])
+def test_a_seed_gives_the_draws_that_it_always_gave(lab, main):
+    """The stored runs use no randomness after their set-up, so they would not notice another derivation."""
+    lab.train(main, "+seed=7 train.batch_size=2")
+    assert sorted(lab.notes("draws")) == (FROZEN / "draws.txt").read_text().splitlines()
+
+
+def test_a_sweeps_default_name_is_the_one_that_it_always_had(lab):
+    lab.write("train.py", "def main(run, cfg): ...")
+    lab.write("config.yaml", "{main: 'train.py:main', params: {x: 1}, train: {length: 9ep}, validate: {metric: loss}}")
+    sweeps.write(lab, name=None, trials=4, scheduler={"kind": "asha", "after": "2ep", "factor": 3})
+    assert sweeps.plan(lab, "config=config.yaml").store.name == "sweep-fb9b92db"
 
 
 @pytest.fixture(params=sorted(FROZEN.glob("format-*.tar.gz")), ids=lambda file: file.name)
@@ -84,6 +168,14 @@ def test_a_stored_run_opens_and_continues(stored, name):
         column(twin, "val/loss"), rel=1e-4
     )
     assert_close_weights(run, twin)  # another processor may round otherwise
+
+
+def test_the_json_of_runs_and_sweeps_keeps_its_keys(stored):
+    run, sweep = runner.RunDir.open("runs/raw").summary(), runner.SweepDir.open("runs/sweep").summary()
+    listed = json.loads(stored.command("ls", "--json"))[0]
+    now = {"show": run, "show best": run["best"], "show sweep": sweep, "trial": sweep["trials"][0], "ls": listed}
+    pinned = json.loads((FROZEN / "json-keys.json").read_text())
+    assert {name: set(keys) - set(now[name]) for name, keys in pinned.items()} == {name: set() for name in now}
 
 
 def test_a_stored_sweep_opens_and_continues(stored, monkeypatch):

@@ -2,18 +2,21 @@
 
 import json
 import math
+import shutil
 import subprocess
 
 import kit
 import pytest
 import safetensors.torch
+import sweeps
 import torch
-from harness import column, weights
+from harness import ROOT, column, weights
 
 import runner
 from runner.core import history
 from runner.core.storage import open_store
 from runner.driver import actions
+from runner.driver.sweep import SweepLaunch
 
 
 def scripted(run, cfg):
@@ -155,6 +158,20 @@ def test_a_resume_reports_changed_code_and_environment_and_keeps_its_time(lab, m
     first, second = (line for line in output.out.splitlines() if line.startswith("stamp"))
     assert first == second
     assert second in (lab.run.dir / "attempts/0002/rank-0.log").read_text()
+
+
+def test_another_experiment_with_the_same_settings_does_not_take_the_run(lab, monkeypatch):
+    monkeypatch.setattr(SweepLaunch, "_conduct", sweeps.SerialLaunch._conduct)
+    for name in "ab":
+        shutil.copytree(ROOT / "runner/starters/raw", lab.folder / name)
+        lab.write(f"{name}/sweep.yaml", "config: config.yaml\nrepeats: 2\nspace: {params.lr: {grid: [0.1]}}")
+    lab.write("b/train.py", (lab.folder / "a/train.py").read_text() + "# another\n")
+    for command, file in ((runner.train, "config.yaml"), (runner.sweep, "sweep.yaml")):
+        command(f"a/{file}", ["train.length=1ep"])
+        with pytest.raises(runner.ConfigError, match=r"belongs to a/config\.yaml, .* other code: train\.py"):
+            command(f"b/{file}", ["train.length=1ep"])
+    shutil.rmtree("a")  # b may now be a, moved and edited
+    assert runner.train("b/config.yaml", ["train.length=2ep"]).summary()["attempts"] == 2
 
 
 def test_provenance_holds_the_commit_the_diff_the_packages_and_the_hardware(lab):

@@ -37,6 +37,9 @@ def splits(folder):
         image for image, count in Counter(image for each in found.values() for image, _ in each).items() if count > 1
     ]:
         raise runner.ConfigError(f"{folder} lists {twice[0].name} twice, in one split or in two.")
+    names = {name for each in found.values() for _, objects in each for name, _ in objects}
+    if alike := sorted((a, b) for a in names for b in names if a < b and a.lower() == b.lower()):
+        warnings.warn(f"{folder}: '{alike[0][0]}' and '{alike[0][1]}' count as two classes.", stacklevel=1)
     return found
 
 
@@ -48,12 +51,16 @@ def read(folder):
 
 
 def pictures(folder):
-    return sorted(file for file in Path(folder).glob("[!.]*") if file.suffix.lower() in IMAGES)
+    return _files(folder, *IMAGES)
+
+
+def _files(folder, *suffixes):
+    return sorted(file for file in Path(folder).glob("[!.]*") if file.suffix.lower() in suffixes)
 
 
 def _voc(folder):
     found, images = [], {file.stem: file for file in pictures(folder / "JPEGImages")}
-    for file in sorted((folder / "Annotations").glob("[!.]*.xml")):
+    for file in _files(folder / "Annotations", ".xml"):
         with _naming(file):
             objects = [
                 (each.findtext("name"), [each.findtext(f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")])
@@ -65,10 +72,11 @@ def _voc(folder):
 
 def _kitti(folder):
     found, images = [], pictures(folder / "images")
-    if orphans := {file.stem for file in folder.glob("labels/[!.]*.txt")} - {image.stem for image in images}:
-        raise runner.ConfigError(f"{folder}/labels/{min(orphans)}.txt has no image.")
+    files = {file.stem: file for file in _files(folder / "labels", ".txt")}
+    if orphans := files.keys() - {image.stem for image in images}:
+        raise runner.ConfigError(f"{files[min(orphans)]} has no image.")
     for image in images:
-        with _naming(file := folder / "labels" / f"{image.stem}.txt"):
+        with _naming(file := files.get(image.stem, folder / "labels" / f"{image.stem}.txt")):
             rows = [line.split() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
             if odd := [row for row in rows if len(row) not in (15, 16) or not list(map(float, row[1:]))]:
                 raise ValueError(f"'{' '.join(odd[0])}' is not one name and 14 or 15 numbers")

@@ -40,7 +40,20 @@ def check(config: Config, run: RunDir) -> Config:
             f"Run '{run.name}' was started with other settings:\n{lines}"
             f"Give it a new name, or branch from it with init.from={run.store.quoted}@last."
         )
+    if not _never_trained(run):
+        refuse_other_code(config, run, f"Run '{run.name}'")
     return config.at_time(datetime.fromisoformat(run.record["created"]))
+
+
+def refuse_other_code(config: Config, run: RunDir, title: str) -> None:
+    """The identity leaves out the config's folder, so that a project can move. Two experiments may then share one."""
+    written = Path(run.record["source"]["config"])
+    folders = [(launch / written).parent for launch in _launches(run) if (launch / written).is_file()]
+    if folders and config.file.parent.resolve() not in map(Path.resolve, folders) and (edited := _edited(config, run)):
+        raise ConfigError(
+            f"{title} belongs to {written}, which has the same settings but other code: {', '.join(edited)}. "
+            "Give this one a name of its own, with name=NAME."
+        )
 
 
 def _never_trained(run: RunDir) -> bool:
@@ -67,10 +80,23 @@ def report_changes(config: Config, run: RunDir) -> None:
 
 
 def report_code_changes(config: Config, run: RunDir) -> None:
+    if edited := _edited(config, run):
+        warn(f"The code has changed since this run last started: {', '.join(edited)}.")
+
+
+def _edited(config: Config, run: RunDir) -> list[str]:
     records = (attempt.store.get_record("code.json") for attempt in reversed(Attempt.all(run.store)))
     files = next(filter(None, records), {}).get("files", {})
-    if edited := [name for name, old in files.items() if user_code.checksum(config.file.parent / name) != old]:
-        warn(f"The code has changed since this run last started: {', '.join(edited)}.")
+    return [name for name, old in files.items() if user_code.checksum(config.file.parent / name) != old]
+
+
+def _launches(run: RunDir) -> list[Path]:
+    """Where the run's launch folder may be now: where it was, where it is from the run, or here."""
+    source = run.record["source"]
+    launches = [Path(source["launch"]), Path.cwd()]
+    if source["launch_from_run"] and not is_uri(run.store.location):
+        launches.insert(1, Path(os.path.abspath(Path(run.store.location) / source["launch_from_run"])))
+    return launches
 
 
 def register(config: Config, run: RunDir, lineage: list[dict[str, Any]] | None = None) -> None:
@@ -105,11 +131,8 @@ def register(config: Config, run: RunDir, lineage: list[dict[str, Any]] | None =
 
 
 def recall(run: RunDir, overrides: layers.Overrides = ()) -> Config:
-    """The config that a run last started with, its code found from where it was, from the run or from here."""
+    """The config that a run last started with."""
     source = run.record["source"]
-    launches = [Path(source["launch"]), Path.cwd()]
-    if source["launch_from_run"] and not is_uri(run.store.location):
-        launches.insert(1, Path(os.path.abspath(Path(run.store.location) / source["launch_from_run"])))
     origin: dict[Key, Origin] = {(): Origin(f"{run.store.label}/config.yaml")}
     staged = yaml.safe_load(run.record["staged"])
     documents = [Document(copy.deepcopy(run.config) | {"params": each}, dict(origin)) for each in staged]
@@ -123,7 +146,7 @@ def recall(run: RunDir, overrides: layers.Overrides = ()) -> Config:
         settings = SCHEMA.validate_python(values)
     except ValidationError as error:
         raise validation.explain(error, Settings, document.place) from None
-    for launch in launches:
+    for launch in _launches(run):
         file = Path(os.path.abspath(launch / source["config"]))
         config = Config(settings, staged, run.record["identity"], document, file, file.parent, launch, created)
         if launch.is_dir() and not targets.check_main(config.main, config.home, config.folders):

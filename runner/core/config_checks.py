@@ -52,11 +52,16 @@ def _check_code(config: "Config") -> None:
 def _check_lightning_params(config: "Config") -> None:
     params, place = config.settings.params, config.document.place
     written = str(config.document.value)
-    for name in params.keys() - {"model", "data", "datamodule", "trainer"}:
-        # Other keys are welcome as sources for ${...}, unless they look like a slip.
+    for name in params:
+        if name in ("model", "data", "datamodule", "trainer") or f"{name}}}" in written or f"{name}." in written:
+            continue  # other keys are welcome as sources for ${...}
         hint = nearest(str(name), {"model", "data", "trainer"} - params.keys(), "params.")
-        if "Did you mean" in hint and f"{name}}}" not in written and f"{name}." not in written:
+        if "Did you mean" in hint:
             raise ConfigError(f"{place(('params', name))}: unknown key 'params.{name}'.{hint}")
+        warn(
+            f"{place(('params', name))}: nothing reads 'params.{name}'. "
+            f"{LIGHTNING_MAIN} takes its arguments under params.model, params.data and params.trainer."
+        )
     if not isinstance(params.get("model"), dict) or "_target_" not in params["model"]:
         raise ConfigError(f"{place(('params', 'model'))}: {LIGHTNING_MAIN} needs 'params.model' with a '_target_'.")
     for name in params.get("trainer") or ():

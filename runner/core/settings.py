@@ -15,14 +15,17 @@ from runner.core.periods import Period
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, validate_default=True)
 _DIRECTIONS = {
     "min": {"loss", "err", "error", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "ce", "bce", "wer", "cer", "fid"},
-    "max": {"acc", "accuracy", "score", "iou", "miou", "dice", "f1", "map", "auc", "auroc", "psnr", "ssim", "bleu"},
+    "max": {"acc", "accuracy", "iou", "miou", "dice", "f1", "auc", "auroc", "psnr", "ssim", "bleu"},
 }
+# These tell only at the start of a name: a Brier score and a disparity map's error are better when lower.
+_HIGHER_IF_FIRST = re.compile(r"(.*/)?((val|valid|validation|test|eval)[_ .-])?(score|map)(?![a-z])[^/]*")
 
 
 def direction(metric: str) -> str | None:
     """Which way a metric is better, where one of the words in its name tells."""
     words = set(re.split(r"[^a-z0-9]+", re.sub(r"([a-z]{2})([A-Z])", r"\1 \2", metric).lower()))
-    return next((mode for mode, known in _DIRECTIONS.items() if words & known), None)
+    otherwise = "max" if _HIGHER_IF_FIRST.fullmatch(metric.lower()) else None
+    return next((mode for mode, known in _DIRECTIONS.items() if words & known), otherwise)
 
 
 def _number(value: Any) -> Any:
@@ -141,7 +144,7 @@ class Stage:
 class Init:
     source: Text | None = Field(default=None, alias="from")
     """Starting weights, used only when there is nothing to resume: `RUN[@best|@last|@STEP]`, or a `.safetensors`,
-    `.pt` or `.ckpt` file"""
+    `.pt` or `.ckpt` file. `hf://OWNER/MODEL/FILE` downloads one, and needs `huggingface_hub`."""
     into: Text | None = None
     """The part that the source's tensors belong to, such as `net.backbone`, where their names lack it"""
     match: Annotated[Literal["shape", "exact"], BeforeValidator(word)] = "shape"

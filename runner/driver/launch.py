@@ -1,5 +1,6 @@
 """`runner train`: start or continue a run."""
 
+import atexit
 import contextlib
 import dataclasses
 import itertools
@@ -54,9 +55,10 @@ def train(
             config = config.replace(log={"profile": {}})
         if not debug:
             return Launch(config).run(fresh)
-        with tempfile.TemporaryDirectory(prefix="runner-debug-") as folder:
-            say("Debugging: one process, short epochs, anomaly detection, and nothing saved.")
-            return Launch(_for_debugging(config, folder), debug=True).run()
+        folder = tempfile.TemporaryDirectory(prefix="runner-debug-")
+        atexit.register(folder.cleanup)  # until then, the caller can read the run
+        say("Debugging: one process, short epochs, anomaly detection, and nothing saved.")
+        return Launch(_for_debugging(config, folder.name), debug=True).run()
 
 
 def _for_debugging(config: Config, folder: str) -> Config:

@@ -9,12 +9,13 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from runner.cluster import connection
-from runner.core import claim, identity, messages, provenance, yaml_file
+from runner.core import admission, claim, identity, messages, provenance, yaml_file
 from runner.core.config import Config
 from runner.core.errors import ConfigError, RunFailed, RunnerError, Stopped, StorageError
 from runner.core.journal import Journal
 from runner.core.layers import Overrides
 from runner.core.messages import say
+from runner.core.rundir import RunDir
 from runner.core.stored import write_status
 from runner.core.sweepdir import BEST_CONFIG, COMMAND, SweepDir
 from runner.driver import launch, preflight
@@ -132,6 +133,8 @@ class SweepLaunch:
                 f"Sweep '{self.store.name}' was started with other settings:\n"
                 f"{lines}Give it a new name, or use --fresh."
             )
+        elif (name := next(iter(Journal(self.store).trials), "")) and (first := RunDir(self.store.child(name))).exists:
+            admission.refuse_other_code(self.plan.example, first, f"Sweep '{self.store.name}'")
 
     def _register(self) -> None:
         plan, stored = self.plan, SweepDir(self.store)

@@ -40,8 +40,11 @@ def _check(pl: Any, loop: Loop, module: Any, arguments: dict[str, Any]) -> None:
     for name in arguments:
         if problem := trainer_args.refusal(name):
             raise ConfigError(problem)
+        if name in ("datamodule", "train_dataloaders"):
+            raise ConfigError(f"run.fit has no '{name}'. Give it as the second argument: run.fit(module, data).")
         if name not in known:
-            raise ConfigError(f"Lightning's Trainer has no argument '{name}'.{nearest(name, known)}")
+            free = [each for each in known if not trainer_args.refusal(each)]
+            raise ConfigError(f"Lightning's Trainer has no argument '{name}'.{nearest(name, free)}")
     if train.shard:
         raise ConfigError(trainer_args.NO_SHARDING)
     if train.graph:

@@ -59,9 +59,7 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """What may not change under one name, or the trials could not be compared."""
         settings, example, source = self.settings, self.example, self.source
-        scheduler = settings.scheduler and {
-            key: str(getattr(settings.scheduler, key)) for key in ("kind", *settings.scheduler.options)
-        }
+        scheduler = settings.scheduler and settings.scheduler.identity
         own = {
             "train.length": str(example.train.length),
             "validate.metric": self.metric,

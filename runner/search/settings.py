@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 from pydantic.dataclasses import dataclass
 
 from runner.core import settings
@@ -23,6 +23,12 @@ class Scheduler:
     @property
     def options(self) -> tuple[str, ...]:
         return _OPTIONS[self.kind]
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Without the defaults, so that an option added by a later release renames no sweep."""
+        values, defaults = (TypeAdapter(Scheduler).dump_python(each) for each in (self, Scheduler(self.kind)))
+        return {"kind": self.kind} | {key: values[key] for key in self.options if values[key] != defaults[key]}
 
 
 def _scheduler(value: Any) -> Any:
