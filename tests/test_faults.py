@@ -295,3 +295,16 @@ def test_the_watchdog_acts_although_the_storage_hangs_too(lab, capfd):
     with pytest.raises(runner.RunFailed, match="The worker hung"):
         lab.train(stalls_with_its_storage, f"{HANG} workers.restarts=0")
     assert "Rank 0 made no progress" in capfd.readouterr().err
+
+
+def test_a_signal_for_the_whole_job_spares_a_loader_process_that_is_still_starting(lab, monkeypatch):
+    handling = torch.utils.data._utils.signal_handling
+    install = handling._set_worker_signal_handlers
+
+    def signalled():
+        install()
+        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    monkeypatch.setattr(handling, "_set_worker_signal_handlers", signalled)
+    assert lab.train("raw", "params.loaders=1 train.length=1ep workers.restarts=0").state == "finished"

@@ -1,5 +1,6 @@
 """What a run leaves behind: its identity, its best checkpoint, retention, provenance and warm starts."""
 
+import importlib.metadata
 import json
 import math
 import shutil
@@ -187,7 +188,7 @@ def test_provenance_holds_the_commit_the_diff_the_packages_and_the_hardware(lab)
     record = json.loads((attempt / "attempt.json").read_text())
     assert (record["commit"], record["packages"]["torch"]) == (
         git("rev-parse", "HEAD").strip(),
-        torch.__version__,
+        importlib.metadata.version("torch"),
     )
     assert "+after" in (attempt / "changes.diff").read_text()
     assert json.loads((attempt / "hardware.json").read_text())["threads"] == 1

@@ -1,6 +1,7 @@
 """`search: optuna`: Tune's Optuna searcher, on a space that may have conditions and any kind of choice."""
 
 import json
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import optuna
@@ -21,8 +22,9 @@ class _Search(OptunaSearch):
     def __init__(self, space: Space, metric: str, mode: str, start: list[Point], seed: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.space = space
-        # The liar keeps trials that run at the same time from getting the same point.
-        sampler = optuna.samplers.TPESampler(seed=seed % 2**32, constant_liar=True)
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            # The liar keeps trials that run at the same time from getting the same point.
+            sampler = optuna.samplers.TPESampler(seed=seed % 2**32, constant_liar=True)
         super().__init__(self._draw, metric, mode, list(map(self._encode, start)), sampler)
 
     def add_evaluated_point(self, parameters: Point, value: float, *args: Any, **kwargs: Any) -> None:

@@ -1,6 +1,7 @@
 """The routes under /api/v1/user/{user_id}: TAO's, and the page's."""
 
 import asyncio
+import contextlib
 import json
 import tempfile
 from typing import Annotated, Any, Literal
@@ -9,6 +10,7 @@ from fastapi import APIRouter, Body, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
+from python_multipart.exceptions import FormParserError
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 
@@ -108,11 +110,12 @@ def _add_things(routes: APIRouter, jobs: Jobs, kind: str, new: Any, change: Any)
     async def upload(user: User, id: Id, request: Request) -> Response:
         # Read by hand, so that nothing is stored for a request with no right to it.
         await run_in_threadpool(things.get, user, kind, id)
-        async with request.form(max_files=1, max_fields=16) as form:
-            if not isinstance(file := form.get("file"), UploadFile):
-                raise Refused("Send a .tar.gz as the multipart field 'file'.")
-            count = await run_in_threadpool(things.upload, user, id, file.file)
-        return reply({"message": f"Unpacked {count} files."}, 201)
+        with contextlib.suppress(FormParserError):  # which an older Starlette lets through
+            async with request.form(max_files=1, max_fields=16) as form:
+                if isinstance(file := form.get("file"), UploadFile):
+                    count = await run_in_threadpool(things.upload, user, id, file.file)
+                    return reply({"message": f"Unpacked {count} files."}, 201)
+        raise Refused("Send a .tar.gz as the multipart field 'file'.")
 
     if kind == "dataset":
         routes.post("/{id}/upload", status_code=201, openapi_extra=_UPLOAD)(upload)

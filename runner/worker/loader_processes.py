@@ -16,6 +16,7 @@ from runner.worker.snapshot import Snapshot
 from runner.worker.source import Source
 
 _EXIT_SECONDS = 1.0
+_STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 def unchanged(value: Any) -> Any:
@@ -98,7 +99,13 @@ def _loader(source: Source, dataset: Any, seed: int, **options: Any) -> Any:
 
 
 def _started(loader: DataLoader[Any]) -> Any:
-    batches: Any = iter(loader)
+    # The processes inherit the mask, which spares them until _Start. A fork server would keep it for good.
+    method = (loader.multiprocessing_context or torch.multiprocessing).get_start_method()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, () if method == "forkserver" else _STOPS)
+    try:
+        batches: Any = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     for process in batches._workers:
         # torch would wait five seconds for a blocked process, and then send the SIGTERM that ours ignore.
         process.join = lambda timeout=None, join=process.join: join(_EXIT_SECONDS)
@@ -115,8 +122,9 @@ class _Start:
     def __call__(self, number: int) -> None:
         # A signal for the whole command must leave the loader alive until the last step is saved,
         # and a killed worker must leave none behind, even a blocked one.
-        for each in (signal.SIGINT, signal.SIGTERM):
+        for each in _STOPS:
             signal.signal(each, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
         end_with_parent()
         if not is_running(self.worker):  # it died before that took effect
             os._exit(1)
