@@ -107,7 +107,7 @@ def checksum(value: Any, crc: int = 0) -> int:
         dense = value.detach().to_dense() if value.layout != torch.strided else value.detach()
         flat = dense.cpu().resolve_conj().reshape(-1)
         data = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat) if flat.stride() != (1,) else flat
-        return zlib.crc32(data.view(torch.uint8).numpy(), checksum((str(value.dtype), *value.shape), crc))  # type: ignore[arg-type]
+        return zlib.crc32(data.view(torch.uint8).numpy().data, checksum((str(value.dtype), *value.shape), crc))
     if isinstance(value, Mapping):
         return checksum([(key, value[key]) for key in value], crc)
     if isinstance(value, set):
