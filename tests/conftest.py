@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 
 pytest.register_assert_rewrite("harness")
@@ -37,6 +39,14 @@ def cluster(head):
     yield head
     for node in list(head.nodes):
         head.remove(node)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that no core idles at the end. Those that start Ray have few tests, but slow ones."""
+    on_ray = Counter(item.path for item in items if item.get_closest_marker("ray"))
+    tests = Counter(item.path for item in items)
+    items.sort(key=lambda item: (-on_ray[item.path], -tests[item.path], item.path))
 
 
 def pytest_runtest_setup(item):
