@@ -39,6 +39,7 @@ json.dump({"config": config, "instances": instances, "groups": groups}, open(sys
 """
 
 
+@pytest.mark.slow
 def test_the_cluster_file_launches_each_node_type_with_nothing_open_to_the_world(lab):
     machine, port = machines.Machine("unused"), machines.free_port()
     try:

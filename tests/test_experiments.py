@@ -133,6 +133,7 @@ def test_mean_average_precision_is_the_hand_computed_one():
     assert metric.compute() == pytest.approx((51 + 50 * 2 / 3) / 101 / 2)
 
 
+@pytest.mark.slow
 def test_inference_draws_boxes_and_writes_labels(lab):
     run = runner.train(config(lab, "detect", "train.length=1steps"))
     command = [

@@ -76,6 +76,7 @@ def test_preemptions_do_not_use_up_the_restarts(tmp_path):
     assert verdicts[:7] == [None] * 7 and "it died" in verdicts[7].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "where", "step", "message", "frame"),
     [
@@ -174,6 +175,7 @@ def paused(lab, trainer, *options):
     return driver
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), ("stop", 143)])
 def test_a_stop_saves_at_the_next_step_and_leaves_nothing_behind(lab, trainer, how, status):
     driver = paused(lab, trainer)
@@ -265,6 +267,7 @@ def test_ctrl_c_saves_although_the_pipe_after_the_command_has_closed(lab):
     assert (driver.returncode, lab.run.checkpoints[-1].step) == (130, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["SIGTERM", "stop"])
 def test_a_stop_during_a_hang_in_native_code_is_not_forgotten(lab, how):
     lab.plan("gil", step=6)

@@ -86,6 +86,7 @@ def experiment(run, cfg):
             decay.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "overrides"),
     [

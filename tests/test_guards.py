@@ -135,6 +135,7 @@ def test_a_batch_that_cannot_be_loaded_is_skipped_and_schedulers_advance(lab, ra
     assert "Skipped step 2: its batch failed on rank 0: OSError: image 15 is truncated" in capfd.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_auto_micro_batches_halve_until_they_fit_and_are_remembered(lab, trainer, ranks):
     """The out-of-memory error is simulated."""

@@ -104,6 +104,7 @@ def test_any_worker_count_gets_the_same_batches_and_the_same_score(lab, main):
     assert column(run, "val/index") == {4: 14, 8: 14}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "loaders", "overrides"),
     [

@@ -44,6 +44,7 @@ def values(rows):
     return sorted(each for each in numbers if each[1] not in ("step", "runner/attempt") and not each[1].startswith("_"))
 
 
+@pytest.mark.slow
 def test_one_wandb_run_has_each_step_once_through_a_dead_worker_and_a_dead_command(lab, server, trainer):
     """Scenarios 8 and 9."""
     options = (
@@ -81,6 +82,7 @@ def test_one_wandb_run_has_each_step_once_through_a_dead_worker_and_a_dead_comma
     ]
 
 
+@pytest.mark.slow
 def test_a_killed_commands_run_is_closed_as_killed_and_then_goes_on(lab, server):
     command = ["train", LAB / "raw.yaml", ONLINE, "log.every=1steps", "checkpoint.every=1ep"]
     lab.plan("kill", step=7)

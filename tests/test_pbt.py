@@ -37,6 +37,7 @@ def test_an_heir_trains_on_from_its_donors_weights_at_the_mutated_rate(lab, trai
     assert column(heir, "val/loss")[heir.best["step"]] == heir.best["value"]
 
 
+@pytest.mark.slow
 def test_an_heir_that_is_killed_keeps_its_mutation(lab, trainer):
     for each in (lab, twin := lab.twin()):
         sweeps.write(each, trainer, trials=2, space=RATES, start=START, scheduler={"kind": "pbt", "every": "2ep"})

@@ -45,6 +45,7 @@ def test_resuming_from_every_step_is_exact(lab, trainer, overrides, steps):
     killed_at_every_step(lab, trainer, overrides, steps=steps)
 
 
+@pytest.mark.slow
 def test_resuming_three_ranks_from_every_step_is_exact(lab, trainer):
     killed_at_every_step(lab, trainer, "train.length=9steps train.batch_size=11", steps=9, ranks=3)
 

@@ -65,6 +65,7 @@ def cli(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_every_command_works_on_a_uri(lab, endpoint, trainer):
     storage, run, file = (machines.s3(endpoint, f"{trainer}{path}") for path in ("", "/run", "/out/w.safetensors"))
     train = ["train", LAB / f"{trainer}.yaml", f"storage={storage}"]
@@ -119,6 +120,7 @@ def test_a_brief_outage_costs_only_its_time(lab, endpoint, relay):
     assert_same_run(run, lab.twin().train("raw"))
 
 
+@pytest.mark.slow
 def test_a_long_outage_is_loud_and_loses_nothing_that_was_committed(lab, endpoint, relay):
     driver, command = paused_run(lab, relay, "long", "1s")
     assert driver.wait(120) == 1

@@ -27,6 +27,7 @@ def test_three_sharded_ranks_with_unequal_shares_train_and_score_as_one_worker_d
     assert {f"shards/__{rank}_0.distcp" for rank in range(3)} < run.checkpoints[-1].files.keys()
 
 
+@pytest.mark.slow
 def test_a_sharded_run_resumes_exactly_and_all_ranks_skip_one_ranks_nan(lab):
     for each in (lab, twin := lab.twin()):
         each.plan("nan", step=2, rank=1)
@@ -36,6 +37,7 @@ def test_a_sharded_run_resumes_exactly_and_all_ranks_skip_one_ranks_nan(lab):
     assert_same_run(run, twin.train("raw", SHARD, ranks=2))
 
 
+@pytest.mark.slow
 def test_it_resumes_at_other_worker_counts_with_its_optimizers_state(lab):
     for epochs, ranks in enumerate((2, 3, 1, 2), 1):
         run = lab.train("raw", f"params.noisy=false {SHARD} train.length={epochs}ep", ranks=ranks)

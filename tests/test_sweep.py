@@ -208,6 +208,7 @@ def test_retrying_runs_only_the_failures_from_their_checkpoints(lab):
     assert list(column(sweep.run("trial-0001"), "val/loss")) == [2, 4, 6, 8, 10, 12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", ["random", "optuna"])
 def test_more_trials_extend_a_sweep_as_if_it_had_been_that_long(lab, search):
     for each in (lab, twin := lab.twin()):
@@ -242,6 +243,7 @@ def test_the_time_is_fixed_once_and_derived_values_follow_each_trial(lab):
     assert len(sweeps.run(lab).trials) == 2 and len(list(Path("runs").glob("at-*"))) == 1
 
 
+@pytest.mark.slow
 def test_the_checkpoint_limit_holds_across_the_sweep_and_spares_what_a_resume_needs(lab):
     """Scenario 40."""
 

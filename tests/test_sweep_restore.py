@@ -24,6 +24,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_kills_on_both_sides_of_a_journal_entry_change_no_decision(lab, kind):
     """Scenario 20."""
