@@ -30,6 +30,7 @@ address = sys.argv.pop(1)
 ray_constants.ENABLE_RAY_CLUSTER, services.get_node_ip_address = True, lambda *_: address
 main()
 """
+CLAIMS = []
 
 
 def program(name, root=False):
@@ -40,8 +41,24 @@ def program(name, root=False):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A port that stays free until its server starts, which can be many seconds later.
+
+    The kernel may give a port of its own range to any connection meanwhile, so those come last. A Unix socket that is
+    named after the port keeps it from later calls, in every process, for as long as this one lives.
+    """
+    low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    for port in sorted(range(11_000, 65_536), key=lambda port: low <= port <= high):
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0runner-test-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+        else:
+            CLAIMS.append(claim)
+            return port
+    raise OSError("no port is free")
 
 
 class Machine:
@@ -49,6 +66,7 @@ class Machine:
 
     def __init__(self, token, address="127.0.0.1", enter=()):
         self.token, self.address, self.enter, self.started = token, address, list(enter), []
+        self.nodes = []
         self.home = Path(tempfile.mkdtemp(prefix="m-", dir="/tmp"))
         # With this file, a head does not ask the cloud metadata service where it is.
         (self.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -62,9 +80,14 @@ class Machine:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+            # The job server is a dozen processes, which start slowly beside another test's cluster.
+            "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "200",
+            "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "200",
         }
 
     def start(self, *command, env=None, cwd=None):
+        for node in self.nodes:
+            assert node.poll() is None, f"Ray has ended on this machine:\n{node.output()}"
         output = self.home / f"output-{len(self.started)}.txt"
         with output.open("w") as file:
             process = subprocess.Popen(
@@ -89,14 +112,17 @@ class Machine:
         ports = [f"--{name}-port=0" for name in ("dashboard-agent-listen", "min-worker", "max-worker")]
         common = ["--block", f"--node-ip-address={self.address}", "--num-gpus=0", "--object-store-memory=100000000"]
         process = self.start("python", "-c", START, self.address, "start", *common, *ports, *options, env=env)
-        wait_for(lambda: "This command will now block" in process.output() or process.poll() is not None)
+        wait_for(lambda: "This command will now block" in process.output() or process.poll() is not None, 240)
         assert process.poll() is None, process.output()
+        self.nodes.append(process)
 
     def start_head(self, cpus, *options, port=None, env=None):
         port, dashboard = port or free_port(), free_port()
         self.gcs, self.dashboard = f"{self.address}:{port}", f"http://127.0.0.1:{dashboard}"
         ports = [f"--port={port}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={free_port()}"]
-        self.start_ray("--head", f"--num-cpus={cpus}", "--dashboard-host=127.0.0.1", *ports, *options, env=env)
+        # Unless the job server is asked for by name, a head that cannot start it goes on without a word.
+        server = ["--include-dashboard=true", "--dashboard-host=127.0.0.1"]
+        self.start_ray("--head", f"--num-cpus={cpus}", *server, *ports, *options, env=env)
         self.env["RAY_API_SERVER_ADDRESS"] = self.dashboard
 
     def kill(self):
@@ -111,6 +137,7 @@ class Machine:
                 process.kill()
         for process in self.started:
             process.wait()
+        self.nodes.clear()
 
     def close(self):
         self.kill()
