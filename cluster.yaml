@@ -59,10 +59,11 @@ head_setup_commands: []
 worker_setup_commands: []
 
 # The dashboard and its job server listen on the head's loopback. `ray dashboard cluster.yaml` tunnels to them.
+# Without --include-dashboard, a head that cannot start them goes on, and takes no jobs.
 head_start_ray_commands:
   - >-
     ulimit -n 65536; ray health-check 2>/dev/null || ray start --head --port=6379 --disable-usage-stats
-    --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
+    --include-dashboard=true --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
   - setsid nohup python -m runner.cluster.spot --address=$RAY_HEAD_IP:6379 >~/spot.log 2>&1 </dev/null & sleep 1
