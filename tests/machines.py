@@ -81,7 +81,7 @@ class Machine:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled://",
             # The job server is a dozen processes, which start slowly beside another test's cluster.
-            "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "200",
+            "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "150",
             "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "200",
         }
 
