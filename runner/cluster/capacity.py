@@ -40,6 +40,10 @@ def need(workers: Workers, embedded: bool) -> Resources:
     return resources
 
 
+def gpu_count() -> int:
+    return int(sum(shape.get("GPU", 0) for shape in _nodes()))
+
+
 def room(resources: Resources) -> int:
     """How many such workers the cluster holds at its largest."""
     growth, now = autoscaler.growth(), sum(_fit(shape, resources) for shape in _nodes())

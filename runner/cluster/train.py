@@ -80,7 +80,7 @@ def _trainer(job: Job, resources: Resources, restarts: Restarts, scratch: str) -
     )
     return private.Trainer(
         work,
-        train_loop_config={"job": job, "scratch": scratch, "shares_gpu": 0 < resources.get("GPU", 0) <= 0.5},
+        train_loop_config={"job": job, "scratch": scratch},
         backend_config=_BackendConfig(),
         scaling_config=ScalingConfig(
             num_workers=job.config.workers.count,

@@ -52,7 +52,6 @@ def work(task: dict[str, Any]) -> dict[str, Any]:
         context.get_node_rank(),
         ray.get_runtime_context().get_node_id(),
         own_gpu(),
-        task["shares_gpu"],
         rendezvous,
         listener,
     )
@@ -61,11 +60,12 @@ def work(task: dict[str, Any]) -> dict[str, Any]:
 
 
 def _use_rays_network() -> None:
-    """gloo would go by the host's name, which on many machines means loopback."""
+    """gloo would go by the host's name, which on many machines means loopback. NCCL would take the first card."""
     host = ray.util.get_node_ip_address()
     for card, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", card)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={card}")  # or it would be a prefix
 
 
 def let_children_hear_sigterm() -> None:

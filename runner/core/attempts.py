@@ -11,7 +11,7 @@ class Failure:
     """Why an attempt ended early."""
 
     # usage, unscored, storage, diverged, oom and bug end the run; lost, peer, transient and hang are retried
-    # on the budget; preempted, resized, memory and nondeterministic are retried for free.
+    # on the budget; preempted, resized, memory, nondeterministic, nonfinite and reentrant are retried for free.
     kind: str
     message: str
     rank: int | None = None

@@ -18,6 +18,7 @@ _DEFAULTS: dict[str, Any] = {
     "train.precision": "fp32",
     "train.clip": None,
     "train.deterministic": True,
+    "train.tf32": None,
     "train.compile": False,
     "train.graph": False,
     "train.shard": False,

@@ -23,4 +23,5 @@ class Job:
     die_at: int | None = None  # and the step after which the process kills itself
     referee: Referee | None = None  # a sweep's scheduler, which rank 0 asks after each validation
     saves_reports: bool = False  # since the scheduler may give the state of any reported step to another trial
+    gpus: list[str] = field(default_factory=list)  # those of an embedded Ray, which serves this run alone
     paths: dict[Key, str] = field(default_factory=dict)  # of data, which a worker's node must have

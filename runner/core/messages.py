@@ -19,6 +19,13 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
+def say_once(text: str) -> None:
+    """Once in a `scope`, for advice from code that runs at every step."""
+    if text not in _warned:
+        _warned.add(text)
+        say(text)
+
+
 def warn(text: str) -> None:
     """Each distinct warning appears once in a `scope`."""
     if not _silent and text not in _warned:

@@ -10,9 +10,10 @@ from runner.core.errors import StorageError
 from runner.core.storage import open_store
 
 _FINAL = ("usage", "unscored", "storage", "diverged", "oom", "bug")
+_LESSONS = ("memory", "nondeterministic", "nonfinite", "reentrant")  # which the next attempt does not repeat
 # When several ranks fail at once, the cause is the first of these. `peer` is only ever an echo.
-_BLAME = (*_FINAL, "memory", "nondeterministic", "transient", "lost", "peer")
-_FREE = ("preempted", "memory", "nondeterministic")
+_BLAME = (*_FINAL, *_LESSONS, "transient", "lost", "peer")
+_FREE = ("preempted", *_LESSONS)
 _DELAYS = (0, 5, 30, 120)  # seconds before each retry of an error that may pass
 PREEMPTION = "preemption"
 

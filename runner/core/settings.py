@@ -124,8 +124,11 @@ class Train:
     clip: OptionalAmount = None
     """The largest gradient norm"""
     deterministic: bool = True
-    """Use deterministic kernels. If an operation has none, the run says so and starts its attempt again without
-    insisting."""
+    """Use deterministic kernels, which [can cost speed](gpus.md#determinism). If an operation has none, the run warns,
+    restarts and allows it. Resume is then no longer exact."""
+    tf32: bool | None = None
+    """TensorFloat-32 for matrix products and convolutions on a GPU. Default: torch's own, which is for convolutions
+    only."""
     compile: bool = False
     """[Compile](performance.md#traincompile) kept modules."""
     graph: bool = False

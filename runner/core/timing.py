@@ -15,6 +15,7 @@ _PHASES = {
     "validation": "validating",
     "saving": "saving",
 }
+_OUTSIDE_THE_LOOP = ("start-up", "finishing", "debugger")
 Seconds = defaultdict[str, float]
 _DATA_SHARE, _WAIT_SHARE, _SLOWER = 0.3, 0.25, 1.3
 _ENOUGH_SECONDS = 0.5
@@ -39,14 +40,14 @@ def account(attempts: list[Attempt]) -> dict[str, Any] | None:
                 own[part] *= 1 - lost
         each_attempts.append(own)
     seconds = _sum(pair for own in each_attempts for pair in own.items())
-    total, working = sum(seconds.values()), sum(_working(_mean(ranks)) for _, ranks in noted)
+    total, training = sum(seconds.values()), sum(_training_seconds(ranks) for _, ranks in noted)
     steps = sum(ranks[0]["last_step"] - ranks[0]["first_step"] for _, ranks in noted)
     records = [each for _, ranks in noted for each in ranks]
     return {
         "seconds": total,
         "shares": {part: seconds[part] / total if total else 0.0 for part in PARTS},
-        "steps_per_second": steps / working if steps else None,
-        "samples_per_second": sum(each["samples"] for each in records) / working if steps else None,
+        "steps_per_second": steps / training if steps else None,
+        "samples_per_second": sum(each["samples"] for each in records) / training if steps else None,
         **{key: max(each[key] for each in records) or None for key in ("peak_memory", "peak_gpu_memory")},
         "advice": _advice(max((ranks for _, ranks in noted), key=lambda ranks: _working(_mean(ranks)))),
     }
@@ -62,6 +63,12 @@ def _sum(pairs: Iterable[tuple[str, float]]) -> Seconds:
 def _mean(ranks: list[dict[str, Any]]) -> Seconds:
     phases = (pair for record in ranks for pair in record["seconds"].items())
     return _sum((_PHASES.get(phase, "other"), seconds / len(ranks)) for phase, seconds in phases)
+
+
+def _training_seconds(ranks: list[dict[str, Any]]) -> float:
+    """All the time of the training loop, with its logging, validations and saves."""
+    phases = (pair for record in ranks for pair in record["seconds"].items())
+    return sum(seconds for phase, seconds in phases if phase not in _OUTSIDE_THE_LOOP) / len(ranks)
 
 
 def _working(parts: Seconds) -> float:

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from runner.cluster import connection
-from runner.core import admission, checkpoints, claim, messages, provenance, reach
+from runner.core import admission, checkpoints, claim, gpus, messages, provenance, reach
 from runner.core.attempts import AttemptFailed, Failure
 from runner.core.config import Config, load
 from runner.core.errors import ConfigError, RunFailed, RunnerError, Stopped, StorageError
@@ -177,7 +177,11 @@ class Launch:
 
             resources = capacity.need(self.config.workers, embedded)
             self._write_status({"state": "running"}, stopper)
-            job = dataclasses.replace(job, paths=reach.data_paths(self.config, on_cluster=not embedded))
+            job = dataclasses.replace(
+                job,
+                paths=reach.data_paths(self.config, on_cluster=not embedded),
+                gpus=gpus.names(capacity.gpu_count()) if embedded else [],
+            )
             return train_on_ray(job, restarts, resources, lambda: stopper.requested)
 
     def _write_status(self, status: dict[str, Any], stopper: Stopper) -> None:

@@ -10,9 +10,10 @@ from runner.core.errors import ConfigError
 from runner.core.messages import say, warn
 from runner.lightning import hparams, private
 from runner.lightning.quiet import quiet
-from runner.worker import averaging, feed
+from runner.worker import averaging, batches, feed, restoring
 from runner.worker.accessors import Gradients
 from runner.worker.attributes import Attributes
+from runner.worker.checkpoint_files import Item
 from runner.worker.loop import Loop
 from runner.worker.source import Source
 from runner.worker.state import Kept
@@ -53,6 +54,7 @@ class Bridge:
         self.micro_weight, self.last_micro = 1.0, True
         self._averager: averaging.Averager | None = None
         self._announced = False
+        self.origin = restoring.Origin()  # of the checkpoint that Lightning is loading
 
     def fit(self) -> None:
         self.fitting = True
@@ -70,7 +72,13 @@ class Bridge:
             self.fitting = False
 
     def saved_checkpoint(self) -> dict[str, Any]:
-        return private.resumable(self.loop.state.saved[NAME].state)
+        return self._loadable(self.loop.state.saved[NAME])
+
+    def _loadable(self, item: Item) -> dict[str, Any]:
+        """Callbacks keep what they are given, and change it. The strategy copies the rest as it loads it."""
+        self.origin, large = item.origin, {key: item.state[key] for key in ("state_dict", "optimizer_states")}
+        rest = Item(item.kind, {key: each for key, each in item.state.items() if key not in large}, origin=item.origin)
+        return rest.copy(self.loop.group.device.torch) | restoring.sharing_tensors(large, large)
 
     def connect(self) -> None:
         """Once the module's `setup` and `configure_model` have made all its layers."""
@@ -123,7 +131,7 @@ class Bridge:
         loop = self.loop
         share = loop.begin_step()
         self.micro_weight, self.last_micro, self._averager = 1.0, True, None
-        return share.batch
+        return batches.pinned(share.batch, loop.group.device)
 
     def prepare_averaging(self) -> None:
         """Before the forward pass, and before `toggle_optimizer` can hide any parameter."""
@@ -141,7 +149,7 @@ class Bridge:
             def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
                 # Under fp16, Lightning's scaler does the skipping.
                 scaler = getattr(trainer.precision_plugin, "scaler", None)
-                scale = scaler.scale(torch.ones((), device=loop.group.device)) if scaler else None
+                scale = scaler.scale(torch.ones((), device=loop.group.device.torch)) if scaler else None
                 loop.guards.screen([optimizer], scale, act=scaler is None)
 
         return Guard()
@@ -174,10 +182,11 @@ class Bridge:
     def _dump(self) -> dict[str, Any]:
         return hparams.made_plain(private.dump_checkpoint(self.trainer), self.loop.job.config.secret_values)
 
-    def _restore(self, checkpoint: dict[str, Any]) -> None:
+    def _restore(self, item: Item) -> None:
         """The first restore is Lightning's own. This one undoes the hooks that have run again since."""
         if self.loop.started:
-            private.restore_again(self.trainer, checkpoint, training=self.fitting)
+            private.restore_again(self.trainer, self._loadable(item), training=self.fitting)
+            self.origin = restoring.Origin()  # or the checkpoint's files would stay open
 
     def _own_callbacks(self) -> dict[str, Any]:
         """Those with no `state_dict`, whose attributes nothing else would save."""

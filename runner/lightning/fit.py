@@ -68,7 +68,7 @@ def _check(pl: Any, loop: Loop, module: Any, arguments: dict[str, Any]) -> None:
 
 def _arguments(bridge: Bridge, given: dict[str, Any]) -> dict[str, Any]:
     pl, loop = bridge.pl, bridge.loop
-    settings, device = loop.settings, loop.group.device
+    settings, device = loop.settings, loop.group.device.torch
     callbacks, loggers = (_listed(given.get(name)) for name in ("callbacks", "logger"))
     log_every = settings.log.every
     folder = f"lightning/eval-{loop.clock.step}" if loop.job.mode == "eval" else "lightning"

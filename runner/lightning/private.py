@@ -5,7 +5,7 @@ validate, and when to stop. They also give the runner the two moments at which L
 are at rest, after a batch and after an epoch, so a checkpoint needs none of Lightning's restart logic.
 """
 
-import copy
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -58,17 +58,15 @@ def dump_checkpoint(trainer: Any) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
-def resumable(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """A copy for Lightning to load: optimizers and callbacks keep what they are given, and change it."""
-    weights = copy.copy(checkpoint["state_dict"])
-    return copy.deepcopy({key: value for key, value in checkpoint.items() if key != "state_dict"}) | {
-        "state_dict": weights
-    }
+def move_optimizers(strategy: Any) -> None:
+    """As Lightning does after a load, for an optimizer that does not move its own state."""
+    helpers = sys.modules[strategy.bridge.pl.strategies.Strategy.__module__]
+    helpers._optimizers_to_device(strategy.optimizers, strategy.root_device)
 
 
 def restore_again(trainer: Any, checkpoint: dict[str, Any], *, training: bool) -> None:
     connector = trainer._checkpoint_connector
-    connector._loaded_checkpoint = resumable(checkpoint)
+    connector._loaded_checkpoint = checkpoint
     connector.restore_model()
     connector.restore_callbacks()
     if training:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
 from runner.core.messages import warn
 from runner.worker.meter import Entry, mean, to_numbers
@@ -63,8 +64,9 @@ class _Results(_Base):
             sync = options["sync_dist"] and not options["rank_zero_only"]
         if sync and entry.is_tensor:
             operation = "sum" if meta.is_mean_reduction else meta.reduce_fx.__name__
-            weight = loop.group.weight if meta.is_mean_reduction else 1
-            entry._forward_cache = cache = bridge.trainer.strategy.reduce(cache * weight, reduce_op=operation)
+            entry._forward_cache = cache = cache * (loop.group.weight if meta.is_mean_reduction else 1)
+            if loop.group.world_size > 1:  # not through the strategy, whose barrier would wait for the device
+                dist.all_reduce(cache, getattr(dist.ReduceOp, operation.upper()))
         if meta.logger and name != "step" and cache.numel() == 1:
             loop.log({meta.forked_name(on_step=True): cache})
         return None
@@ -163,7 +165,7 @@ class LoggedValues:
         bridge, trainer = self.bridge, self.bridge.trainer
         if not (bridge.loop.started and bridge.fitting):
             return
-        device, results = bridge.loop.group.device, trainer.fit_loop.epoch_loop._results
+        device, results = bridge.loop.group.device.torch, trainer.fit_loop.epoch_loop._results
         trainer.should_stop = state["should_stop"]
         trainer._logger_connector._callback_metrics.update(
             {key: torch.as_tensor(value).to(device) for key, value in state["monitored"].items()}

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from runner.lightning import private
 from runner.lightning.loaders import StandIn, WholeSet
+from runner.worker import restoring
 
 if TYPE_CHECKING:
     from runner.lightning.bridge import Bridge
@@ -16,7 +18,7 @@ def make_strategy(bridge: "Bridge") -> Any:
     strategies, group = bridge.pl.strategies, bridge.loop.group
     bridge.pl.utilities.rank_zero_only.rank = group.rank
     if group.world_size == 1:
-        strategy = type("RunnerStrategy", (_OnRunner, strategies.SingleDeviceStrategy), {})(group.device)
+        strategy = type("RunnerStrategy", (_OnRunner, strategies.SingleDeviceStrategy), {})(group.device.torch)
     else:
         strategy = type("RunnerStrategy", (_OnRunner, _AmongRanks, strategies.DDPStrategy), {})()
     strategy.bridge = bridge
@@ -42,6 +44,16 @@ class _OnRunner(_Strategy):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         return self.bridge.saved_checkpoint()
+
+    def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+        with restoring.streaming(self.bridge.origin):
+            super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            state = restoring.make_room(optimizer, state, scoring=self.bridge.loop.state.scoring)
+            restoring.load_optimizer(optimizer, state, self.bridge.origin)
+        private.move_optimizers(self)
 
     def process_dataloader(self, dataloader: Any) -> Any:
         if self.loading_training_data:
@@ -73,7 +85,7 @@ class _AmongRanks(_Strategy):
 
     bridge: "Bridge"
 
-    root_device = property(lambda self: self.bridge.loop.group.device)
+    root_device = property(lambda self: self.bridge.loop.group.device.torch)
     global_rank = property(lambda self: self.bridge.loop.group.rank)
     world_size = property(lambda self: 1 if self.bridge.replicated else self.bridge.loop.group.world_size)
     local_rank = property(lambda self: self.bridge.loop.group.place.local_rank)

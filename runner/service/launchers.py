@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Protocol
 
+from runner.core import gpus
 from runner.core.errors import RunnerError
 from runner.core.processes import cores
 from runner.service.records import JobRecord
@@ -38,7 +39,8 @@ def _words(job: JobRecord, folder: Path) -> list[str]:
 
 class Local:
     def __init__(self, workers: int | None) -> None:
-        self.gpus = _gpus()
+        chosen = gpus.chosen()
+        self.gpus = [card.uuid for card in gpus.listed()] if chosen is None else chosen
         self.workers: int | None = min(workers or len(self.gpus), len(self.gpus)) if self.gpus else workers or cores()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -89,13 +91,3 @@ class OnCluster:
     def cancel(self, job: JobRecord) -> None:
         with contextlib.suppress(RunnerError):
             self.jobs.stop(f"{job.id}-{job.launches}")
-
-
-def _gpus() -> list[str]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [each for each in map(str.strip, visible.split(",")) if each not in ("", "-1")]
-    try:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []

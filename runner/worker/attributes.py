@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from runner.core.messages import warn
-from runner.worker import accessors, serial
+from runner.worker import accessors, restoring, serial
 
 _SCALARS = (type(None), bool, int, float, str)
 _SEQUENCES = (list, tuple, set, collections.deque)
@@ -49,7 +50,8 @@ class Attributes:
             "frozen": [name for name, parameter in self.module.named_parameters() if not parameter.requires_grad],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], gpu: torch.device | None = None) -> None:
+        """`gpu` where the state is from a run on a CPU, so that it says nothing of where its tensors belong."""
         if self.initial is None:
             return
         frozen, owners, held = set(state["frozen"]), self._owners(), self._held()
@@ -59,10 +61,11 @@ class Attributes:
         for key, value in (unchanged | state["changed"]).items():
             path, _, name = key.rpartition(":")
             if path in owners:
-                _assign(owners[path], name, value)
+                _assign(owners[path], name, _placed(value, owners[path], name, gpu) if gpu else value)
         for key, value in state["held"].items():
             if key in held:
-                held[key][1](value)
+                get, put = held[key]
+                put(restoring.own_copy(value, restoring.Origin(), gpu, get()) if gpu else value)
             else:
                 warn(
                     f"'{key.lstrip(':')}' does not exist yet, so it cannot be restored and the resume may not be exact."
@@ -89,6 +92,14 @@ class Attributes:
         elsewhere = set(map(id, [*self.module.modules(), *self.managed()]))
         things = ((key, value) for key, value in self._attributes() if id(value) not in elsewhere)
         return {key: pair for key, value in things if not torch.is_tensor(value) and (pair := accessors.of(value))}
+
+
+def _placed(value: Any, owner: Any, name: str, gpu: torch.device) -> Any:
+    """On the GPU if what it replaces is. A torchmetrics object keeps its lists there too, though they start empty."""
+    is_metric = hasattr(owner, "compute_on_cpu") and name in owner.metric_state and not owner.compute_on_cpu
+    if is_metric or any(each.device == gpu for each in restoring.tensors_in(getattr(owner, name, None))):
+        return pytree.tree_map_only(torch.Tensor, lambda each: each.to(gpu), value)
+    return value
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:

@@ -4,41 +4,15 @@ import contextlib
 import math
 import weakref
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from runner.watchdog.pulse import Phase
+from runner.worker.ddp import Parallel, is_reentrant
 from runner.worker.group import Group
 from runner.worker.guards import Guards
-
-
-class Parallel(DistributedDataParallel):
-    """DDP whose result does not depend on when it was built."""
-
-    def __init__(self, module: nn.Module, group: Group, guards: Guards) -> None:
-        with group.pulse.during(Phase.COLLECTIVE):
-            # Searching for unused parameters also stops DDP from regrouping its buckets after a first
-            # step. That changes the order of the sums, so three ranks would not resume exactly.
-            super().__init__(module, find_unused_parameters=True, gradient_as_bucket_view=isinstance(module, _Holder))
-        self.register_comm_hook((group, guards), _weighted_sum)
-
-
-def _weighted_sum(state: tuple[Group, Guards], bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    group, guards = state
-    work = dist.all_reduce(bucket.buffer().mul_(math.nan if guards.spoiled else group.weight), async_op=True)
-    if not bucket.is_last():
-        return work.get_future().then(lambda done: done.value()[0])
-    group.pulse.enter_collective()
-
-    def leave(done: torch.futures.Future[Any]) -> torch.Tensor:
-        group.pulse.enter(Phase.STEP)
-        return done.value()[0]
-
-    return work.get_future().then(leave)
 
 
 class _Holder(nn.Module):
@@ -55,20 +29,43 @@ class _Holder(nn.Module):
         return loss
 
 
+def _in_module_order(parameters: list[nn.Parameter], modules: list[nn.Module]) -> list[nn.Parameter]:
+    """DDP sends its buckets in reverse order. By parameter groups, the first would wait for every layer's bias."""
+    places = {p: at for at, p in enumerate(dict.fromkeys(p for module in modules for p in module.parameters()))}
+    return sorted(parameters, key=lambda p: places.get(p, -1))  # nobody knows when another's gradient comes
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a run's earlier attempts have settled."""
+
+    module_order: bool  # false for a run that began in the optimizer's order, since the order decides the bits
+    reentrant: bool | None  # None until a backward pass has shown it
+
+
 class Averager:
     """Makes the backward pass of a loss average the gradients of a list of parameters."""
 
     def __init__(
-        self, parameters: list[nn.Parameter], modules: Iterable[nn.Module], group: Group, guards: Guards
+        self, parameters: list[nn.Parameter], modules: list[nn.Module], group: Group, guards: Guards, habits: Habits
     ) -> None:
-        self.parameters, self.guards = parameters, guards
+        self.parameters, self.guards, self._reentrant = parameters, guards, habits.reentrant
         ours = set(parameters)
         layers = (layer for module in modules for layer in module.modules() if getattr(layer, "sparse", None) is True)
         sparse = [
             layer for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.weight in ours
         ]
         self._dense = [p for p in parameters if all(p is not layer.weight for layer in sparse)] or parameters
-        self._ddp = Parallel(_Holder(parameters, sparse), group, guards) if group.world_size > 1 else None
+        self._ddp = None
+        if group.world_size > 1:
+            holder = _Holder(_in_module_order(parameters, modules) if habits.module_order else parameters, sparse)
+            self._ddp = Parallel(holder, group, guards, habits.reentrant, views=True)
+
+    def is_reentrant(self, loss: torch.Tensor) -> bool:
+        """By the first loss that it is asked about."""
+        if self._reentrant is None:
+            self._reentrant = is_reentrant([loss])
+        return self._reentrant
 
     def prepare(self, loss: torch.Tensor | None, weight: float = 1.0, *, last: bool = True) -> torch.Tensor:
         """The tensor to call backward on. Only the `last` micro-batch of a step sends gradients.
@@ -87,8 +84,8 @@ class Averager:
 class Averagers:
     """One Averager for each use, rebuilt when its parameters change, and the wrappers that users asked for."""
 
-    def __init__(self, group: Group, guards: Guards) -> None:
-        self.group, self.guards = group, guards
+    def __init__(self, group: Group, guards: Guards, habits: Habits) -> None:
+        self.group, self.guards, self.habits = group, guards, habits
         self.current: dict[Hashable, Averager] = {}
         self.wrappers: weakref.WeakSet[Parallel] = weakref.WeakSet()
 
@@ -96,7 +93,7 @@ class Averagers:
         known = self.current[use].parameters if use in self.current else []
         if len(known) != len(parameters) or any(a is not b for a, b in zip(known, parameters, strict=True)):
             self.current.pop(use, None)  # first, so that its hooks leave the parameters
-            self.current[use] = Averager(parameters, modules, self.group, self.guards)
+            self.current[use] = Averager(parameters, list(modules), self.group, self.guards, self.habits)
         return self.current[use]
 
     def unwrapped(self) -> contextlib.AbstractContextManager[Any]:
@@ -108,10 +105,11 @@ class Averagers:
         return stack
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        module.to(self.group.device)
+        module.to(self.group.device.torch)
         if self.group.world_size == 1 or not any(p.requires_grad for p in module.parameters()):
             return module
-        self.wrappers.add(wrapper := Parallel(module, self.group, self.guards))
+        wrapper = Parallel(module, self.group, self.guards, self.habits.reentrant, views=False)
+        self.wrappers.add(wrapper)
         return wrapper
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 
 from runner.core.errors import ConfigError
+from runner.device.base import Device
 
 
 def _rebuild(batch: Any, change: Callable[[Any], Any]) -> Any:
@@ -31,32 +31,21 @@ def _rebuild(batch: Any, change: Callable[[Any], Any]) -> Any:
     return batch
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
+def to_device(batch: Any, device: Device) -> Any:
+    if not device.is_gpu:
         return batch
     if isinstance(batch, torch.Tensor):
-        return batch if batch.device == device else _copy_ahead(batch, device)
+        return device.upload(batch)
     if callable(getattr(batch, "to", None)):
-        return batch.to(device)
+        return batch.to(device.torch)
     return _rebuild(batch, lambda item: to_device(item, device))
 
 
-def _copy_ahead(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The host runs ahead of the GPU, so on a stream of its own the copy overlaps the step before."""
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
-        return tensor.to(device)
-    steps, copies = torch.cuda.current_stream(device), _copy_stream(device)
-    with torch.cuda.stream(copies):
-        # An expanded tensor cannot be pinned.
-        moved = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory().to(device, non_blocking=True)
-    steps.wait_stream(copies)
-    moved.record_stream(steps)
-    return moved
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def pinned(batch: Any, device: Device) -> Any:
+    """For a trainer that moves the batch itself."""
+    if not device.is_gpu:
+        return batch
+    return device.pin(batch) if isinstance(batch, torch.Tensor) else _rebuild(batch, lambda item: pinned(item, device))
 
 
 def split(batch: Any, size: int, micro_batch: int | None, stacked: bool) -> list[tuple[Any, int]]:

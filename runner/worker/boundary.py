@@ -10,7 +10,7 @@ from runner.core.periods import Period, Position
 from runner.core.reports import Report, Verdict
 from runner.tracking.text import describe_values
 from runner.watchdog.pulse import Phase
-from runner.worker import serial
+from runner.worker import gpu_notes, serial
 from runner.worker.buffers import Soundness
 from runner.worker.saver import Saver
 from runner.worker.scores import Scoreboard
@@ -40,6 +40,7 @@ class Boundary:
         self.halt: str | None = None  # stopped or pruned, once that is agreed and saved
         self._validated: int = saved["validated"] if saved else -1
         self._unjudged = False
+        self._awaited = loop.clock.step  # the last step that the device is known to have finished
         self._soundness = Soundness()
         self._final_weights: int | None = None
         self._reviewed = self._crossed = loop.clock.position
@@ -96,6 +97,7 @@ class Boundary:
     def end_set_up(self) -> None:
         if self.loop.job.mode == "train":
             self.loop.state.check_storable()
+            gpu_notes.check_benchmark(self.settings.train, self.group.device)
             self._soundness.mark(self.loop.state.modules)
             self._publish()
             if self.group.is_main:
@@ -131,11 +133,13 @@ class Boundary:
         values: dict[str, float] = {}
         with self.group.pulse.during(Phase.VALIDATION):
             self.group.exchange(f"about to score {', '.join(scorers) or 'nothing'}", None)
+            self.loop.state.return_to_device()
             self.group.share_tensors(
                 [buffer for module in self.loop.state.modules.values() for buffer in module.buffers()]
             )
             self.evaluating = True
             for scorer in scorers.values():
+                self.loop.state.return_to_device()
                 values |= scorer()
             self.evaluating = False
         return values
@@ -151,6 +155,7 @@ class Boundary:
         step = self.loop.clock.step
         if self._validated != step:
             self._validated, self._unjudged = step, True
+            self._await_steps()
             for key, value in self.score(self.validations).items():
                 self.loop.meter.point(key, value, step)
 
@@ -198,8 +203,17 @@ class Boundary:
     def _values_now(self) -> dict[str, float]:
         return {key: value for key, (step, value) in self.latest.items() if step == self.loop.clock.step}
 
+    def _await_steps(self) -> None:
+        """A GPU works behind the host. The time that it takes to catch up belongs to the steps."""
+        if self.group.device.is_gpu and self._awaited != self.loop.clock.step:
+            self._awaited = self.loop.clock.step
+            with self.group.pulse.during(Phase.STEP):
+                self.group.device.synchronize()
+
     def _log(self, windows: Iterable[str] | None) -> None:
         loop = self.loop
+        self._await_steps()
+        gpu_notes.check_benchmark(self.settings.train, self.group.device)
         for step in loop.guards.settle():
             loop.meter.point("skipped", 1, step)
         for step, values in loop.meter.flush(windows).items():

@@ -18,9 +18,13 @@ class Rollback:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.before: torch.Tensor | None = None
         self._slots: list[tuple[nn.Module, str]] = []
-        self._sizes: list[int] = []
+        self._copies: _Copies | None = None
+
+    @property
+    def memory(self) -> int | None:
+        """Where the buffers are as they were before the step."""
+        return self._copies.before.data_ptr() if self._copies else None
 
     def watch(self, modules: Iterable[nn.Module]) -> None:
         layers = dict.fromkeys(layer for module in modules for layer in module.modules())
@@ -38,23 +42,44 @@ class Rollback:
 
     def remember(self) -> None:
         if buffers := self._buffers():
-            now, self._sizes = _flat(buffers), [buffer.numel() for buffer in buffers]
-            fits = self.before is not None and (self.before.shape, self.before.dtype) == (now.shape, now.dtype)
-            self.before = self.before.copy_(now) if fits else now  # type: ignore[union-attr]  # a graph knows its place
+            if not (self._copies and self._copies.follow(buffers)):
+                self._copies = _Copies(buffers)
+            torch._foreach_copy_(self._copies.before_parts, self._copies.buffers)
 
     def undo_if(self, bad: torch.Tensor) -> None:
-        buffers = self._buffers()
-        if buffers and self.before is not None and self._sizes == [buffer.numel() for buffer in buffers]:
-            values = torch.where(bad.to(self.before.device), self.before, _flat(buffers)).split(self._sizes)
-            torch._foreach_copy_(buffers, [new.view(old.shape) for new, old in zip(values, buffers, strict=True)])
+        copies = self._copies
+        if copies and copies.follow(self._buffers()):
+            torch._foreach_copy_(copies.now_parts, copies.buffers)
+            torch.where(bad.to(self.device), copies.before, copies.now, out=copies.now)
+            torch._foreach_copy_(copies.buffers, copies.now_parts)
 
     def _buffers(self) -> list[torch.Tensor]:
-        # .data, because a graph that is still to be used may hold these buffers.
-        return [buffer.data for layer, name in self._slots if (buffer := layer._buffers.get(name)) is not None]
+        return [buffer for layer, name in self._slots if (buffer := layer._buffers.get(name)) is not None]
 
 
-def _flat(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+class _Copies:
+    """Two flat copies of the buffers. Their views are kept, since making them costs more than a step's copying."""
+
+    def __init__(self, buffers: list[torch.Tensor]) -> None:
+        self._forms = [(each.shape, each.dtype) for each in buffers]
+        self._addresses: list[int] = []
+        self.follow(buffers)
+        self.before = torch.cat([each.reshape(-1) for each in self.buffers])
+        self.now = torch.empty_like(self.before)
+        self.before_parts, self.now_parts = self._parts(self.before), self._parts(self.now)
+
+    def follow(self, buffers: list[torch.Tensor]) -> bool:
+        """A module may replace a buffer. Returns whether the copies still fit."""
+        if (addresses := [each.data_ptr() for each in buffers]) != self._addresses:
+            if [(each.shape, each.dtype) for each in buffers] != self._forms:
+                return False
+            # .data, because an autograd graph that is still to be used may hold these buffers.
+            self._addresses, self.buffers = addresses, [each.data for each in buffers]
+        return True
+
+    def _parts(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        parts = flat.split([shape.numel() for shape, _ in self._forms])
+        return [part.view(shape) for part, (shape, _) in zip(parts, self._forms, strict=True)]
 
 
 class Soundness:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -16,9 +17,14 @@ from runner.core.tree import Key, dotted, fetch
 from runner.watchdog.pulse import Phase
 from runner.worker import serial
 from runner.worker.group import Group
+from runner.worker.restoring import Origin, own_copy
 
 WEIGHT_KINDS = ("module", "lightning")
 _CPU = torch.device("cpu")
+_MAPPED_BYTES = 1 << 20  # a smaller file is read at once
+_as_on_host: ContextVar[bool] = ContextVar("as_on_host", default=False)
+# A file notes each tensor's device. Weights that say "cpu" load on any machine, and need no copy on the host for it.
+torch.serialization.register_package(7, lambda _: "cpu" if _as_on_host.get() else None, lambda *_: None)
 
 
 @dataclass
@@ -26,6 +32,12 @@ class Item:
     kind: str  # module, lightning, parameter, optimizer or other
     state: Any
     replicated: set[Key] = field(default_factory=set)  # the parameters, which no rank may differ in
+    origin: Origin = field(default_factory=Origin)  # of one that was read
+
+    def copy(self, device: torch.device, live: Any = None) -> Any:
+        """The state, free of its file. Modules and optimizers move what they load, so theirs stays on the host."""
+        state = self.origin.fill(self.state, None)
+        return own_copy(state, self.origin, device if self.kind == "other" else _CPU, live)
 
 
 def write(store: Store, manifest: Manifest, items: dict[str, Item], group: Group) -> None:
@@ -53,12 +65,20 @@ def write(store: Store, manifest: Manifest, items: dict[str, Item], group: Group
         suffix = f".rank-{group.rank}.pt" if group.rank else ".ckpt" if items[name].kind == "lightning" else ".pt"
         written[name] = name + suffix
         with opened(written[name]) as file:
-            torch.save(content if group.rank else content["whole"], file)
+            _save(content if group.rank else content["whole"], file, as_on_host=items[name].kind != "other")
     for rank, (names, theirs) in enumerate(group.exchange("listing checkpoint files", (written, facts))):
         manifest.files |= theirs
         for name, file_name in names.items():
             entry = manifest.state.setdefault(name, {"kind": items[name].kind, "files": {}})
             entry["files"][str(rank)] = file_name
+
+
+def _save(content: Any, file: Any, *, as_on_host: bool) -> None:
+    token = _as_on_host.set(as_on_host)
+    try:
+        torch.save(content, file)
+    finally:
+        _as_on_host.reset(token)
 
 
 def _differences(states: dict[str, Any], items: dict[str, Item], group: Group, step: int) -> dict[str, Any]:
@@ -121,35 +141,46 @@ def read(
     store: Store,
     manifest: Manifest,
     rank: int = 0,
-    device: torch.device = _CPU,
+    *,
     kinds: Iterable[str] | None = None,
     mesh: Any = None,
+    lazily: bool = False,
 ) -> dict[str, Item]:
-    """Sharded tensors come back split over `mesh`, or whole where there is none."""
+    """All on the host. `lazily` leaves large tensors in their files, and stubs for sharded ones: see `Origin`.
 
-    def to_device(storage: Any, saved_on: str) -> Any:
-        return storage if saved_on == "cpu" or device.type == "cpu" else storage.to(device=device)
-
-    def load(entry: dict[str, Any], rank: int) -> Any:
-        # Modules and optimizers move what they load. Other state may keep it as it comes, so it goes back to a GPU.
-        place = to_device if entry["kind"] == "other" else "cpu"
-        with store.reader(f"{manifest.folder}/{entry['files'][str(rank)]}") as file:
-            return torch.load(file, map_location=place, weights_only=True)
-
-    states = {}
-    for name, entry in manifest.state.items():
-        if kinds is not None and entry["kind"] not in kinds:
-            continue
-        own = load(entry, rank) if rank and str(rank) in entry["files"] else {}
-        state = own["whole"] if "whole" in own else load(entry, 0)
-        for key, part in own.get("parts", {}).items():
-            fetch(state, key[:-1])[key[-1]] = part
-        states[name] = state
+    Sharded tensors are split over `mesh`, or whole where there is none.
+    """
+    origin = Origin()
     if any("/" in name for name in manifest.files):
         from runner.worker import shard_files
 
-        states = shard_files.put_back(states, store.child(manifest.folder), mesh)
-    return {name: Item(manifest.state[name]["kind"], serial.decode(state)) for name, state in states.items()}
+        origin.fill = shard_files.Filler(store.child(manifest.folder), mesh)
+
+    def load(name: str) -> Any:
+        mapped = lazily and manifest.files[name]["bytes"] >= _MAPPED_BYTES
+
+        def note(storage: Any, saved_on: str) -> Any:
+            if mapped:
+                origin.mapped[storage.data_ptr()] = storage
+            if saved_on != "cpu" and storage.nbytes():
+                origin.on_gpu[storage.data_ptr()] = storage
+            return storage
+
+        with store.reader(f"{manifest.folder}/{name}") as file:
+            # torch maps only by name, and the local copy of a remote file has none of its own.
+            source = f"/dev/fd/{file.fileno()}" if mapped else file
+            return torch.load(source, map_location=note, weights_only=True, mmap=mapped)
+
+    items = {}
+    for name, entry in manifest.state.items():
+        if kinds is not None and entry["kind"] not in kinds:
+            continue
+        own = load(entry["files"][str(rank)]) if rank and str(rank) in entry["files"] else {}
+        state = own["whole"] if "whole" in own else load(entry["files"]["0"])
+        for key, part in own.get("parts", {}).items():
+            fetch(state, key[:-1])[key[-1]] = part
+        items[name] = Item(entry["kind"], serial.decode(state if lazily else origin.fill(state, None)), origin=origin)
+    return items
 
 
 def weights(store: Store, manifest: Manifest) -> dict[str, torch.Tensor]:

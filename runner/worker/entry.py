@@ -159,5 +159,7 @@ class Worker:
             micro_size=loop.micro.size if loop else 0,
             may_halve=train.micro_batch == "auto",
             may_relax=train.deterministic and not self.lenient,
+            deterministic=train.deterministic,
+            expects_reentry=not loop or loop.session.has_met("reentrant"),
         )
         return failures.classify(error, scene)

@@ -98,7 +98,7 @@ class Evaluation:
         )
         passes = -(-len(data.plan) // group.world_size) if loop.sharding and data.plan and data.divided else 0
         for metric in self.metrics.values():
-            metric.to(group.device).reset()
+            metric.to(group.device.torch).reset()
         with torch.no_grad(), _evaluating(loop.state.modules.values(), loop.averagers.wrappers):
             sums, count = self._sums(itertools.islice(data, DEBUG_BATCHES if loop.job.debug else None), passes)
             ranks = group.exchange(f"scoring '{self.name}'", (sums, count))[: None if data.divided else 1]

@@ -9,7 +9,6 @@ from torch.utils import _pytree as pytree
 
 from runner.core.errors import RunnerError
 from runner.core.messages import say, warn
-from runner.worker.cuda_graph import CudaGraph
 from runner.worker.guards import StepVerdict, skips_on_device
 from runner.worker.snapshot import Snapshot
 from runner.worker.trace import Trace
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from runner.worker.loop import Loop
     from runner.worker.update import Update
 
-KINDS: dict[str, Any] = {"cuda": CudaGraph}
 CHECK_EVERY = 200  # replays between two eager steps that are compared with the capture
 _WORTHWHILE, _STRIKES = 50, 8  # replays that pay for a capture, and how many false starts are borne
 _CAPTURABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -26,7 +24,7 @@ LossFn = Callable[[Any], Any]
 
 
 def obstacle(loop: "Loop") -> str | None:
-    if loop.group.device.type not in KINDS:
+    if not loop.group.device.graph_kind:
         return "it needs a GPU"
     return "it needs a single worker" if loop.group.world_size > 1 else "this is --debug" if loop.job.debug else None
 
@@ -39,7 +37,7 @@ class Replayer:
     """For one loss_fn. Two eager steps that make the same calls, with nothing changed between them, earn a capture."""
 
     def __init__(self, loop: "Loop", name: str) -> None:
-        self.loop, self.name, self.kind = loop, name, KINDS[loop.group.device.type]
+        self.loop, self.name, self.kind = loop, name, loop.group.device.graph_kind
         self.capture: _Capture | None = None
         self.refused = False
         self._values: Snapshot | None = None
@@ -95,7 +93,7 @@ class Replayer:
                 self.capture = None
 
     def _run_traced(self, update: "Update", loss_fn: LossFn, batch: Any) -> torch.Tensor:
-        loop, earlier, trace = self.loop, self._trace, Trace(self.loop.group.device)
+        loop, earlier, trace = self.loop, self._trace, Trace(self.loop.group.device.torch)
         has_replayed = self.capture is not None
         self._make_room(update)
         loop.facts_read.clear()
@@ -126,7 +124,7 @@ class Replayer:
     def _capture(self, update: "Update", loss_fn: LossFn, batch: Any) -> None:
         assert self._trace and self._values
         steps = self._steady and all(map(_is_capturable, update.optimizers))
-        trace = Trace(self.loop.group.device)
+        trace = Trace(self.loop.group.device.torch)
         try:
             capture = _Capture(self.loop, self.kind(), update, _strict(trace.around(loss_fn)), batch, steps)
         except Exception as error:

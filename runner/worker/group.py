@@ -1,17 +1,20 @@
 """The ranks of one attempt, and how they agree."""
 
 import contextlib
+import json
 import os
 import pickle
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from runner.core import gpus
 from runner.core.errors import ConfigError
+from runner.device.base import Device
 from runner.watchdog.pulse import Phase, Pulse
 from runner.worker.place import Place
 
@@ -33,29 +36,53 @@ def _meet(place: Place) -> dist.Store:
     return dist.TCPStore(host, port, place.world_size, place.rank == 0, _TIMEOUT, master_listen_fd=place.listener)
 
 
+class Card(NamedTuple):
+    uuid: str
+    name: str  # as in CUDA_VISIBLE_DEVICES
+
+
+def _cards(store: dist.Store | None, place: Place, device: Device) -> list[Card]:
+    """Each rank's. The backend depends on them, so they go through the store."""
+    if not device.is_gpu:
+        return []
+    mine = Card(device.uuid, gpus.names(device.torch.index + 1)[-1])
+    if store is None:
+        return [mine]
+    store.set(f"card of rank {place.rank}", json.dumps(mine))
+    return [Card(*json.loads(store.get(f"card of rank {rank}"))) for rank in range(place.world_size)]
+
+
 class Group:
-    def __init__(self, place: Place, device: torch.device, pulse: Pulse, *, shard: bool = False) -> None:
+    def __init__(self, place: Place, device: Device, pulse: Pulse, *, shard: bool = False) -> None:
         self.place, self.device, self.pulse = place, device, pulse
         self.rank, self.world_size = place.rank, place.world_size
         self.weight = 1 / self.world_size  # this rank's fraction of the current global batch
         self.mesh: Any = None  # what modules are split over, under train.shard
         self.spare_control: Any = None  # for work in the background
-        if self.world_size > 1:
-            store = _meet(place)
-            # NCCL refuses two ranks on one GPU.
-            backend = "nccl" if device.type == "cuda" and not place.shares_gpu else "gloo"
-            with pulse.during(Phase.COLLECTIVE):
-                dist.init_process_group(
-                    backend, store=store, rank=self.rank, world_size=self.world_size, timeout=_TIMEOUT
-                )
-                # Agreement has a group of its own on the CPU, so it never waits for the device.
-                self.control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
-                self.spare_control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
-                self._solo, _ = dist.new_subgroups(1, timeout=_TIMEOUT)
-            if shard:
-                self.mesh = dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
-            # For libraries that look there.
-            os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.world_size), LOCAL_RANK=str(place.local_rank))
+        self.backend = "none"
+        if self.world_size == 1:
+            self.cards = _cards(None, place, device)
+            return
+        store = _meet(place)
+        with pulse.during(Phase.COLLECTIVE):
+            self.cards = _cards(store, place, device)
+            self.backend = device.backend(shared=len({card.uuid for card in self.cards}) < len(self.cards))
+            dist.init_process_group(
+                self.backend, store=store, rank=self.rank, world_size=self.world_size, timeout=_TIMEOUT
+            )
+            # Agreement has a group of its own on the CPU, so it never waits for the device.
+            self.control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+            self.spare_control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+            self._solo, _ = dist.new_subgroups(1, timeout=_TIMEOUT)
+        if shard:
+            self.mesh = dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, device.torch.type)  # type: ignore[arg-type]
+        # For libraries that look there. They take LOCAL_RANK for the number of the card.
+        local_rank = device.torch.index if device.is_gpu else place.local_rank
+        os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.world_size), LOCAL_RANK=str(local_rank))
+
+    @property
+    def ranks_on_this_card(self) -> int:
+        return sum(card.uuid == self.device.uuid for card in self.cards)
 
     @property
     def is_main(self) -> bool:
@@ -84,9 +111,18 @@ class Group:
         if self.world_size > 1 and tensors:
             with self.pulse.during(Phase.COLLECTIVE):
                 for tensor in tensors:
-                    dense = tensor.detach().to(self.device).contiguous()
+                    dense = tensor.detach().to(self.device.torch).contiguous()
                     dist.broadcast(dense.view(-1).view(torch.uint8), 0)
                     tensor.detach().copy_(dense)
+
+    def sum_later(self, tensor: torch.Tensor) -> torch.futures.Future[list[torch.Tensor]]:
+        """The sum over the ranks. NCCL takes only dense tensors, so a sparse one goes through the host."""
+        if not (tensor.is_sparse and "nccl" in self.backend):
+            return dist.all_reduce(tensor, async_op=True).get_future()
+        dist.all_reduce(on_host := tensor.cpu())
+        summed: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        summed.set_result([on_host.to(tensor.device)])
+        return summed
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:

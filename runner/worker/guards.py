@@ -1,6 +1,7 @@
 """Skipping bad steps, with all ranks in agreement, and failing when there are too many."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -10,13 +11,13 @@ from torch import nn
 
 from runner.core import settings
 from runner.core.errors import Diverged, RunnerError
-from runner.core.messages import say
-from runner.worker import dtensors
+from runner.core.messages import say, say_once
+from runner.worker import dtensors, failures
 from runner.worker.buffers import Rollback
 from runner.worker.group import Group
 from runner.worker.meter import to_numbers
 
-FREE_TO_READ = {"cpu"}  # where reading a number is cheaper than the arithmetic on tensors that would avoid it
+_AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
@@ -36,9 +37,12 @@ class StepVerdict(NamedTuple):
 class Guards:
     """A bad step on one rank turns every rank's averaged gradient to NaN, so they agree with no message."""
 
-    def __init__(self, limits: settings.Guards, group: Group, graphed: bool) -> None:
-        self.limits, self.group = limits, group
-        self.reads_freely = group.device.type in FREE_TO_READ and group.mesh is None and not graphed
+    def __init__(self, config: settings.Settings, group: Group, had_bad_step: bool) -> None:
+        self.limits, self.group = config.guards, group
+        # On a CPU, reading a number is cheaper than the arithmetic on tensors that would avoid it.
+        self.reads_freely = not group.device.is_gpu and group.mesh is None and not config.train.graph
+        self._reason_to_wait = _reason_to_wait(config, had_bad_step)
+        self._unseen: set[int] = set()  # steps that were taken before their verdict was read
         self.tally = Tally()
         self.spoiled = False  # this rank's current batch failed
         self._step = self._epoch = 0
@@ -46,7 +50,7 @@ class Guards:
         self._faults: list[tuple[int, int, str]] = []
         self._armed: list[torch.optim.Optimizer] = []
         self.stepped: set[torch.optim.Optimizer] = set()  # on the current batch
-        self._rollback = Rollback(group.device)
+        self._rollback = Rollback(group.device.torch)
 
     def watch(self, modules: Iterable[nn.Module]) -> None:
         self._rollback.watch(modules)
@@ -54,7 +58,7 @@ class Guards:
     @property
     def memory(self) -> int | None:
         """Where `judge` finds the buffers as they were before the step."""
-        return None if self._rollback.before is None else self._rollback.before.data_ptr()
+        return self._rollback.memory
 
     def begin_step(self, step: int, epoch: int, fault: str | None) -> None:
         self._step, self._epoch, self.spoiled = step, epoch, False
@@ -81,6 +85,7 @@ class Guards:
             or self.group.mesh is not None
             or not self.limits.bad_batches
             or "deterministic implementation" in str(error)
+            or failures.spoils_the_gpu(error)
         ):
             return False
         self.spoil(f"{type(error).__name__}: {error}")
@@ -97,6 +102,8 @@ class Guards:
         self.note(optimizers, verdict := self.judge(optimizers, scale)[1])
         if act:
             self.enforce(optimizers, verdict)
+        elif self.group.device.is_gpu and not all(map(_is_fused, optimizers)):  # a GradScaler reads its own verdict
+            self._say_why_it_waits(self._reason_to_wait)
 
     def judge(
         self, optimizers: Sequence[torch.optim.Optimizer], scale: torch.Tensor | None, clips: bool = False
@@ -131,13 +138,38 @@ class Guards:
             self._verdicts.append((self._step, *verdict))
 
     def enforce(self, optimizers: Sequence[torch.optim.Optimizer], verdict: StepVerdict | None) -> None:
-        if verdict and not self.reads_freely and self.group.mesh is None and all(map(skips_on_device, optimizers)):
+        if not verdict:
+            return
+        if not self.reads_freely and self.group.mesh is None and all(map(skips_on_device, optimizers)):
             for optimizer in optimizers:
                 optimizer.found_inf = verdict.bad.float()  # type: ignore[attr-defined]
             self._armed += optimizers
-        elif verdict and verdict.bad:
+        elif not (self.group.device.is_gpu and self._step_on_trust(optimizers, verdict)) and verdict.bad:
             for parameter in _parameters(optimizers):
                 parameter.grad = None
+
+    def _step_on_trust(self, optimizers: Sequence[torch.optim.Optimizer], verdict: StepVerdict) -> bool:
+        """Such an optimizer counts its steps on the host, so only a host that waits can make it skip one.
+
+        Most runs never have a bad step. So it steps regardless, and `settle` sends the run back to its checkpoint
+        if that was wrong. Zero gradients keep the weights finite until then.
+        """
+        if self.group.mesh is None and all(map(_is_fused, optimizers)):  # it is not ready for one step only
+            return False
+        gradients = [p.grad for p in _parameters(optimizers) if p.grad is not None]
+        if any(each.is_sparse for each in gradients):
+            say_once("Each step waits for the GPU, because it has sparse gradients. Dense ones would not.")
+            return False
+        if self._reason_to_wait:
+            self._say_why_it_waits(self._reason_to_wait)
+            return False
+        _zero_if(verdict.bad, [torch.view_as_real(each) if each.is_complex() else each for each in gradients])
+        self._unseen.add(self._step)
+        return True
+
+    def _say_why_it_waits(self, reason: str | None) -> None:
+        remedy = "" if self.group.mesh is not None else " With fused=True, the optimizer would need no such wait."
+        say_once(f"Each step waits for the GPU to learn whether its gradients are finite, because {reason}.{remedy}")
 
     def settle(self) -> list[int]:
         """Read back the verdicts since the last call, and return the steps that were skipped."""
@@ -147,7 +179,10 @@ class Guards:
             was_bad, was_counted = steps.get(step, (False, False))
             steps[step] = was_bad or bad, was_counted or (bad and counted)
         faults = self._settle_faults()
+        unseen, self._unseen = self._unseen, set()
         self._verdicts.clear()
+        if wrong := [step for step in sorted(unseen) if steps[step][0]]:
+            raise failures.StepNotSkipped(wrong[0])
         for step, (bad, counted) in steps.items():
             self.tally.skipped += bad
             self.tally.applied += not bad
@@ -215,4 +250,28 @@ def _parameters(optimizers: Sequence[torch.optim.Optimizer]) -> list[nn.Paramete
 def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
     # Fused SGD leaves its momentum uninitialised when it skips its first step.
     unready = not optimizer.state and any(group.get("momentum") for group in optimizer.param_groups)
-    return all(group.get("fused") for group in optimizer.param_groups) and not unready
+    return _is_fused(optimizer) and not unready
+
+
+def _is_fused(optimizer: torch.optim.Optimizer) -> bool:
+    return all(group.get("fused") for group in optimizer.param_groups)
+
+
+def _reason_to_wait(config: settings.Settings, had_bad_step: bool) -> str | None:
+    """Why an optimizer that cannot skip a step on the device may not take it on trust either."""
+    if config.train.precision == "fp16":
+        return "fp16 skips steps as a matter of course"
+    if config.guards.bad_batches:
+        return "guards.bad_batches expects steps to be skipped"
+    if not config.checkpoint.every:
+        return "there would be no checkpoint to return to"
+    return "this run has had a bad step" if had_bad_step else None
+
+
+def _zero_if(bad: torch.Tensor, gradients: list[torch.Tensor]) -> None:
+    """As integers, since NaN times zero is NaN. Times one, every bit stays."""
+    by_size = defaultdict(list)
+    for each in map(dtensors.local, gradients):
+        by_size[each.element_size()].append(each.detach().view(_AS_INTEGERS[each.element_size()]))
+    for size, integers in by_size.items():
+        torch._foreach_mul_(integers, (~bad).to(_AS_INTEGERS[size]))

@@ -11,11 +11,11 @@ import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from runner.core import targets
+from runner.device import gpu_in_use
 
 # Under torch.backends. Each older switch comes before the precisions that it also sets.
 _FLAGS = (
@@ -93,18 +93,8 @@ def _is_a_librarys(thread: threading.Thread) -> bool:
 
 
 def device_is_sound() -> bool:
-    """A fault on a GPU spoils the process's CUDA context for good."""
-    try:
-        if cuda := _cuda():
-            cuda.synchronize()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _cuda() -> Any:
-    cuda = sys.modules.get("torch.cuda")
-    return cuda if cuda and cuda.is_initialized() else None
+    gpu = gpu_in_use()
+    return gpu is None or gpu.is_sound()
 
 
 def _end(children: set[psutil.Process]) -> None:
@@ -124,7 +114,7 @@ def _free_memory() -> None:
         # Otherwise every later collection would walk all of torch, which takes longer than a small trial.
         gc.freeze()
         _frozen_modules = len(sys.modules)
-    if device_is_sound() and (cuda := _cuda()):
-        cuda.empty_cache()
+    if (gpu := gpu_in_use()) and gpu.is_sound():
+        gpu.release_cached_memory()
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)

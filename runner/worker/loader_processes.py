@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from runner.core.order import derive
 from runner.core.processes import end_with_parent, is_running
+from runner.device import gpu_in_use
 from runner.worker.snapshot import Snapshot
 from runner.worker.source import Source
 
@@ -91,7 +92,7 @@ def _loader(source: Source, dataset: Any, seed: int, **options: Any) -> Any:
     return DataLoader(
         dataset,
         num_workers=source.workers,
-        pin_memory=source.loader.pin_memory and torch.cuda.is_initialized() and not source.iterable,
+        pin_memory=source.loader.pin_memory and gpu_in_use() is not None and not source.iterable,
         worker_init_fn=_Start(source.dataset, source.loader.worker_init_fn),
         generator=torch.Generator().manual_seed(derive(seed, "loader")),
         **options,

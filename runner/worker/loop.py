@@ -10,9 +10,9 @@ from runner.core.media import Media
 from runner.core.messages import warn
 from runner.core.periods import Position
 from runner.watchdog.pulse import Phase
-from runner.worker import loader_processes
+from runner.worker import loader_processes, warm_data
 from runner.worker.accessors import Gradients
-from runner.worker.averaging import Averagers
+from runner.worker.averaging import Averagers, Habits
 from runner.worker.boundary import Boundary
 from runner.worker.checkpoint_files import Item
 from runner.worker.feed import Cursor, Feed, IndexedFeed, Share
@@ -44,22 +44,26 @@ class Loop:
         self.session, self.job, self.group = session, session.job, session.group
         self.settings, self.pulse = self.job.config.settings, self.group.pulse
         saved = session.open()
-        self._saved: dict[str, Any] | None = saved.pop(OWN_STATE).state if saved else None
+        self._saved: dict[str, Any] | None = saved.pop(OWN_STATE).copy(self.group.device.torch) if saved else None
         warm_start = WarmStart(self.settings.init) if self.settings.init.source and not self._saved else None
         inherited = bool(session.resumed and session.resumed.donor and self.job.mode == "train")
         self.inheritance = Inheritance(self._saved and self._saved.get("built", {}), inherited=inherited)
-        self.guards = Guards(self.settings.guards, self.group, self.settings.train.graph)
+        self.guards = Guards(self.settings, self.group, session.has_met("nonfinite"))
         self.sharding = Sharding(self.group, self.guards) if self.group.mesh is not None else None
         self.state = State(
-            self.group.device,
+            self.group.device.torch,
             saved,
             warm_start,
             self.inheritance,
             self.sharding,
-            self.settings.train.compile and not self.job.debug,
+            compiles=self.settings.train.compile and not self.job.debug,
+            scoring=self.job.mode == "eval",
+            from_cpu=self._is_from_cpu(self._saved),
         )
         self.stages = Stages(self.job.config, cfg_class)
-        self.averagers = Averagers(self.group, self.guards)
+        module_order = self._saved.get("module_order", False) if self._saved else True
+        self.averagers = Averagers(self.group, self.guards, Habits(module_order, session.has_met("reentrant") or None))
+        self.residence = warm_data.Residence(self.group.device, session.room_for_data)
         self.meter = Meter(self.group)
         self.state.track("unapplied.gradients", Gradients(lambda: self.state.optimizers.values(), self.guards.stepped))
         self.clock, self.cursor = Clock(), Cursor()
@@ -155,7 +159,7 @@ class Loop:
         self._opened = True
         if self._saved:
             self._return_to(self._saved["stage"])
-        self._connect(Source.of(data, self.group.device))
+        self._connect(Source.of(data, self.residence))
         if self.job.mode != "train":
             raise FirstBatch
         self.guards.watch(self.state.modules.values())
@@ -264,6 +268,8 @@ class Loop:
             "batch_size": self._batch_size,
             "length": str(self.settings.train.length),
             "ended": self.ended,
+            "on_gpu": self.group.device.is_gpu,
+            "module_order": self.averagers.habits.module_order,
             "built": self.inheritance.built,
             "guards": self.guards.state_dict(),
             "meter": self.meter.state_dict(),
@@ -275,7 +281,11 @@ class Loop:
         """Put a checkpoint's state and stage in place for the tests. Training does not go on afterwards."""
         if (stage := items[OWN_STATE].state["stage"]) != self.stages.index:
             self.stages.enter(stage)
-        self.state.go_back_to(items)
+        self.state.go_back_to(items, self._is_from_cpu(items[OWN_STATE].state))
+
+    def _is_from_cpu(self, saved: dict[str, Any] | None) -> bool:
+        """Whether state that was saved on a CPU is to go on on a GPU."""
+        return saved is not None and self.group.device.is_gpu and not saved.get("on_gpu")
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self.clock, self.cursor = Clock(**saved["clock"]), Cursor(**saved["cursor"])

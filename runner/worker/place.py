@@ -11,7 +11,6 @@ class Place:
     node_rank: int = 0
     node: str = ""  # Ray's id of the machine; empty inside the driver
     gpu: int | None = None  # an index into CUDA_VISIBLE_DEVICES
-    shares_gpu: bool = False
     rendezvous: str | tuple[str, int] = ""  # a file where all ranks are on one machine, or else a host and port
     listener: int | None = None  # rank 0's socket, already bound to the rendezvous address
     reused: bool = False  # the process goes on to serve other trials

@@ -54,7 +54,7 @@ class Profiler:
             profile.export_chrome_trace(trace.name)
             with open(trace.name, "rb") as source, gzip.GzipFile(fileobj=file, mode="wb", compresslevel=1) as packed:
                 shutil.copyfileobj(source, packed)
-        cost = "self_device_time_total" if self.loop.group.device.type == "cuda" else "self_cpu_time_total"
+        cost = "self_device_time_total" if self.loop.group.device.is_gpu else "self_cpu_time_total"
         operations = profile.key_averages()
         store.put(f"{name}.txt", operations.table(sort_by=cost, row_limit=_STORED).encode())
         total = sum(getattr(each, cost) for each in operations) or 1

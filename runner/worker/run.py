@@ -72,7 +72,7 @@ class Run:
         while loop.wants_step:
             share = loop.begin_step()
             try:
-                yield batches.to_device(share.batch, self.device)
+                yield batches.to_device(share.batch, loop.group.device)
             except GeneratorExit:  # a `break`, or an error in the loop's body
                 if loop.share is share:  # a generator held in a variable may be closed an epoch late
                     loop.leave_step()
@@ -115,7 +115,7 @@ class Run:
             raise ConfigError("Expected a name, the data and a function, as in run.validate('val', data, fn).")
         if name in boundary.validations | boundary.tests and not (self._loop.started and name in scorers):
             raise ConfigError(f"There is already a validation or test named '{name}'.")
-        scorers[name] = Evaluation(self._loop, name, Source.of(data, self.device), fn, metrics or {})
+        scorers[name] = Evaluation(self._loop, name, Source.of(data, self._loop.residence), fn, metrics or {})
 
     def every(self, period: str, fn: Callable[[], object]) -> None:
         """Call `fn()` on every rank after each period, such as "100steps" or "2ep", before any validation."""
@@ -177,7 +177,7 @@ class Run:
 
     @property
     def device(self) -> torch.device:
-        return self._loop.group.device
+        return self._loop.group.device.torch
 
     @property
     def rank(self) -> int:

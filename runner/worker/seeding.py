@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from runner.core.order import derive
+from runner.device.base import Device
 
 
 def seed_cpu(*parts: int | str) -> int:
@@ -17,7 +18,5 @@ def seed_cpu(*parts: int | str) -> int:
     return seed
 
 
-def seed_all(device: torch.device, *parts: int | str) -> None:
-    seed = seed_cpu(*parts)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+def seed_all(device: Device, *parts: int | str) -> None:
+    device.seed(seed_cpu(*parts))

@@ -7,10 +7,12 @@ from runner.core.attempts import Attempt, Failure
 from runner.core.checkpoints import Manifest
 from runner.core.job import Job
 from runner.core.messages import say, warn
-from runner.worker import checkpoint_files, torch_setup
+from runner.worker import checkpoint_files, gpu_notes, torch_setup
 from runner.worker.checkpoint_files import Item
 from runner.worker.group import Group
 from runner.worker.recorder import Recorder
+
+_SHARE_FOR_DATA = 0.25
 
 
 @dataclass
@@ -21,6 +23,19 @@ class Session:
     recorder: Recorder
     lessons: list[Failure]  # why earlier attempts ended
     resumed: Manifest | None = None
+
+    def has_met(self, *kinds: str) -> bool:
+        """Whether an earlier attempt ended in a failure of such a kind."""
+        return any(each.kind in kinds for each in self.lessons)
+
+    @property
+    def room_for_data(self) -> int:
+        """The bytes of the GPU that data sets may take, which is none once the run has run out of memory."""
+        device, wanted = self.group.device, self.job.config.workers.gpus
+        if not device.is_gpu or self.has_met("memory", "oom"):
+            return 0
+        share = min(1 if wanted == "auto" else wanted, 1 / self.group.ranks_on_this_card)
+        return int(_SHARE_FOR_DATA * share * device.total_memory())
 
     def open(self) -> dict[str, Item]:
         """Choose the checkpoint to begin from, and read this rank's part of it."""
@@ -37,20 +52,21 @@ class Session:
 
     def read(self, manifest: Manifest) -> dict[str, Item]:
         same_ranks = manifest.world_size == self.group.world_size
-        return checkpoint_files.read(
-            self.attempt.run, manifest, self.group.rank if same_ranks else 0, self.group.device, mesh=self.group.mesh
-        )
+        rank = self.group.rank if same_ranks else 0
+        return checkpoint_files.read(self.attempt.run, manifest, rank, mesh=self.group.mesh, lazily=True)
 
     def _announce(self) -> None:
         resumed, store = self.resumed, self.attempt.run
         self.recorder.history = history.Writer(store, self.attempt.number, resumed.step if resumed else None)
-        hardware = torch_setup.hardware(self.group.device) | {"workers": self.group.world_size}
+        hardware = torch_setup.hardware(self.group.device)
+        hardware |= {"workers": self.group.world_size, "backend": self.group.backend}
         self.attempt.store.put_record("hardware.json", hardware)
         workers = f"{hardware['workers']} worker{'s' * (hardware['workers'] > 1)}"
         say(
             f"Training on {workers}: {hardware['device']}, {hardware['threads']} "
             f"thread{'s' * (hardware['threads'] > 1)} each."
         )
+        gpu_notes.announce(self.job, self.group)
         if metric := self.job.config.validate.metric:
             say(
                 "The best checkpoint is the one with the "
@@ -63,6 +79,13 @@ class Session:
         say(f"Resuming from step {resumed.step} ({resumed.folder}).")
         before = Attempt(store, resumed.attempt).store.get_record("hardware.json") or hardware
         keys = [key for key in ("workers", "device", "threads", "torch") if before[key] != hardware[key]]
+        if not keys and before.get("backend", hardware["backend"]) != hardware["backend"]:
+            keys = ["backend"]
+        if not keys and "backend" not in before and self.group.device.is_gpu and self.job.config.train.deterministic:
+            warn(
+                "This checkpoint is from a release that set CUBLAS_WORKSPACE_CONFIG=:4096:8, so the bits may differ "
+                "from an undisturbed run's unless you set that too."
+            )
         if keys:
             changes = "; ".join(f"{key}: {before[key]} -> {hardware[key]}" for key in keys)
             per_rank = " Every rank takes rank 0's own state." * ("workers" in keys)

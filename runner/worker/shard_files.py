@@ -5,8 +5,9 @@ import copy
 import io
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
 
@@ -47,26 +48,36 @@ def write(shards: dict[str, Any], opener: Opener, group: Any) -> None:
         dcp.save(shards, storage_writer=writer, process_group=group)
 
 
-def put_back(states: dict[str, Any], folder: Store, mesh: Any) -> dict[str, Any]:
+@dataclass
+class Filler:
     """Each rank of a mesh reads just its part, however many wrote. Without one, the tensors are whole."""
-    shards = {}
 
-    def fill(key: Key, value: Any) -> Any:
-        if not (isinstance(value, dict) and _STUB in value):
-            return value
-        name, shape, dtype, dim = value[_STUB]
-        if mesh is None:
-            shards[name] = torch.empty(shape, dtype=dtype)
-        else:
-            placement = dtensor.Replicate() if dim is None else dtensor.Shard(dim)
-            shards[name] = dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=[placement])
-        return shards[name]
+    folder: Store
+    mesh: Any
 
-    states = _mapped(states, (), fill)
-    reader = _Reader(folder)
-    with _own_errors():
-        dcp.load(shards, storage_reader=reader, no_dist=True)
-    return states
+    def __call__(self, state: Any, live: Mapping[str, Any] | None) -> Any:
+        """`live` is a module's own state, whose tensors are read into where they fit."""
+        shards = {}
+
+        def fill(key: Key, value: Any) -> Any:
+            if not (isinstance(value, dict) and _STUB in value):
+                return value
+            name, shape, dtype, dim = value[_STUB]
+            target: Any = live.get(dotted(key)) if live else None
+            if torch.is_tensor(target) and (target.shape, target.dtype) == (shape, dtype):
+                shards[name] = target
+            elif self.mesh is None:
+                shards[name] = torch.empty(shape, dtype=dtype)
+            else:
+                placement = dtensor.Replicate() if dim is None else dtensor.Shard(dim)
+                shards[name] = dtensor.empty(shape, dtype=dtype, device_mesh=self.mesh, placements=[placement])
+            return shards[name]
+
+        state = _mapped(state, (), fill)
+        if shards:
+            with _own_errors():
+                dcp.load(shards, storage_reader=_Reader(self.folder), no_dist=True)
+        return state
 
 
 def _mapped(value: Any, key: Key, change: Callable[[Key, Any], Any]) -> Any:

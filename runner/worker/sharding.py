@@ -53,7 +53,7 @@ class Sharding:
 
         before = {key: each for key, each in module.named_parameters() if not is_sharded(each)}
         if not before:
-            module.to(self.group.device)
+            module.to(self.group.device.torch)
             return
         if tied := [key for key, each in before.items() if each in self._successors]:
             raise ConfigError(
@@ -102,7 +102,8 @@ def like(target: Any, value: Any) -> Any:
         return value
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+    # The part may be a view of the whole.
+    return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None).clone()
 
 
 def fitted(target: Any, state: Any) -> Any:

@@ -14,15 +14,15 @@ from torch.utils import data as torch_data
 from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.core.order import derive
-from runner.worker import warm_data
 from runner.worker.seeding import seed_cpu
+from runner.worker.warm_data import Residence, on_device
 
 
 class Tensors:
     """Tensors with one row for each sample, from which a batch is a single indexing."""
 
     def __init__(
-        self, tensors: Iterable[Any], pack: Callable[[Iterable[Any]], Any], device: torch.device | None = None
+        self, tensors: Iterable[Any], pack: Callable[[Iterable[Any]], Any], residence: Residence | None = None
     ) -> None:
         self.tensors, self.pack = [torch.as_tensor(tensor) for tensor in tensors], pack
         lengths = [len(tensor) if tensor.ndim else None for tensor in self.tensors]
@@ -30,8 +30,7 @@ class Tensors:
             raise ConfigError(
                 f"The tensors of a data set need one row for each sample, but their lengths are {lengths}."
             )
-        resident = device is not None and device.type == "cuda" and warm_data.fit(self.tensors, device)
-        self.device = device if resident else None
+        self.device = residence.device if residence and residence.admit(self.tensors) else None
 
     def __len__(self) -> int:
         return len(self.tensors[0])
@@ -40,8 +39,8 @@ class Tensors:
         index = torch.from_numpy(np.array(indices) % len(self))
         if not self.device:
             return self.pack(tensor.index_select(0, index.to(tensor.device)) for tensor in self.tensors)
-        index = index.pin_memory().to(self.device, non_blocking=True)
-        return self.pack(warm_data.on_device(tensor, self.device).index_select(0, index) for tensor in self.tensors)
+        index = self.device.pin(index).to(self.device.torch, non_blocking=True)
+        return self.pack(on_device(tensor, self.device.torch).index_select(0, index) for tensor in self.tensors)
 
 
 @dataclass
@@ -51,8 +50,8 @@ class Source:
     workers: int = 0
 
     @classmethod
-    def of(cls, data: Any, device: torch.device | None = None) -> "Source":
-        """A tuple of tensors stays on `device` if it fits."""
+    def of(cls, data: Any, residence: Residence | None = None) -> "Source":
+        """A tuple of tensors stays on the device if `residence` admits it."""
         if isinstance(data, torch_data.DataLoader):
             if data.batch_sampler is None:
                 raise ConfigError(
@@ -65,7 +64,7 @@ class Source:
                 )
             source = cls(data.dataset, data, data.num_workers)
         elif isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data):
-            source = cls(Tensors(data, tuple, device))
+            source = cls(Tensors(data, tuple, residence))
         elif isinstance(data, list | tuple | dict) and any(
             isinstance(item, torch_data.DataLoader) for item in (data.values() if isinstance(data, dict) else data[:8])
         ):

@@ -7,13 +7,14 @@ from typing import Any
 import psutil
 import torch
 
+from runner.device.base import Device
 from runner.worker.checkpoint_files import Item
 
 _MOST_RANKS_ON_A_MACHINE = 8
 
 
 class Staging:
-    def __init__(self, device: torch.device, world_size: int) -> None:
+    def __init__(self, device: Device, world_size: int) -> None:
         self.device, self.ranks = device, min(world_size, _MOST_RANKS_ON_A_MACHINE)
         self._buffers: list[torch.Tensor] = []
 
@@ -21,7 +22,7 @@ class Staging:
         more = size(items) - sum(each.nbytes for each in self._buffers)
         others = (each for item in items.values() if item.kind == "other" for each in _tensors(item.state))
         on_device = sum(each.nbytes for each in others if each.is_cuda and _is_plain(each))
-        if on_device and 2 * on_device > torch.cuda.mem_get_info(self.device)[0]:
+        if on_device and 2 * on_device > self.device.free_memory():
             return False
         return 2 * more * self.ranks < psutil.virtual_memory().available  # pinned blocks are rounded up
 
@@ -45,7 +46,7 @@ class Staging:
             if (key := (value.device, value.data_ptr(), *_form(value))) not in copies:
                 buffer = next(spare, None)
                 if buffer is None or _form(buffer) != _form(value):
-                    buffer = torch.empty_like(value, device="cpu", pin_memory=value.is_cuda)
+                    buffer = self.device.host_buffer(value)
                 self._buffers.append(buffer)
                 copies[key] = buffer.copy_(value, non_blocking=True)
             return copies[key]
@@ -55,8 +56,7 @@ class Staging:
             name: Item(each.kind, staged(each.state, each.kind != "other"), each.replicated)
             for name, each in items.items()
         }
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        self.device.synchronize()
         return items
 
 

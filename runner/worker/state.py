@@ -1,6 +1,5 @@
 """Everything that the user has named as state, and its restoration."""
 
-import copy
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.core.tree import Key
-from runner.worker import accessors, compiling, serial, structure
+from runner.worker import accessors, compiling, restoring, serial, structure
 from runner.worker.attributes import Attributes
 from runner.worker.checkpoint_files import WEIGHT_KINDS, Item
 from runner.worker.inheritance import Inheritance
@@ -28,7 +27,7 @@ _LAYOUT = "_layout"
 class Kept:
     target: Any
     get: Callable[[], Any]  # None means that there is nothing to save
-    put: Callable[[Any], object]
+    put: Callable[[Any], object]  # takes a state, or for a LightningModule the whole Item
     kind: str = "other"
 
 
@@ -42,8 +41,13 @@ class State:
         warm_start: WarmStart | None,
         inheritance: Inheritance,
         sharding: Sharding | None,
+        *,
         compiles: bool,
+        scoring: bool,
+        from_cpu: bool,
     ) -> None:
+        """`scoring` where no step will be taken. `from_cpu` where `saved` is from a CPU, and this is a GPU."""
+        self.scoring, self._from_cpu = scoring, from_cpu
         self.device, self.warm_start, self.inheritance = device, warm_start, inheritance
         self.sharding, self.compiles = sharding, compiles
         self.kept: dict[str, Kept] = {}
@@ -88,11 +92,27 @@ class State:
                 self.add(name, Kept(target, *pair, "parameter"))
             else:
                 self.add(name, Kept(target, *pair, "optimizer" if isinstance(target, Optimizer) else "other"))
-            if isinstance(target, Optimizer) and target.state:
-                target.load_state_dict(target.state_dict())
+        self._move_optimizers()
         # Building a scheduler sets its optimizer's rate to the first one.
         for name in self.optimizers.keys() & self.saved.keys() - named.keys() if not self._training else ():
             self._restore(name, self.saved[name], reshape=False)
+
+    def _move_optimizers(self) -> None:
+        """Some have state from the start, which must follow their parameters to the device."""
+        for optimizer in self.optimizers.values():
+            if any(
+                torch.is_tensor(each) and key != "step" and each.device != parameter.device
+                for parameter, state in optimizer.state.items()
+                if torch.is_tensor(parameter)
+                for key, each in state.items()
+            ):
+                optimizer.load_state_dict(optimizer.state_dict())
+
+    def return_to_device(self) -> None:
+        """Lightning moves its module to the CPU whenever a fit or an evaluation ends."""
+        for kept in self.kept.values():
+            if kept.kind == "lightning" and kept.target.device != self.device:
+                kept.target.to(self.device)
 
     def _check_name(self, name: str, target: Any) -> None:
         if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
@@ -137,6 +157,7 @@ class State:
 
     def end_set_up(self) -> None:
         self._training = True
+        self._move_optimizers()  # run.parallel moves a module too
         for name, kept in self.kept.items():
             if isinstance(kept.target, Attributes):
                 kept.target.mark()
@@ -159,14 +180,20 @@ class State:
         """
         self._load(self.saved, reshape)
 
-    def go_back_to(self, items: dict[str, Item]) -> None:
-        self._layout = items[_LAYOUT].state
+    def go_back_to(self, items: dict[str, Item], from_cpu: bool) -> None:
+        self._layout, self.scoring, self._from_cpu = items[_LAYOUT].state, True, from_cpu
+        for parameter in self.parameters.values():
+            parameter.grad = None
         self._load(items, reshape=True)
 
     def catch_up(self) -> None:
         """Hold on only to what nothing has claimed yet, for a later `keep` and for later checkpoints."""
         self._resuming = False
-        self.saved = {name: item for name, item in self.saved.items() if name not in self.kept or self._is_other(name)}
+        self.saved = {
+            name: Item(item.kind, item.copy(self.device))  # its file will not last
+            for name, item in self.saved.items()
+            if name not in self.kept or self._is_other(name)
+        }
 
     def check_before_batches(self) -> None:
         for name in [name for name in self.saved if "." not in name]:
@@ -224,14 +251,28 @@ class State:
                 return False
             structure.prune_alike(kept.target, item.state)
         try:
-            # A module copies what it loads. Anything else may keep the tensors, and then change them.
-            state = fitted(kept.target, item.state) if self.sharding else item.state
-            kept.put(state if item.kind in WEIGHT_KINDS else copy.deepcopy(state))
+            self._put(kept, item)
         except (RuntimeError, ValueError, KeyError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise ConfigError(f"'{name}' no longer fits its checkpoint. Has its code changed?\n{error}") from None
         return True
+
+    def _put(self, kept: Kept, item: Item) -> None:
+        target, origin = kept.target, item.origin
+        with restoring.streaming(origin):
+            if kept.kind == "optimizer":
+                state = origin.fill(restoring.make_room(target, item.state, scoring=self.scoring), None)
+                restoring.load_optimizer(target, fitted(target, state) if self.sharding else state, origin)
+            elif kept.kind == "lightning":
+                kept.put(item)
+            elif kept.kind == "module" or torch.is_tensor(target):  # which copy what they load
+                state = origin.fill(item.state, kept.get() if kept.kind == "module" else None)
+                kept.put(fitted(target, state) if self.sharding else state)
+            elif isinstance(target, Attributes):
+                target.load_state_dict(item.copy(self.device), self.device if self._from_cpu else None)
+            else:
+                kept.put(item.copy(self.device, kept.get() if self._from_cpu else None))
 
 
 def _has_settings(kept: Kept) -> bool:

@@ -1,7 +1,6 @@
 """Choosing a worker's device and torch's global settings, and putting the settings back afterwards."""
 
 import contextlib
-import os
 import platform
 import socket
 from collections.abc import Iterator
@@ -9,25 +8,31 @@ from typing import Any
 
 import torch
 
+from runner.core import gpus
 from runner.core.errors import ConfigError
+from runner.core.messages import warn
 from runner.core.settings import Settings
+from runner.device import cuda, private
+from runner.device.base import CPU, Device
 from runner.worker.place import Place
 
 
-def choose_device(place: Place, gpus: float | str) -> torch.device:
-    index = place.gpu
-    if not place.node and gpus != 0:
-        if torch.cuda.is_available():
-            index = 0
-        elif gpus != "auto":
-            raise ConfigError(f"'workers.gpus' is {gpus}, but torch sees no GPU. Set workers.gpus=auto or 0.")
-    if index is None:
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise ConfigError("This worker was given a GPU, but its build of torch cannot use it. Set workers.gpus=0.")
-    torch.cuda.set_device(index)
-    torch.cuda.init()
-    return torch.device("cuda", index)
+def choose_device(place: Place, wanted: float | str) -> Device:
+    """`wanted` is `workers.gpus`. Inside the driver the first card is ours, and elsewhere the one that Ray gave."""
+    if wanted == 0:
+        return CPU
+    usable = cuda.is_usable()
+    if usable and (place.gpu is not None or not place.node):
+        return cuda.use(place.gpu or 0)
+    if place.gpu is not None:
+        raise ConfigError(f"This worker was given a GPU, but {cuda.obstacle()}, or set workers.gpus=0.")
+    if wanted != "auto":
+        cause = f" This machine has one, but {cuda.obstacle()}." if gpus.present() else ""
+        raise ConfigError(f"'workers.gpus' is {wanted}, but torch sees no GPU.{cause} Set workers.gpus=auto or 0.")
+    if usable or gpus.present():
+        cause = "Ray counts none there. Give its node --num-gpus" if usable else cuda.obstacle()
+        warn(f"This machine has a GPU, but the run is on its CPU: {cause}. To choose the CPU, set workers.gpus=0.")
+    return CPU
 
 
 @contextlib.contextmanager
@@ -36,41 +41,46 @@ def configured(settings: Settings, *, lenient: bool, debug: bool) -> Iterator[No
 
     Until then the mode is strict, because attention kernels take their deterministic path only in that mode.
     """
-    fill = torch.utils.deterministic
-    threads, mode, dtype = (
-        torch.get_num_threads(),
-        torch.get_deterministic_debug_mode(),
-        torch.get_default_dtype(),
-    )
-    filling, benchmark = fill.fill_uninitialized_memory, torch.backends.cudnn.benchmark  # type: ignore[attr-defined]
-    # The thread count changes the bits, so it follows the config and not the machine.
-    torch.set_num_threads(max(1, int(settings.workers.cpus)))
-    if settings.train.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.set_deterministic_debug_mode("warn" if lenient else "error")
-        fill.fill_uninitialized_memory = torch.backends.cudnn.benchmark = False  # type: ignore[attr-defined]
-    try:
+    train, backends = settings.train, torch.backends
+    with contextlib.ExitStack() as stack:
+
+        def change(owner: Any, name: str, value: bool) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(_set_determinism, torch.get_deterministic_debug_mode())
+        # The thread count changes the bits, so it follows the config and not the machine.
+        torch.set_num_threads(max(1, int(settings.workers.cpus)))
+        change(backends.cudnn, "benchmark", backends.cudnn.benchmark and not train.deterministic)
+        if train.deterministic:
+            _set_determinism(1 if lenient else 2)
+            change(torch.utils.deterministic, "fill_uninitialized_memory", False)
+            stack.enter_context(private.metrics_counting_as_usual())
+        if train.tf32 is not None:
+            change(backends.cuda.matmul, "allow_tf32", train.tf32)
+            change(backends.cudnn, "allow_tf32", train.tf32)
         with torch.autograd.set_detect_anomaly(debug, check_nan=debug), torch.enable_grad():
             yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_deterministic_debug_mode(mode)
-        torch.set_default_dtype(dtype)
-        fill.fill_uninitialized_memory, torch.backends.cudnn.benchmark = filling, benchmark  # type: ignore[attr-defined]
 
 
-def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
+def _set_determinism(mode: int) -> None:
+    """As torch.set_deterministic_debug_mode, which would leave torch.compile to choose its kernels by timing."""
+    torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+
+
+def autocast(device: Device, precision: str) -> contextlib.AbstractContextManager[Any]:
     if precision == "fp32":
         return contextlib.nullcontext()
-    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
+    return torch.autocast(device.torch.type, torch.bfloat16 if precision == "bf16" else torch.float16)
 
 
-def hardware(device: torch.device) -> dict[str, Any]:
-    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+def hardware(device: Device) -> dict[str, Any]:
     return {
         "host": socket.gethostname(),
         "platform": platform.platform(),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({cpu})",
+        "device": device.name,
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
     }

@@ -41,7 +41,7 @@ class Update:
         if scaler:
             for optimizer in self.optimizers:
                 scaler.unscale_(optimizer)
-            scale = scaler.scale(torch.ones((), device=loop.group.device))
+            scale = scaler.scale(torch.ones((), device=loop.group.device.torch))
             scaler.update()
         norm, verdict = loop.guards.judge(self.optimizers, scale, bool(clip))
         if clip:
@@ -63,8 +63,6 @@ class Update:
         if loop.sharding:
             loop.sharding.check(name, parameters)
         averager = loop.sharding or loop.averagers.get(name, parameters, loop.state.modules.values())
-        # A GAN's generator loss must not touch the discriminator's gradients: its DDP would take note.
-        inputs = parameters if len(loop.averagers.current) > 1 else None
         parts, total = loop.micro_batches(batch), None
         share = sum(size for _, size in parts)
         if loop.sharding and loop.micro.is_split:
@@ -73,7 +71,10 @@ class Update:
         for index, (part, size) in enumerate(parts, 1):
             loss = self._forward(loss_fn, part, size)
             prepared = averager.prepare(loss, size / share, last=index == len(parts))
-            (scaler.scale(prepared) if scaler else prepared).backward(inputs=inputs)
+            # A GAN's generator loss should not touch the discriminator's gradients: its DDP would take note.
+            # A reentrant checkpoint allows no such limit.
+            limited = len(loop.averagers.current) > 1 and not loop.averagers.current[name].is_reentrant(prepared)
+            (scaler.scale(prepared) if scaler else prepared).backward(inputs=parameters if limited else None)
             total = prepared.detach() if total is None else total + prepared.detach()
         assert total is not None
         return total
@@ -173,7 +174,7 @@ class Updater:
 
     def _scaler(self, name: str) -> torch.amp.GradScaler | None:
         if self.train.precision == "fp16" and name not in self._scalers:
-            scaler = self._scalers[name] = torch.amp.GradScaler(self.loop.group.device.type)
+            scaler = self._scalers[name] = torch.amp.GradScaler(self.loop.group.device.torch.type)
             self.loop.state.track(f"{name}.scaler", scaler)
         return self._scalers.get(name)
 

@@ -4,12 +4,14 @@ import contextlib
 import re
 import resource
 import socket
-import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.watchdog.pulse import Pulse
+
+if TYPE_CHECKING:
+    from runner.device.base import Device
 
 
 class Usage:
@@ -17,15 +19,14 @@ class Usage:
         self.pulse, self.rank, self.began = pulse, rank, time.time()
         self.first_step = self.samples = 0
         self.restored = False  # until then, the first step is not known
-        self.device: Any = None
+        self.device: Device | None = None
         with contextlib.suppress(OSError):  # this process may have served an earlier trial
             Path("/proc/self/clear_refs").write_text("5")
 
-    def watch(self, device: Any, first_step: int) -> None:
+    def watch(self, device: "Device", first_step: int) -> None:
         self.first_step, self.restored = first_step, True
-        if device.type == "cuda":
-            sys.modules["torch"].cuda.reset_peak_memory_stats(device)
-            self.device = device
+        device.reset_peak_memory()
+        self.device = device
 
     def record(self) -> dict[str, Any]:
         return {
@@ -39,7 +40,7 @@ class Usage:
             "last_step": max(self.first_step, self.pulse.step),
             "samples": self.samples,
             "peak_memory": _peak_memory(),
-            "peak_gpu_memory": sys.modules["torch"].cuda.max_memory_allocated(self.device) if self.device else 0,
+            "peak_gpu_memory": self.device.peak_memory() if self.device else 0,
         }
 
 

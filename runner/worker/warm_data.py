@@ -16,6 +16,8 @@ from torch.utils import _pytree as pytree
 from runner.core import user_code
 from runner.core.errors import ConfigError
 from runner.core.params import Params
+from runner.device import gpu_in_use
+from runner.device.base import CPU, Device
 from runner.worker.seeding import seed_all
 
 P = ParamSpec("P")
@@ -69,19 +71,35 @@ def _version(tensor: torch.Tensor) -> int:
 @contextlib.contextmanager
 def _own_seed() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    device = gpu_in_use() or CPU
     try:
-        with torch.random.fork_rng(gpus):
-            seed_all(torch.device("cuda", gpus[0]) if gpus else torch.device("cpu"), "cached")
+        with device.keeping_generators():
+            seed_all(device, "cached")
             yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
 
 
-def fit(tensors: list[torch.Tensor], device: torch.device) -> bool:
-    needed = sum(each.nbytes for each in tensors if each.device != device and _place(each, device) not in _copies)
-    return not needed or needed < _SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0]
+class Residence:
+    """Decides which of one attempt's data sets stay on the device. `room` is for all of them together."""
+
+    def __init__(self, device: Device, room: int) -> None:
+        self.device, self.room = device, room
+        if not room:
+            _copies.clear()
+
+    def admit(self, tensors: list[torch.Tensor]) -> bool:
+        if not self.device.is_gpu:
+            return False
+        here = self.device.torch
+        needed = sum(_size(each) for each in tensors if each.device != here and _place(each, here) not in _copies)
+        left = self.room - sum(_size(copy) for _, copy in _copies.values())
+        if needed and needed >= min(left, _SHARE_OF_FREE * self.device.free_memory()):
+            return False
+        for each in tensors:  # now, so that the next set sees what is left
+            on_device(each, here)
+        return True
 
 
 def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -91,8 +109,24 @@ def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if (place := _place(tensor, device)) not in _copies:
         weakref.finalize(tensor if tensor._base is None else tensor._base, _copies.pop, place, None)
     if place not in _copies or _copies[place][0] != _version(tensor):
-        _copies[place] = _version(tensor), tensor.to(device)
+        _copies[place] = _version(tensor), _copy(tensor, device)
     return _copies[place][1]
+
+
+def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Rows that overlap, as the windows of `unfold` do, go on sharing their memory."""
+    if _size(tensor) == tensor.nbytes:
+        return tensor.to(device)
+    return tensor.as_strided([_span(tensor)], [1]).to(device).as_strided(tensor.shape, tensor.stride())
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """How many elements lie from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return min(_span(tensor), tensor.numel()) * tensor.element_size() if tensor.numel() else 0
 
 
 def _place(tensor: torch.Tensor, device: torch.device) -> Any:

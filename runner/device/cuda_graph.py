@@ -1,4 +1,4 @@
-"""The few calls on CUDA that `train.graph` needs. It has never run on a GPU: the tests put a tape in its place."""
+"""The few calls on CUDA that `train.graph` needs."""
 
 import contextlib
 import warnings
@@ -8,6 +8,8 @@ import torch
 
 
 class CudaGraph:
+    has_broken = False  # a capture, in this process
+
     def __init__(self) -> None:
         self._graph, self._bytes = torch.cuda.CUDAGraph(), 0
         # A graph that ends frees the cuBLAS workspace of its stream, which another graph must not be using.
@@ -41,6 +43,7 @@ class CudaGraph:
                 yield
             self._bytes = torch.cuda.memory_reserved() - before
         except Exception:
+            CudaGraph.has_broken = True
             # A broken capture leaves its stream current, and the random generator in capture mode until another ends.
             torch.cuda.set_stream(stream)
             with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
