@@ -152,6 +152,19 @@ def check(config: str, overrides: tuple[str, ...], build: bool, resume: bool) ->
         check.resume(loaded)
 
 
+@commands.command()
+@click.option("--address", metavar="URL", help="Ray's dashboard, to check its cluster and not this machine.")
+@click.option("--storage", metavar="URI", help="The folder or URI that runs will go to. The default here is runs.")
+@click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="With --address, a variable for the job.")
+def doctor(address: str | None, storage: str | None, env: tuple[str, ...]) -> None:
+    """Check versions, GPUs, shared memory, the storage, and a real step on several workers."""
+    from runner.doctor import command
+
+    if env and not address:
+        raise ConfigError("--env is for a job on a cluster. Give --address, or set the variable in your shell.")
+    sys.exit(command.on_cluster(address, storage, env) if address else command.here(storage))
+
+
 @commands.command("eval")
 @click.argument("run", metavar="RUN[@best|@last|@STEP]")
 @_overrides

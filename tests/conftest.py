@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -26,6 +27,20 @@ def trainer(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    """A test that is marked `any_device` runs twice, and the second time it is marked `gpu`."""
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("harness.Lab.gpus", 1)
+        return "cuda"
+    return "cpu"
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("any_device"):
+        metafunc.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+
+
 @pytest.fixture(scope="module")
 def head():
     from ray_cluster import Cluster
@@ -52,8 +67,12 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     import torch
 
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    if markers := list(item.iter_markers("gpu")):
+        needed = max(each.kwargs.get("count", 1) for each in markers)
+        if torch.cuda.device_count() < needed:
+            (pytest.fail if os.environ.get("RUNNER_TEST_SKIP_NOTHING") else pytest.skip)(f"needs {needed} GPU(s)")
+    if item.get_closest_marker("emulated") and "EMULATED_GPUS" not in os.environ:
+        pytest.skip("needs the emulated GPU")
 
 
 @pytest.fixture(scope="module")

@@ -14,12 +14,14 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections import defaultdict
 from pathlib import Path
 
 import kit
 import psutil
 import torch
+import warm
 
 import runner
 from runner.core import yaml_file
@@ -37,6 +39,8 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         "torch._dynamo",
+        "torch.distributed.fsdp",
+        "runner.worker.shard_files",
         "pytorch_lightning",
         "pytest",
         "runner.worker.run",
@@ -57,6 +61,8 @@ def _rank(job, place, attempt, pipe):
 
 
 class ForkedLaunch(Launch):
+    cards = None  # how many the ranks are spread over, if not all
+
     def _attempts(self, job, stopper):
         restarts = Restarts(job.location, self.config.workers.restarts)
         stopper.notify = lambda: True
@@ -68,11 +74,13 @@ class ForkedLaunch(Launch):
 
     def _attempt(self, job):
         count, attempt = self.config.workers.most, begin_attempt(job)
+        cards = (self.cards or torch.cuda.device_count()) if self.config.workers.gpus else 0
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             ranks = {}
             for rank in range(count):
                 ours, theirs = FORKS.Pipe()
-                place = Place(rank, count, rank, node="forked", rendezvous=f"{folder}/rendezvous")
+                gpu = rank % cards if cards else None
+                place = Place(rank, count, rank, node="forked", gpu=gpu, rendezvous=f"{folder}/rendezvous")
                 process = FORKS.Process(target=_rank, args=(job, place, attempt, theirs))
                 process.start()
                 theirs.close()
@@ -95,6 +103,8 @@ class ForkedLaunch(Launch):
 
 class Lab:
     """A folder to launch runs from."""
+
+    gpus = 0  # of each worker. conftest.py makes it 1 for a test that is marked `gpu`.
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -119,21 +129,23 @@ class Lab:
             file = LAB / f"{experiment}.yaml"
         added = [f"+{key}={json.dumps(value)}" for key, value in settings.items()]
         with contextlib.chdir(self.folder):
-            return runner.load(file, [*added, *overrides.split()])
+            return runner.load(file, [f"workers.gpus={self.gpus}", *added, *overrides.split()])
 
-    def train(self, experiment, overrides="", *, ranks=1, fork=False, **settings):
+    def train(self, experiment, overrides="", *, ranks=1, fork=False, cards=None, **settings):
         """One rank runs in this process, unless it has to be forked so that it can be killed."""
         config = self.config(experiment, f"workers.count={ranks} {overrides}", **settings)
         with contextlib.chdir(self.folder):
             if ranks == 1 and not fork:
                 return runner.train(config)
             launch = ForkedLaunch(config)
-            launch.on_ray = True
+            launch.on_ray, launch.cards = True, cards
             with runner.core.messages.scope():
                 return launch.run()
 
     def plan(self, action, **when):
-        kit.plan(self.folder, action, **when)
+        # On a GPU, the first bad step of an optimizer that is not fused is done twice.
+        twice = self.gpus and action in ("nan", "infinite", "detached", "none")
+        kit.plan(self.folder, action, **{"times": 2 if twice else 1} | when)
 
     @property
     def run(self):
@@ -152,23 +164,24 @@ class Lab:
                 steps[step] += indices
         return dict(steps)
 
-    def start(self, *arguments, env=None, **options):
+    def start(self, *arguments, env=None, cold=False):
         """The real command. Its output goes to a file, and every process that it starts can be found."""
         output = self.folder / f"output-{time.time_ns()}.txt"
-        variables = os.environ | {"RUNNER_TEST_LAB": str(self.folder)} | (env or {})
+        words = ["-m", "runner", *map(str, arguments)]
+        place = {"cwd": self.folder, "env": os.environ | {"RUNNER_TEST_LAB": str(self.folder)} | (env or {})}
         with output.open("w") as file:
-            process = subprocess.Popen(
-                [sys.executable, "-m", "runner", *map(str, arguments)],
-                cwd=self.folder,
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                start_new_session=True,
-                **options,
-            )
+            if cold:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+                process = subprocess.Popen([sys.executable, *words], start_new_session=True, **place, **streams)
+            else:
+                process = warm.Process(words, output=file.fileno(), name=self._process_name, **place)
         process.output = output.read_text
         return process
+
+    @property
+    def _process_name(self):
+        """A fork's environment looks from outside as its parent's did, so warm commands are known by this."""
+        return f"lab-{zlib.crc32(bytes(self.folder)):x}"
 
     def command(self, *arguments, status=0, **options):
         process = self.start(*arguments, **options)
@@ -180,11 +193,27 @@ class Lab:
         for process in psutil.process_iter():
             # Ray overwrites its workers' environment with their titles, but they work in our folder.
             with contextlib.suppress(psutil.Error):
-                ours = process.environ().get("RUNNER_TEST_LAB") == str(self.folder) or (
-                    process.cwd() == str(self.folder) and process.name().startswith("ray::")
+                ours = (
+                    process.name() == self._process_name
+                    or process.environ().get("RUNNER_TEST_LAB") == str(self.folder)
+                    or (process.cwd() == str(self.folder) and process.name().startswith("ray::"))
                 )
                 found += [process] * (ours and process.status() != psutil.STATUS_ZOMBIE)
         return found
+
+
+def _call(folder, function, arguments):
+    multiprocessing.set_start_method("fork", force=True)
+    os.chdir(folder)
+    function(*arguments)
+
+
+def call_in_a_fork(function, *arguments):
+    """In the place of `runner.driver.child.call`, whose fresh Python would import torch again."""
+    process = FORKS.Process(target=_call, args=(os.getcwd(), function, arguments))
+    process.start()
+    process.join()
+    return subprocess.CompletedProcess([], process.exitcode, b"", b"")
 
 
 def wait_for(condition, seconds=120):

@@ -66,7 +66,7 @@ class Machine:
 
     def __init__(self, token, address="127.0.0.1", enter=()):
         self.token, self.address, self.enter, self.started = token, address, list(enter), []
-        self.nodes = []
+        self.nodes, self.gpus = [], 0
         self.home = Path(tempfile.mkdtemp(prefix="m-", dir="/tmp"))
         # With this file, a head does not ask the cloud metadata service where it is.
         (self.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -110,7 +110,12 @@ class Machine:
 
     def start_ray(self, *options, env=None):
         ports = [f"--{name}-port=0" for name in ("dashboard-agent-listen", "min-worker", "max-worker")]
-        common = ["--block", f"--node-ip-address={self.address}", "--num-gpus=0", "--object-store-memory=100000000"]
+        common = [
+            "--block",
+            f"--node-ip-address={self.address}",
+            f"--num-gpus={self.gpus}",
+            "--object-store-memory=100000000",
+        ]
         process = self.start("python", "-c", START, self.address, "start", *common, *ports, *options, env=env)
         wait_for(lambda: "This command will now block" in process.output() or process.poll() is not None, 240)
         assert process.poll() is None, process.output()

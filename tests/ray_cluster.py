@@ -1,4 +1,7 @@
-"""A real Ray cluster of several nodes on loopback, kept in a process of its own."""
+"""A real Ray cluster of several nodes on loopback, kept in a process of its own.
+
+Its workers are forks of one warm process, as an embedded Ray's are. Those of machines.py start in Ray's own way.
+"""
 
 import contextlib
 import os
@@ -60,10 +63,8 @@ def serve(answers):
     import ray.cluster_utils
     from ray.core.generated import autoscaler_pb2
 
-    from runner.cluster.private import starting_on_loopback
-
-    with starting_on_loopback():
-        cluster = ray.cluster_utils.Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "temp_dir": os.environ["RAY_TMPDIR"]}
+    cluster = ray.cluster_utils.Cluster(True, head_node_args=head)
     ray.init(cluster.address, log_to_driver=False, logging_level="error")
     nodes = {}
     for verb, *words in map(str.split, sys.stdin):
@@ -89,5 +90,11 @@ def serve(answers):
 if __name__ == "__main__":
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    with contextlib.suppress(BrokenPipeError):
-        serve(channel)
+    from runner.cluster import fork_server
+
+    modules = ["runner.cluster.trial_actor", "runner.cluster.train", "torch._dynamo", "runner.lightning.fit"]
+    with fork_server.running(os.environ["RAY_TMPDIR"], [*modules, "runner.worker.run", "pytorch_lightning"], 1):
+        from runner.cluster.private import starting_on_loopback, starting_workers_with
+
+        with starting_on_loopback(), starting_workers_with(fork_server.CLIENT), contextlib.suppress(BrokenPipeError):
+            serve(channel)

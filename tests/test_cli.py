@@ -37,7 +37,7 @@ def run(*arguments, status=0):
     ],
 )
 def test_help_and_config_errors_import_neither_torch_nor_ray(lab, arguments, status):
-    output = lab.command(*arguments, status=status, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    output = lab.command(*arguments, status=status, env={"PYTHONPROFILEIMPORTTIME": "1"}, cold=True)
     imported = set(re.findall(r"\| +(\w+)$", output, re.MULTILINE))
     assert "click" in imported and not imported & {"torch", "ray"}
     assert "Traceback" not in output and not (lab.folder / "runs").exists()

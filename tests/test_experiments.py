@@ -10,11 +10,11 @@ import pytest
 import safetensors.torch
 import tiny_data
 import torch
-from harness import ROOT, ForkedLaunch, column, weights
+from harness import ROOT, ForkedLaunch, call_in_a_fork, column, weights
 
 import runner
 from runner.core import messages, user_code
-from runner.driver import check
+from runner.driver import check, child
 from runner.driver.actions import evaluate
 
 EXPERIMENTS = ROOT / "experiments"
@@ -35,7 +35,8 @@ def module(experiment, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_it_resumes_exactly(lab, name, capsys):
+def test_it_resumes_exactly(lab, name, capsys, monkeypatch):
+    monkeypatch.setattr(child, "call", call_in_a_fork)
     check.resume(config(lab, name))
     output = capsys.readouterr()
     assert "The resume is exact" in output.out and "was logged as" not in output.err
@@ -54,6 +55,20 @@ def test_it_trains_on_two_workers_with_the_score_that_one_gives_its_weights(lab,
 @pytest.mark.parametrize("file", sorted(each for each in EXPERIMENTS.glob("*/gpu.yaml")), ids=str)
 def test_a_gpu_config_loads(file):
     assert runner.load(file).name.endswith("-gpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_its_gpu_config_trains_validates_and_tests(lab, name, monkeypatch):
+    """With the sizes of the tiny data. An experiment with no config for a GPU has its usual one."""
+    for package in {"detect": ["pycocotools"], "track": ["av"], "depth": ["pytorch_optimizer"]}.get(name, []):
+        pytest.importorskip(package)
+    monkeypatch.setenv("MACHINE", "gpu")
+    file = "gpu.yaml" if (EXPERIMENTS / name / "gpu.yaml").exists() else "config.yaml"
+    brief = ["workers.gpus=1", "workers.count=1", "train.length=6steps", "train.epoch_steps=2"]
+    run = runner.train(config(lab, name, *brief, file=file))
+    assert (run.state, run.step) == ("finished", 6) and math.isfinite(run.best["value"])
+    assert "CPU" not in run.store.get_record("attempts/0001/hardware.json")["device"]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -32,6 +32,7 @@ def heavy(run, cfg):
 PASSED = threading.Event()
 
 
+@pytest.mark.any_device
 def test_training_goes_on_during_a_save_which_still_has_its_own_steps_state(lab, monkeypatch):
     write, threads = saver.checkpoint_files.write, []
 
@@ -52,6 +53,7 @@ def test_training_goes_on_during_a_save_which_still_has_its_own_steps_state(lab,
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.any_device
 def test_kills_while_checkpoints_are_in_flight_change_no_bit(lab, ranks):
     twin = lab.twin().train(heavy, ranks=ranks)
     for step in (3, 4, 7):  # each just after a save has begun
@@ -147,6 +149,7 @@ def main(run, cfg):
 """
 
 
+@pytest.mark.any_device
 def test_cached_data_is_loaded_once_and_no_run_can_tell(lab):
     lab.write("warm.py", CACHED)
     file = lab.write(

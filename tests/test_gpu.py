@@ -1,18 +1,29 @@
-"""What only a GPU can show. test_graph.py, test_ray.py and test_sweep_on_ray.py have more."""
+"""What only a GPU can show, of one run's results and messages. The test_gpu_* files have memory, waits and Ray."""
 
 import kit
+import lit
 import pytest
 import torch
-from harness import LAB, assert_close_weights, assert_same_run
+import torchmetrics
+from harness import LAB, assert_close_weights, assert_same_run, column, weights
+from torch import nn
+from torch.nn import functional as F
 
 import runner
+from runner.driver import actions
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(
     "options",
-    ["", "train.precision=bf16", "train.precision=fp16 params.fused=true", "train.compile=true", "params.loaders=2"],
+    [
+        "",
+        "train.precision=bf16",
+        "train.precision=fp16 params.fused=true",
+        "params.loaders=2",
+        pytest.param("train.compile=true", marks=pytest.mark.real_gpu),
+    ],
 )
 def test_a_run_resumes_exactly(lab, trainer, options):
     command = ["train", LAB / f"{trainer}.yaml", "workers.gpus=1", *options.split()]
@@ -23,16 +34,174 @@ def test_a_run_resumes_exactly(lab, trainer, options):
     assert_same_run(lab.run, twin.run)
 
 
-@pytest.mark.ray
-def test_two_workers_share_the_card_and_resume_exactly(lab, trainer):
-    """Scenario 46, whose sweep is in test_sweep_on_ray.py."""
-    command = ["train", LAB / f"{trainer}.yaml", "params.noisy=false", "params.optimizer=SGD", "workers.gpus=0.4"]
-    (alone := lab.twin("twin1")).command(*command)
-    (twin := lab.twin()).command(*command, "workers.count=2")
-    lab.plan("kill", step=6, rank=1)
-    lab.command(*command, "workers.count=2")
-    assert_same_run(lab.run, twin.run)
-    assert_close_weights(lab.run, alone.run)
+def plain(run, cfg):
+    torch.manual_seed(0)
+    net, points = kit.network(), kit.Points(48)
+    opt = getattr(torch.optim, cfg.optimizer)(net.parameters(), lr=0.01)
+    run.keep(opt=opt)  # before its module, and Adagrad has state from the start
+    run.keep(net=net)
+    for batch in run.batches((points.features, points.labels)):
+        run.update(opt, lambda batch: F.cross_entropy(net(batch[0]), batch[1]), batch)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW", "Adagrad", "RMSprop"])
+def test_the_weights_are_those_of_a_plain_loop_on_the_gpu(lab, optimizer):
+    run = lab.train(plain, "train.shuffle=false", params={"optimizer": optimizer})
+    torch.manual_seed(0)
+    net, points = kit.network().cuda(), kit.Points(48)
+    opt = getattr(torch.optim, optimizer)(net.parameters(), lr=0.01)
+    for features, labels in 2 * list(zip(points.features.split(12), points.labels.split(12), strict=True)):
+        opt.zero_grad()
+        F.cross_entropy(net(features.cuda()), labels.cuda()).backward()
+        opt.step()
+    assert all(torch.equal(weights(run)[f"net.{key}"], value.cpu()) for key, value in net.state_dict().items())
+
+
+def test_every_checkpoints_weights_load_on_a_machine_with_no_gpu(lab, trainer):
+    run = lab.train(trainer, "train.length=2steps")
+    files = [*run.dir.glob("checkpoints/*/net.pt"), *run.dir.glob("checkpoints/*/*.ckpt")]
+    devices = set()
+    for file in files:
+        torch.load(file, map_location=lambda storage, saved_on: devices.add(saved_on) or storage, weights_only=True)
+    assert len(files) == 2 and devices == {"cpu"}
+
+
+def fits_and_tests(run, cfg):
+    module = lit.Model(False, "SGD", 0.1, False, 0, None, [])
+    run.test("test", kit.Points(20), lambda batch: {"loss": F.cross_entropy(module.net(batch[0]), batch[1])})
+    run.fit(module, lit.Data(48, 21, False, 0))
+
+
+def test_a_test_after_a_trainers_fit_finds_its_module_on_the_gpu(lab):
+    run, net, points = lab.train(fits_and_tests), kit.network(), kit.Points(20)
+    net.load_state_dict({key.removeprefix("net."): value for key, value in weights(run).items()})
+    expected = pytest.approx(F.cross_entropy(net(points.features), points.labels).item(), rel=1e-4)
+    assert column(run, "test/loss") == {8: expected} and actions.evaluate("runs/run")["test/loss"] == expected
+
+
+def with_metrics(run, cfg):
+    net, seen = kit.network(), torchmetrics.SumMetric()
+    net.add_module("last", nn.Identity())
+    net.last.seen, loose = seen, torch.zeros((), device=run.device)
+    run.keep(net=net, opt=(opt := torch.optim.AdamW(net.parameters())), loose=loose)
+    for batch in run.batches(kit.Points(48)):
+        run.update(opt, lambda batch: F.cross_entropy(net(batch[0]), batch[1]), batch)
+        seen.update(torch.ones_like(batch[1]))
+        loose += torch.ones_like(batch[1]).sum()
+    kit.note("seen", [seen.compute().item(), loose.item()])
+
+
+def test_a_run_moves_from_the_cpu_to_a_gpu_and_back_with_its_metrics(lab):
+    for epochs, gpus in enumerate([0, 1, 0], 1):
+        lab.train(with_metrics, f"workers.gpus={gpus} train.length={epochs}ep")
+    assert lab.notes("seen") == [[48, 48], [96, 96], [144, 144]]
+
+
+def test_a_lightning_run_moves_from_the_cpu_to_a_gpu_within_an_epoch(lab):
+    options = "params.noisy=false params.optimizer=SGD"
+    lab.train("lightning", f"{options} workers.gpus=0 train.length=6steps")
+    run = lab.train("lightning", options)
+    assert column(run, "train_index")[8] == pytest.approx(sum(range(48)) / 48)
+
+
+def gathers_on_the_host(run, cfg):
+    for batch in run.batches(kit.Points(12)):
+        kit.note("gathered", [sorted(run.gather(each).tolist()) for each in (batch[2].cpu(), batch[2])])
+
+
+@pytest.mark.gpu(count=2)
+def test_a_collective_takes_tensors_of_the_host_too(lab):
+    run = lab.train(gathers_on_the_host, "train.length=1ep", ranks=2)
+    assert lab.notes("gathered") == [[list(range(12))] * 2] * 2
+    assert "nccl" in run.store.get_record("attempts/0001/hardware.json")["backend"]
+
+
+def embeds(run, cfg):
+    net = nn.Sequential(nn.Embedding(48, 4, sparse=cfg.sparse), nn.Linear(4, 2))
+    run.keep(net=net, opt=(opt := torch.optim.SGD(net.parameters(), lr=0.5)))
+    for batch in run.batches(kit.Points(48)):
+        run.update(opt, lambda batch: F.cross_entropy(net(batch[2]), batch[1]), batch)
+
+
+@pytest.mark.gpu(count=2)
+def test_sparse_gradients_are_averaged_over_two_gpus(lab):
+    run = lab.train(embeds, ranks=2, params={"sparse": True})
+    assert_close_weights(run, lab.twin().train(embeds, "workers.gpus=0", params={"sparse": False}))
+
+
+def recurrent(run, cfg):
+    net = nn.ModuleList([nn.LSTM(2, 4, 2, dropout=0.3, batch_first=True), nn.GRU(4, 2, batch_first=True)])
+    run.keep(net=net, opt=(opt := torch.optim.Adam(net.parameters())))
+    for batch in run.batches(kit.Points(48)):
+        kit.fault(run.step + 1)
+        run.update(opt, lambda batch: net[1](net[0](batch[0].view(-1, 2, 2))[0])[0].square().mean(), batch)
+
+
+def test_recurrent_layers_with_dropout_resume_exactly(lab):
+    lab.plan("kill", step=6)
+    assert_same_run(lab.train(recurrent, fork=True), lab.twin().train(recurrent))
+
+
+def has_a_bad_label(run, cfg):
+    net = kit.network()
+    run.keep(net=net, opt=(opt := torch.optim.SGD(net.parameters(), lr=0.1)))
+    for batch in run.batches(kit.Points(48)):
+        run.update(opt, lambda batch: F.cross_entropy(net(batch[0]), batch[1] + 7 * (run.step == 2)), batch)
+
+
+def test_a_device_side_assert_is_no_bad_batch_and_its_likely_cause_is_named(lab):
+    with pytest.raises(runner.RunFailed, match=r"(?s)device-side assert.*out of range.*CUDA_LAUNCH_BLOCKING=1"):
+        lab.train(has_a_bad_label, "guards.bad_batches=5", fork=True)
+    assert lab.run.summary()["attempts"] == 1 and not column(lab.run, "skipped")
+
+
+def pools(run, cfg):
+    net = nn.Sequential(nn.Conv2d(1, 2, 1), nn.AdaptiveAvgPool2d(3))
+    run.keep(net=net, opt=(opt := torch.optim.SGD(net.parameters(), lr=0.1)))
+    for batch in run.batches((torch.randn(12, 1, 5, 5),)):
+        run.update(opt, lambda batch: net(batch[0]).square().mean(), batch)
+
+
+def test_a_kernel_with_no_deterministic_form_is_named_and_then_allowed(lab, capsys):
+    assert lab.train(pools).state == "finished"
+    assert "adaptive_avg_pool2d_backward_cuda has no deterministic form" in capsys.readouterr().err
+
+
+def notes_its_flags(run, cfg):
+    import torch._inductor.config
+
+    torch.backends.cudnn.benchmark |= cfg.benchmark
+    for _ in run.batches(kit.Points(12)):
+        backends = torch.backends
+        flags = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, torch._inductor.config.deterministic
+    kit.note("flags", flags)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "flags", "advice"),
+    [
+        ("", [False, True, True], ["train.deterministic=false", "train.tf32=true"]),
+        ("train.tf32=true train.deterministic=false", [True, True, False], []),
+        ("train.tf32=false", [False, False, True], ["train.deterministic=false"]),
+    ],
+)
+def test_settings_reach_torch_and_their_cost_is_stated_once(lab, capsys, overrides, flags, advice):
+    lab.train(notes_its_flags, overrides, params={"benchmark": False})
+    output = capsys.readouterr()
+    assert lab.notes("flags") == [flags] and not torch.backends.cuda.matmul.allow_tf32 and not output.err
+    assert [each for each in ("train.deterministic=false", "train.tf32=true") if output.out.count(each)] == advice
+    assert all(output.out.count(each) == 1 for each in advice)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_turning_on_cudnn_benchmark_is_warned_of_in_a_deterministic_run(lab, trainer, capsys, deterministic):
+    overrides = f"train.deterministic={deterministic} train.length=1ep"
+    if trainer == "raw":
+        lab.train(notes_its_flags, overrides, params={"benchmark": True})
+    else:
+        lab.train("lightning", overrides, **{"params.trainer": {"benchmark": True}})
+    assert capsys.readouterr().err.count("cudnn.benchmark has been turned on") == deterministic
+    assert not torch.backends.cudnn.benchmark
 
 
 def greedy(run, cfg):

@@ -12,6 +12,8 @@ from tape import Tape
 from torch.nn import functional as F
 
 import runner
+from runner.device.base import CPU
+from runner.device.cuda_graph import CudaGraph
 from runner.worker import graphs
 
 LATE = {}  # a table too large to be looked into
@@ -22,7 +24,7 @@ SCALE = 1.0
 def both(request, lab, monkeypatch, capsys):
     """Trains with and without a graph. Returns the first run, how many steps were replayed, and its warnings."""
     replays, replay = [], graphs._Capture.replay
-    monkeypatch.setitem(graphs.KINDS, "cpu", Tape)
+    monkeypatch.setattr(CPU, "graph_kind", Tape)
     monkeypatch.setattr(graphs._Capture, "replay", lambda *args: replays.append(1) or replay(*args))
 
     def train(kind, overrides="", same=True, **settings):
@@ -141,7 +143,7 @@ def test_a_change_that_only_a_check_can_see_is_reported_with_the_steps_in_doubt(
 
 def test_a_graph_that_leaves_no_room_for_its_check_is_captured_again(both, monkeypatch):
     monkeypatch.setattr(graphs, "CHECK_EVERY", 5)
-    for kind in graphs.KINDS.values():
+    for kind in (Tape, CudaGraph):
         monkeypatch.setattr(kind, "is_in_the_way", lambda self: True)
     _, replays, warnings = both("plain", "train.drop_last=false")
     assert replays >= 15 and not warnings

@@ -25,6 +25,7 @@ def unchanged_steps(run):
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.any_device
 def test_a_bad_loss_on_one_rank_is_skipped_by_all(lab, trainer, fused):
     faults = {1: "nan", 3: "infinite", 5: "detached", 6: "none"}
     for step, action in faults.items():
@@ -46,6 +47,7 @@ def own_loop(run, cfg):
         opt.step()
 
 
+@pytest.mark.any_device
 def test_a_loop_that_steps_its_own_optimizer_is_guarded_too(lab):
     lab.plan("nan", step=1, rank=1)
     lab.plan("nan", step=3, rank=0)
@@ -64,6 +66,7 @@ def test_too_many_nonfinite_steps_fail_the_run_even_across_a_kill(lab, trainer):
     assert (lab.run.state, lab.run.summary()["attempts"], lab.run.checkpoints[-1].step) == ("failed", 2, 6)
 
 
+@pytest.mark.any_device
 def test_a_short_run_that_skipped_every_step_is_no_success(lab, trainer):
     for step in (1, 2):
         lab.plan("nan", step=step)
@@ -71,6 +74,7 @@ def test_a_short_run_that_skipped_every_step_is_no_success(lab, trainer):
         lab.train(trainer, "train.length=2steps")
 
 
+@pytest.mark.any_device
 def test_an_exploding_loss_stops_the_run(lab, trainer):
     with pytest.raises(runner.RunFailed, match=r"diverged: 'loss' is .* above guards\.max_loss"):
         lab.train(trainer, "params.lr=1000 guards.max_loss=50")
@@ -84,6 +88,7 @@ def spoils_its_weights(run, cfg):
             net[2].bias.data[0] = float("inf")
 
 
+@pytest.mark.any_device
 def test_nonfinite_weights_never_displace_a_good_checkpoint(lab):
     with pytest.raises(runner.RunFailed, match=r"'net\.2\.bias' is not finite at step 4"):
         lab.train(spoils_its_weights, "train.length=9ep checkpoint.keep_last=1")
@@ -95,6 +100,7 @@ def test_a_plateau_finishes_the_run(lab, trainer):
     assert (run.state, run.step, run.best["step"]) == ("finished", 12, 4)
 
 
+@pytest.mark.any_device
 def test_errors_in_the_loss_are_charged_to_an_epochs_budget(lab, trainer):
     for step in (2, 3, 5, 9, 10):
         lab.plan("bug", step=step, rank=step % 2)
@@ -127,6 +133,7 @@ def reads_a_corrupt_file(run, cfg):
 
 
 @pytest.mark.parametrize(("ranks", "loaders"), [(1, 0), (2, 1)])
+@pytest.mark.any_device
 def test_a_batch_that_cannot_be_loaded_is_skipped_and_schedulers_advance(lab, ranks, loaders, capfd):
     options = f"{EVERY_STEP} guards.bad_batches=1 train.shuffle=false"
     run = lab.train(reads_a_corrupt_file, options, ranks=ranks, params={"loaders": loaders})
@@ -149,6 +156,7 @@ def test_auto_micro_batches_halve_until_they_fit_and_are_remembered(lab, trainer
     assert_close_weights(run, lab.twin("twin1").train(trainer, f"{options} params.memory=null"))
 
 
+@pytest.mark.any_device
 def test_running_out_of_memory_without_auto_is_explained_and_not_retried(lab, trainer):
     with pytest.raises(runner.RunFailed, match=r"Out of memory on rank 0 at step 1\. Set train\.micro_batch=auto"):
         lab.train(trainer, "params.memory=4")
@@ -174,6 +182,7 @@ def has_a_running_buffer(run, cfg):
         run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
 
 
+@pytest.mark.any_device
 def test_a_skipped_step_leaves_no_nan_in_a_buffer_and_an_infinite_mask_is_no_fault(lab):
     lab.plan("nan", step=3)
     assert unchanged_steps(lab.train(has_a_running_buffer, EVERY_STEP, params={"size": 4})) == [3]

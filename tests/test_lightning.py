@@ -93,6 +93,7 @@ def test_the_hooks_and_the_weights_are_those_of_a_stock_trainer(fit):
     torch.testing.assert_close(weights(run), dict(twin.state_dict()), rtol=0, atol=0)
 
 
+@pytest.mark.any_device
 def test_a_checkpoint_loads_with_load_from_checkpoint_and_without_the_runner(lab):
     """Scenario 7."""
     lab.plan("kill", step=6)
@@ -159,6 +160,7 @@ def manual(run, cfg):
     run.fit(Gan(), DataLoader(kit.Points(33), sampler=WeightedRandomSampler(torch.arange(1.0, 34), 33)))
 
 
+@pytest.mark.any_device
 def test_manual_optimization_resumes_exactly_and_agrees_across_worker_counts(lab):
     options = "train.length=7steps train.batch_size=11"
     twin = lab.twin().train(manual, options, ranks=3)
@@ -202,6 +204,7 @@ def with_callbacks(run, cfg):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.any_device
 def test_stock_callbacks_work_and_carry_their_state_over(lab, ranks):
     """Scenario 4."""
     options = "train.length=6ep validate.metric=val_loss"
@@ -241,6 +244,7 @@ def rank_as_loss(run, cfg):
     run.fit(RankAsLoss())
 
 
+@pytest.mark.any_device
 def test_the_scheduler_the_history_and_the_ranking_see_the_mean_over_ranks(lab):
     """Scenario 14."""
     run = lab.train(rank_as_loss, "validate.metric=val_loss", ranks=2)
@@ -266,6 +270,7 @@ def gathers(run, cfg):
     run.fit(Gathers())
 
 
+@pytest.mark.any_device
 def test_a_modules_own_reductions_count_each_sample_once(lab, capfd):
     run = lab.train(gathers, "train.batch_size=null", ranks=3)
     assert column(run, "count") == column(run, "gathered") == {3: 21, 6: 21}
@@ -346,6 +351,7 @@ def hoards(run, cfg):
     run.fit(Hoards(), callbacks=Averages())
 
 
+@pytest.mark.any_device
 def test_state_that_lightning_would_not_save_resumes_exactly(lab):
     for step in range(2, 7):
         lab.plan("kill", step=step)
@@ -375,6 +381,7 @@ def counts(run, cfg):
     run.fit(Counts())
 
 
+@pytest.mark.any_device
 def test_code_that_was_written_for_ddp_counts_each_sample_once(lab):
     run = lab.train(counts, "train.length=1ep train.micro_batch=4 validate.metric=hidden_loss", ranks=2)
     expected = {"step": 3, "samples": 12, "metric": 21, "reduced": 21, "gathered": 21, "hidden_loss": 3}
@@ -382,6 +389,7 @@ def test_code_that_was_written_for_ddp_counts_each_sample_once(lab):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.any_device
 def test_a_fused_optimizer_is_clipped_under_mixed_precision(lab, precision):
     options = f"train.precision={precision} train.clip=0.01 params.optimizer=SGD params.lr=1 train.length=2steps"
     fused = lab.train("lightning", f"{options} params.fused=true")

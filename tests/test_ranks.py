@@ -13,6 +13,7 @@ import runner
 PLAIN = "params.noisy=false params.optimizer=SGD params.lr=0.1"
 
 
+@pytest.mark.any_device
 def test_one_two_and_three_workers_agree(lab, trainer):
     """Scenario 13. Batches of 11 make unequal shares, and the last batch of 4 a short one."""
     options = f"{PLAIN} params.val_size=101 train.batch_size=11 train.drop_last=false train.clip=0.2"
@@ -35,6 +36,7 @@ def test_a_single_validation_item_on_two_workers_counts_once(lab, trainer):
 
 
 @pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 5), (2, 5), (3, 1)])
+@pytest.mark.any_device
 def test_unequal_micro_batches_are_weighted_by_their_samples(lab, trainer, ranks, micro_batch):
     options = f"{PLAIN} train.batch_size=11 train.length=2ep"
     whole = lab.twin().train(trainer, options)
@@ -75,6 +77,7 @@ def rank_as_loss(run, cfg):
         kit.note("between", torch.rand(()).item())
 
 
+@pytest.mark.any_device
 def test_every_reader_sees_the_mean_over_ranks(lab):
     """Scenarios 14 and 29."""
     run = lab.train(rank_as_loss, "validate.metric=val/loss", ranks=2)
@@ -109,6 +112,7 @@ def whole_set(run, cfg):
 
 
 @pytest.mark.parametrize("size", [101, 7])
+@pytest.mark.any_device
 def test_whole_set_metrics_and_pairs_count_each_sample_once(lab, size):
     run = lab.train(whole_set, ranks=3, params={"size": size})
     points, row = kit.Points(size), run.metrics()[-1]
@@ -175,6 +179,7 @@ def own_loop(run, cfg):
 
 
 @pytest.mark.parametrize("main", [contrastive, gan, sparse_and_unused, own_loop])
+@pytest.mark.any_device
 def test_three_unequal_shares_train_as_one_worker_does(lab, main):
     options = {"overrides": "train.batch_size=11 checkpoint.at_start=true", "params": {"wrap": True}}
     run = lab.train(main, ranks=3, **options)

@@ -10,8 +10,7 @@ import sys
 
 import psutil
 import pytest
-import torch
-from harness import LAB, ROOT, assert_close_weights, assert_same_run, wait_for
+from harness import LAB, ROOT, assert_same_run, wait_for
 
 import runner
 
@@ -43,7 +42,7 @@ def test_the_two_demos_run_side_by_side_in_silence_and_on_loopback(lab):
     os.mkdir(scratch)
     variables = {"HOME": str(home), "RAY_TMPDIR": scratch}
     demos = [
-        lab.start("train", ROOT / "experiments" / "digits" / name, env=variables)
+        lab.start("train", ROOT / "experiments" / "digits" / name, env=variables, cold=True)
         for name in ("config.yaml", "lightning.yaml")
     ]
     wait_for(lambda: all("epoch 1 " in demo.output() or demo.poll() is not None for demo in demos), 300)
@@ -140,26 +139,6 @@ def test_python_trains_twice_with_relative_paths_and_calls_no_outside_address(la
         re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', (lab.folder / "trace").read_text())
     )
     assert addresses and addresses <= {"127.0.0.1", "::1"}
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_two_gpus_on_nccl_resume_exactly_and_agree_with_one(lab, trainer):
-    twin, alone = lab.twin(), lab.twin("twin1")
-    command = [
-        "train",
-        LAB / f"{trainer}.yaml",
-        "workers.gpus=1",
-        "params.noisy=false",
-        "params.optimizer=SGD",
-    ]
-    alone.command(*command)
-    twin.command(*command, "workers.count=2")
-    lab.plan("kill", step=6, rank=1)
-    lab.command(*command, "workers.count=2")
-    assert lab.run.summary()["attempts"] == 2
-    assert_same_run(lab.run, twin.run)
-    assert_close_weights(lab.run, alone.run)
 
 
 @pytest.mark.parametrize("forks", ["1", "0"])

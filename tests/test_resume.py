@@ -41,11 +41,13 @@ def killed_at_every_step(lab, experiment, overrides="", *, steps, ranks=1, **set
     ],
     ids=["loader workers", "mid-epoch validation and micro-batches", "fixed epochs and fp16"],
 )
+@pytest.mark.any_device
 def test_resuming_from_every_step_is_exact(lab, trainer, overrides, steps):
     killed_at_every_step(lab, trainer, overrides, steps=steps)
 
 
 @pytest.mark.slow
+@pytest.mark.any_device
 def test_resuming_three_ranks_from_every_step_is_exact(lab, trainer):
     killed_at_every_step(lab, trainer, "train.length=9steps train.batch_size=11", steps=9, ranks=3)
 
@@ -102,6 +104,7 @@ def decays_and_stalls(run, cfg):
     kit.note("after", run.step)
 
 
+@pytest.mark.any_device
 def test_the_rate_the_best_score_and_the_patience_carry_over(lab):
     """Scenario 4."""
     options = "train.length=7ep validate.metric=val/score guards.patience=3"
@@ -191,6 +194,7 @@ def awkward(run, cfg):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.any_device
 def test_state_of_every_kind_resumes_exactly(lab, ranks):
     stages = [{"at": "1ep", "params": {"lr": 0.02}}, {"at": "5steps", "params": {"weight": 0.5}}]
     run = killed_at_every_step(
@@ -217,6 +221,7 @@ def own_loop(run, cfg):
         opt.step()
 
 
+@pytest.mark.any_device
 def test_a_loop_with_its_own_backward_resumes_exactly_on_three_ranks(lab):
     run = killed_at_every_step(lab, own_loop, "train.length=5steps", steps=5, ranks=3)
     assert "net.0.weight" in weights(run)
@@ -250,6 +255,7 @@ def test_a_moved_run_continues_and_names_no_path_of_its_own(lab, trainer):
     assert_same_run(lab.train(trainer, "storage=elsewhere"), lab.twin().train(trainer))
 
 
+@pytest.mark.any_device
 def test_another_worker_count_keeps_the_global_batches_and_says_so(lab, trainer, capfd):
     twin = lab.twin()
     twin.train(trainer)
@@ -281,6 +287,7 @@ def changes_shape(run, cfg):
             run.update([opt, other], lambda batch: kit.loss(lambda x: head(net(x)) * scale, batch, run.step + 1), batch)
 
 
+@pytest.mark.any_device
 def test_new_parameter_groups_pruning_and_a_replaced_optimizer_resume_exactly(lab):
     run = killed_at_every_step(lab, changes_shape, "train.length=3ep", steps=9, params={"careful": True})
     assert weights(run)["scale"] != 1 and (weights(run)["net.2.weight_mask"] == 0).sum() == 92
@@ -305,6 +312,7 @@ def accumulates_by_hand(run, cfg):
             opt.zero_grad()
 
 
+@pytest.mark.any_device
 def test_gradients_that_a_loop_accumulates_by_hand_resume_exactly(lab):
     run = killed_at_every_step(lab, accumulates_by_hand, "train.length=6steps", steps=6, ranks=2)
     assert list(column(run, "at").values()) == [0, 1, 2, 3, 0, 1]

@@ -12,7 +12,6 @@ import pytest
 import torch
 from harness import column, weights
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 import runner
@@ -384,39 +383,6 @@ def test_an_operation_with_no_deterministic_form_is_reported_once_and_goes_on(tr
     with pytest.warns(UserWarning, match="deterministic"):
         assert train(body, "workers.restarts=0").state == "finished"
     assert capsys.readouterr().err.count("put_ has no deterministic form") == 1
-
-
-class ReadBacks(TorchDispatchMode):
-    """Notes the step of each operation that would make the host wait for a GPU."""
-
-    def __init__(self, lab):
-        super().__init__()
-        self.lab, self.steps = lab, set()
-
-    def note(self):
-        self.steps.add(len(self.lab.notes("batch")))
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "equal", "is_nonzero"):
-            self.note()
-        return function(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("fused", [True, False])
-def test_with_a_fused_optimizer_nothing_is_read_back_between_log_periods(lab, trainer, fused, monkeypatch):
-    """There is no GPU here, so this watches for the calls that would wait on one."""
-    monkeypatch.setattr("runner.worker.guards.FREE_TO_READ", ())  # so that the CPU takes a GPU's path
-    watcher, tolist = ReadBacks(lab), torch.Tensor.tolist
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda self: watcher.note() or tolist(self))
-    lab.plan("nan", step=3)
-    options = (
-        f"params.fused={fused} params.size=120 train.length=1ep log.every=5steps checkpoint.every=1h "
-        "train.micro_batch=12"
-    )
-    with watcher:
-        run = lab.train(trainer, options)
-    assert watcher.steps - {0} == ({5, 10} if fused else set(range(1, 11)))
-    assert column(run, "skipped") == {3: 1}
 
 
 def test_a_break_from_batches_that_are_held_in_a_variable_counts_its_step(train):

@@ -18,6 +18,7 @@ PLAIN = "params.noisy=false params.optimizer=SGD"
 SHARD = "train.shard=true"
 
 
+@pytest.mark.any_device
 def test_three_sharded_ranks_with_unequal_shares_train_and_score_as_one_worker_does(lab):
     options = f"{PLAIN} train.batch_size=13 train.micro_batch=4 train.clip=0.05 params.val_size=29"
     run, alone = lab.train("raw", f"{options} {SHARD}", ranks=3), lab.twin().train("raw", options)
@@ -28,6 +29,7 @@ def test_three_sharded_ranks_with_unequal_shares_train_and_score_as_one_worker_d
 
 
 @pytest.mark.slow
+@pytest.mark.any_device
 def test_a_sharded_run_resumes_exactly_and_all_ranks_skip_one_ranks_nan(lab):
     for each in (lab, twin := lab.twin()):
         each.plan("nan", step=2, rank=1)
@@ -38,6 +40,7 @@ def test_a_sharded_run_resumes_exactly_and_all_ranks_skip_one_ranks_nan(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.any_device
 def test_it_resumes_at_other_worker_counts_with_its_optimizers_state(lab):
     for epochs, ranks in enumerate((2, 3, 1, 2), 1):
         run = lab.train("raw", f"params.noisy=false {SHARD} train.length={epochs}ep", ranks=ranks)
@@ -80,6 +83,7 @@ def two_networks(run, cfg):
     kit.note("held", sum(held))
 
 
+@pytest.mark.any_device
 def test_each_rank_holds_its_part_and_the_weights_come_out_whole(lab):
     lab.plan("kill", step=5)
     run, alone = lab.train(two_networks, SHARD, ranks=2), (twin := lab.twin()).train(two_networks)
@@ -113,6 +117,7 @@ def in_place(run, cfg):
         run.update(opt, lambda batch: net(batch[0].view(-1, 2, 2)).div_(2).square().mean(), batch)
 
 
+@pytest.mark.any_device
 def test_changes_in_place_and_a_group_that_is_added_later_train_as_on_one_worker(lab):
     assert_close_weights(lab.train(in_place, SHARD, ranks=2), lab.twin().train(in_place))
 

@@ -11,7 +11,6 @@ import zipfile
 import psutil
 import pytest
 import sweeps
-import torch
 from harness import LAB, assert_same_run, column, wait_for
 
 pytestmark = pytest.mark.ray
@@ -196,14 +195,3 @@ def test_trials_of_two_workers_never_starve_and_leave_every_cpu_free(lab, cluste
     ] * 5
     assert list(column(sweep.best_run, "val/loss")) == [2, 4, 6]
     wait_for(lambda: cluster.free_cpus() == 4, 30)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_four_trials_share_a_gpu_and_match_a_run_that_has_it_alone(lab, trainer):
-    """Scenario 46's second half."""
-    sweeps.write(lab, trainer, space={"params.lr": {"grid": [1e-2, 2e-2, 3e-2, 4e-2]}}, concurrency=4)
-    lab.command(*SWEEP, "workers.gpus=0.25", "params.delay=1", env={"CUDA_VISIBLE_DEVICES": "0"})
-    sweep = sweeps.stored(lab)
-    assert [each["event"] for each in sweeps.events(sweep)][:8] == ["add", "run"] * 4
-    assert_same_run(sweep.run("trial-0003"), lab.twin().train(trainer, "workers.gpus=1 params.lr=4e-2"))

@@ -54,6 +54,7 @@ def test_one_slow_rank_is_named_and_a_restart_counts_as_recovering(lab):
     assert [line.split(" on ")[0] for line in spent["advice"]] == ["Rank 2"] and "Rank 2 on" in show()
 
 
+@pytest.mark.any_device
 def test_a_profile_has_its_windows_steps_and_changes_no_bit(lab, trainer, capsys):
     run = runner.train(LAB / f"{trainer}.yaml", ["log.profile.after=4"], profile=True)
     trace = json.loads(gzip.decompress((run.dir / "profile/rank-0.trace.json.gz").read_bytes()))

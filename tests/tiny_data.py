@@ -5,7 +5,6 @@ import json
 import math
 import struct
 
-import av
 import numpy as np
 import PIL.Image
 
@@ -119,6 +118,8 @@ def field(folder):
 
 
 def track(folder):
+    import av  # which a host for the GPU tests may lack
+
     frames = []
     with av.open(str(folder / "view.avi"), "w") as file:
         stream = file.add_stream("mpeg4", 7, width=96, height=72)

@@ -44,6 +44,10 @@ def gpu_count() -> int:
     return int(sum(shape.get("GPU", 0) for shape in _nodes()))
 
 
+def free_gpu_count() -> int:
+    return int(ray.available_resources().get("GPU", 0))
+
+
 def room(resources: Resources) -> int:
     """How many such workers the cluster holds at its largest."""
     growth, now = autoscaler.growth(), sum(_fit(shape, resources) for shape in _nodes())

@@ -113,6 +113,10 @@ def count() -> int:
     return torch.cuda.device_count() if is_usable() else 0
 
 
+def name(index: int) -> str:
+    return _card(index).name
+
+
 def is_usable() -> bool:
     with warnings.catch_warnings(action="ignore"):  # `obstacle` has the cause
         return torch.cuda.is_available()

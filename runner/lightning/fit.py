@@ -8,7 +8,7 @@ from runner.core import trainer_args
 from runner.core.errors import ConfigError, nearest
 from runner.core.messages import warn
 from runner.core.periods import Period
-from runner.lightning import private
+from runner.lightning import private, private_logs
 from runner.lightning.bridge import Bridge
 from runner.lightning.logger import make_logger
 from runner.lightning.quiet import quiet
@@ -24,7 +24,8 @@ def fit(loop: Loop, module: Any, data: Any, arguments: dict[str, Any]) -> None:
     with quiet(pl):
         bridge.trainer = pl.Trainer(**_arguments(bridge, arguments))
     private.take_over(bridge)
-    bridge.fit()
+    with private_logs.numbers_logged_without_a_wait(pl):
+        bridge.fit()
 
 
 def _package(module: Any) -> Any:

@@ -1,7 +1,9 @@
 """Everything that reaches into how Lightning 2.6 holds the values of `self.log`."""
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +30,24 @@ def take_over(bridge: "Bridge", loops: Iterable[Any]) -> None:
     mix_in(bridge.trainer._logger_connector, _Connector, bridge)
     for loop in loops:
         mix_in(loop._results, _Results, bridge)
+
+
+@contextlib.contextmanager
+def numbers_logged_without_a_wait(pl: Any) -> Iterator[None]:
+    """`self.log` copies a Python number to the GPU, which makes the host wait. Filling a tensor there does not."""
+    to_tensor = pl.LightningModule._LightningModule__to_tensor
+
+    def filled(module: Any, value: Any, name: str) -> torch.Tensor:
+        if torch.is_tensor(value) or module.device.type == "cpu":
+            return to_tensor(module, value, name)
+        on_host = to_tensor(SimpleNamespace(device="cpu"), value, name)
+        return torch.full((), on_host.item(), dtype=on_host.dtype, device=module.device)
+
+    pl.LightningModule._LightningModule__to_tensor = filled
+    try:
+        yield
+    finally:
+        pl.LightningModule._LightningModule__to_tensor = to_tensor
 
 
 class _Results(_Base):

@@ -44,6 +44,8 @@ def loss(net, batch, step, memory=None):
     note("batch", [step, indices.cpu().numpy().tolist(), float(torch.rand(()).numpy())])
     if memory and len(labels) > memory:
         raise torch.OutOfMemoryError("out of memory (simulated: there is no GPU to fill)")
+    if step == 2 and (_FOLDER / "meeting").exists():
+        _meet(int((_FOLDER / "meeting").read_text()))
     action = fault(step)
     value = nn.functional.cross_entropy(net(features * float("nan") if action == "nan" else features), labels)
     return {"detached": value.detach(), "infinite": value + float("inf"), "none": None}.get(action, value)
@@ -56,6 +58,13 @@ def rank():
 def note(topic, value):
     with (_FOLDER / f"notes-{topic}.jsonl").open("a") as file:
         file.write(json.dumps([rank(), value]) + "\n")
+
+
+def notes(topic):
+    """This rank's."""
+    file = _FOLDER / f"notes-{topic}.jsonl"
+    lines = map(json.loads, file.read_text().splitlines()) if file.exists() else []
+    return [value for writer, value in lines if writer == rank()]
 
 
 def plan(folder, action, *, step, rank=0, where="step", times=1):
@@ -74,6 +83,13 @@ def fault(step, where="step", as_rank=None):
             thread.join() if thread.name == "runner-background" else None
         action = action.removesuffix(" at once")
         return _ACTIONS.get(action, lambda: action)()
+
+
+def _meet(count):
+    """Goes on only when so many processes are training at once."""
+    note("met", os.getpid())
+    while len(notes("met")) < count:
+        time.sleep(0.05)
 
 
 def _hold_the_gil():

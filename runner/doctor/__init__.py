@@ -1,0 +1,1 @@
+"""`runner doctor`: whether training can work on this machine or cluster, and what to mend where it cannot."""

@@ -1,0 +1,98 @@
+"""Reentrant activation checkpointing on several workers, against a plain loop that does not checkpoint."""
+
+import kit
+import pytest
+import pytorch_lightning as pl
+import torch
+from harness import assert_same_run, weights
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+pytestmark = pytest.mark.any_device
+
+
+class Net(nn.Module):
+    """One block runs twice, and one layer never."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.block, self.unused = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(1, 1)
+        self.last = nn.Linear(8, 2)
+
+    def forward(self, batch, checkpoints):
+        hidden = self.first(batch[0])
+        for _ in range(2):
+            hidden = (checkpoint(self.block, hidden, use_reentrant=True) if checkpoints else self.block(hidden)).tanh()
+        return F.cross_entropy(self.last(hidden), batch[1])
+
+
+def sgd(net):
+    return torch.optim.SGD(net.parameters(), lr=0.3, momentum=0.9, weight_decay=0.1)
+
+
+def updates(run, cfg):
+    run.keep(net=(net := Net()), opt=(opt := sgd(net)))
+    for batch in run.batches(kit.Points(48)):
+        kit.fault(run.step + 1)
+        run.update(opt, lambda batch: net(batch, run.step >= cfg.start), batch)
+
+
+def own_loop(run, cfg):
+    net = run.parallel(Net())
+    run.keep(net=net, opt=(opt := sgd(net)))
+    for batch in run.batches(kit.Points(48)):
+        kit.fault(run.step + 1)
+        opt.zero_grad()
+        net(batch, run.step >= cfg.start).backward()
+        opt.step()
+
+
+class Module(pl.LightningModule):
+    def __init__(self, start):
+        super().__init__()
+        self.net, self.start = Net(), start
+
+    def training_step(self, batch):
+        kit.fault(self.global_step + 1)
+        self.log("loss", loss := self.net(batch, self.global_step >= self.start))
+        return loss
+
+    def configure_optimizers(self):
+        return sgd(self)
+
+
+def lightning(run, cfg):
+    run.fit(Module(cfg.start), DataLoader(kit.Points(48), batch_size=12))
+
+
+@pytest.mark.parametrize(
+    ("main", "start", "overrides"),
+    [
+        (updates, 0, ""),
+        (updates, 0, "train.micro_batch=4"),
+        (updates, 2, ""),
+        (own_loop, 0, ""),
+        (lightning, 0, ""),
+        (lightning, 2, ""),
+    ],
+)
+def test_two_workers_train_as_a_plain_loop_does(lab, main, start, overrides):
+    options = f"train.length=1ep train.shuffle=false workers.restarts=0 {overrides}"
+    run, points = lab.train(main, options, ranks=2, params={"start": start}), kit.Points(48)
+    opt = sgd(net := Net())
+    for batch in zip(points.features.split(12), points.labels.split(12), strict=True):
+        opt.zero_grad()
+        net(batch, False).backward()
+        opt.step()
+    torch.testing.assert_close(weights(run), net.state_dict(prefix="net."), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_three_workers_resume_exactly(lab, start):
+    lab.plan("kill", step=5, rank=2)
+    run, twin = (each.train(updates, ranks=3, params={"start": start}) for each in (lab, lab.twin()))
+    assert run.summary()["attempts"] == twin.summary()["attempts"] + 1
+    assert_same_run(run, twin)
