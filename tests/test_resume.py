@@ -189,7 +189,7 @@ def awkward(run, cfg):
             run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1) * factor * draws * cfg.weight, batch)
             average.update_parameters(net)
             warm_up.step()
-        net[-1].weight.data.add_(0.01 * torch.randn(2, 16))
+        net[-1].weight.data.add_(0.01 * torch.randn(2, 16, device=run.device))
         run.log(bottom=epoch)
 
 

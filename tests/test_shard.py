@@ -31,11 +31,12 @@ def test_three_sharded_ranks_with_unequal_shares_train_and_score_as_one_worker_d
 @pytest.mark.slow
 @pytest.mark.any_device
 def test_a_sharded_run_resumes_exactly_and_all_ranks_skip_one_ranks_nan(lab):
+    """On a GPU the first bad step costs an attempt of its own."""
     for each in (lab, twin := lab.twin()):
         each.plan("nan", step=2, rank=1)
     lab.plan("kill", step=6, rank=1)
     run = lab.train("raw", SHARD, ranks=2)
-    assert run.summary()["attempts"] == 2 and column(run, "skipped") == {2: 1}
+    assert run.summary()["attempts"] == 2 + lab.gpus and column(run, "skipped") == {2: 1}
     assert_same_run(run, twin.train("raw", SHARD, ranks=2))
 
 

@@ -56,7 +56,7 @@ def test_one_slow_rank_is_named_and_a_restart_counts_as_recovering(lab):
 
 @pytest.mark.any_device
 def test_a_profile_has_its_windows_steps_and_changes_no_bit(lab, trainer, capsys):
-    run = runner.train(LAB / f"{trainer}.yaml", ["log.profile.after=4"], profile=True)
+    run = runner.train(LAB / f"{trainer}.yaml", ["log.profile.after=4", f"workers.gpus={lab.gpus}"], profile=True)
     trace = json.loads(gzip.decompress((run.dir / "profile/rank-0.trace.json.gz").read_bytes()))
     assert sum(each["name"] == "Optimizer.step#AdamW.step" for each in trace["traceEvents"]) == 5
     assert (

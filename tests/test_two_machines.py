@@ -42,6 +42,9 @@ def test_a_run_outlives_a_node_and_a_sweep_outlives_its_whole_cluster(lab, netwo
     (head := network.add()).start_head(1)
     node = join(network, head, private=private)
 
+    report = head.run("runner", "doctor", "--address", head.dashboard, "--storage", machines.s3(endpoint, "runs"))
+    assert "s3://bucket/runs: wrote 16 MiB" in report and "2 workers on CPU" in report
+
     # Scenario 25.
     client = submit(head, lab, "train", "raw.yaml", "workers.count=2", f"storage={private}/runs")
     assert client.wait(200) == 2 and "does not see the driver's files" in client.output()

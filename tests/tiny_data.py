@@ -37,7 +37,7 @@ def language(folder):
     _write(folder / "input.txt", "Now is the winter of our discontent\n" * 20)
     return [
         f"params.data={folder}/input.txt",
-        "params.model={layers: 1, width: 16, context: 8, dropout: 0.1}",
+        "params.model={layers: 1, heads: 4, width: 16, context: 8, dropout: 0.1}",
         "params.sample={every: 3steps, characters: 9}",
     ]
 

@@ -1,6 +1,7 @@
 """The Strategy that puts a Trainer on the runner's device, ranks and gradient averaging."""
 
 import math
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,6 +42,11 @@ class _OnRunner(_Strategy):
         super().setup(trainer)
         if self.bridge.fitting:
             self.bridge.settle_optimizers()
+
+    def teardown(self) -> None:
+        """It copies everything to the host. After an error that can hang on a collective, or raise another error."""
+        if sys.exception() is None:
+            super().teardown()
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         return self.bridge.saved_checkpoint()

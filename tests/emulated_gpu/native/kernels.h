@@ -49,7 +49,7 @@ struct Graph {
   };
   int card = current_card;
   std::vector<Call> calls;
-  std::vector<Tensor> read, written;              // on the card
+  std::vector<Tensor> read, written;              // on the card, without their autograd history
   std::vector<std::pair<Tensor, Tensor>> before;  // on the host: what the capture overwrote, and its values
 
   // A capture runs nothing, so what the emulator's kernels changed is put back.
@@ -211,7 +211,7 @@ inline void kernel(const OperatorHandle& op, Stack* stack) {
   if (captured) {
     arguments = launch.call;
     for (auto& each : launch.arguments) {
-      (each.written ? captured->written : captured->read).push_back(each.on_card);
+      (each.written ? captured->written : captured->read).push_back(each.on_card.variable_data());
       if (each.written) captured->before.emplace_back(each.on_host.alias(), each.on_host.clone());
     }
   } else {
@@ -226,7 +226,7 @@ inline void kernel(const OperatorHandle& op, Stack* stack) {
   if (captured) captured->calls.push_back({op, arguments, launch.call});
   std::vector<Uses*> made;
   for (auto& each : launch.hand_back(stack)) {
-    if (captured) captured->written.push_back(each);
+    if (captured) captured->written.push_back(each.variable_data());
     else add_uses(made, each);
   }
   if (!made.empty()) order.launch(stream, launch.name, {}, made);
