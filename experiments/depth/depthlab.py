@@ -78,7 +78,7 @@ class DepthModel(pl.LightningModule):
 
     def configure_optimizers(self):
         opt = torch.optim.AdamW(
-            [each for each in self.parameters() if each.requires_grad], self.hparams.lr, weight_decay=0.05
+            [each for each in self.parameters() if each.requires_grad], self.hparams.lr, weight_decay=0.05, fused=True
         )
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(opt, self.trainer.estimated_stepping_batches)
         return [opt], [{"scheduler": decay, "interval": "step"}]

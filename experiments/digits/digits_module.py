@@ -38,5 +38,5 @@ class Classifier(pl.LightningModule):
         self.log("val/acc", self.accuracy)
 
     def configure_optimizers(self):
-        opt = torch.optim.AdamW(self.parameters(), lr=self.hparams.lr)
+        opt = torch.optim.AdamW(self.parameters(), lr=self.hparams.lr, fused=True)
         return [opt], [torch.optim.lr_scheduler.ExponentialLR(opt, self.hparams.decay)]

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 def main(run, cfg):
     train_set, val_set = splits()
     net = network(cfg.width)
-    opt = torch.optim.AdamW(net.parameters(), lr=cfg.lr)
+    opt = torch.optim.AdamW(net.parameters(), lr=cfg.lr, fused=True)
     decay = torch.optim.lr_scheduler.ExponentialLR(opt, cfg.decay)
     run.keep(net=net, opt=opt, decay=decay)
 

@@ -43,4 +43,4 @@ class Classifier(pl.LightningModule):
         self.log("val/acc", (self.net(points).argmax(1) == labels).float().mean())
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=self.hparams.lr)
+        return torch.optim.AdamW(self.parameters(), lr=self.hparams.lr, fused=True)

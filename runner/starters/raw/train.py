@@ -20,7 +20,7 @@ def main(run, cfg):
         nn.ReLU(),
         nn.Linear(cfg.width, 2),
     )
-    opt = torch.optim.AdamW(net.parameters(), lr=cfg.lr)
+    opt = torch.optim.AdamW(net.parameters(), lr=cfg.lr, fused=True)
     run.keep(net=net, opt=opt)
 
     def loss(batch):
