@@ -21,6 +21,11 @@ CPU = {"model": "mlp", "width": 384, "batch": 256, "samples": 25_600, "steps": 4
 CNN = {"model": "cnn", "width": 1024, "batch": 128, "samples": 60_032, "steps": 2001, "device": "cuda"}
 GPT = {"model": "gpt", "width": 384, "batch": 64, "samples": 12_800, "steps": 601, "device": "cuda"}
 DEFAULTS = {"lr": 1e-3, "loaders": 0, "ballast": 0}
+GRAPH, COMPILE = "train.graph=true", "train.compile=true"
+# On the tests' emulated GPU a row can show only that it works, so it gets little work.
+EMULATED = "EMULATED_GPUS" in os.environ
+if EMULATED:
+    CNN, GPT = (each | {"width": 12, "batch": 2, "samples": 256, "steps": 110} for each in (CNN, GPT))
 
 
 def compare(title, unit, ours, peers, rounds):
@@ -175,17 +180,28 @@ def stall(rounds, work=CPU | {"width": 8, "ballast": 500}):
     compare(f"The stall for a checkpoint of {work['ballast']} MiB", "ms", ours, {"torch.save": theirs}, rounds)
 
 
-def gpu_steps(rounds):
-    for name, work in (("CNN", CNN), ("GPT", GPT)):
+def gpu_step(name, work, *options):
+    def row(rounds):
         peers = {f"Lightning with {count} loaders": _plain_lightning(work, count) for count in (0, 4)}
-        peers["a bare loop"] = lambda work=work: step_ms(peer("bare", work, 1))
-        for options in (["train.graph=true"], ["train.graph=true", "train.compile=true"]):
-            ours = lambda work=work, options=options: step_ms(train("models.py:raw", work, *options))  # noqa: E731
-            compare(f"A {name} step with {' '.join(options)}", "ms", ours, peers, rounds)
+        peers["a bare loop"] = lambda: step_ms(peer("bare", work, 1))
+        compare(f"A {name} step with {' '.join(options)}", "ms", _ours(work, *options), peers, rounds)
+
+    return row
+
+
+def gpu_determinism(rounds):
+    """With graphs, so that the kernels set the pace and not the host."""
+    for name, work in (("CNN", CNN), ("GPT", GPT)):
+        free = {"train.deterministic=false": _ours(work, GRAPH, "train.deterministic=false")}
+        compare(f"A deterministic {name} step", "ms", _ours(work, GRAPH), free, rounds)
+
+
+def _ours(work, *options):
+    return lambda: step_ms(train("models.py:raw", work, *options))
 
 
 def gpu_stall(rounds):
-    stall(rounds, CNN | {"ballast": 1432})
+    stall(rounds, CNN | {"ballast": 16 if EMULATED else 1432})
 
 
 def script(name, *arguments):
@@ -194,7 +210,15 @@ def script(name, *arguments):
 
 ON_CPU = {each.__name__: each for each in (start_up, recovery, steps, lightning, length, stall)}
 ON_CPU |= {"sweep": script("sweep.py"), "tracking": script("tracking.py"), "service": script("service.py")}
-ON_GPU = {"gpu_steps": gpu_steps, "gpu_stall": gpu_stall, "gpu_sweep": script("sweep.py", "--gpu", "--only=peers")}
+ON_GPU = {
+    "gpu_cnn": gpu_step("CNN", CNN, GRAPH),
+    "gpu_cnn_compiled": gpu_step("CNN", CNN, GRAPH, COMPILE),
+    "gpu_gpt": gpu_step("GPT", GPT, GRAPH),
+    "gpu_gpt_compiled": gpu_step("GPT", GPT, GRAPH, COMPILE),
+    "gpu_determinism": gpu_determinism,
+    "gpu_stall": gpu_stall,
+    "gpu_sweep": script("sweep.py", "--gpu", "--only=peers"),
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -204,5 +228,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ON_CPU | ON_GPU):
         parser.error(f"there is no row {min(unknown)}")
+    if EMULATED:
+        print("The GPU is emulated, so these figures mean nothing.", flush=True)
     for row in options.rows or (ON_GPU if options.gpu else ON_CPU):
         (ON_CPU | ON_GPU)[row](options.rounds)

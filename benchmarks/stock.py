@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+HERE = Path(__file__).parent
+
 
 @contextlib.contextmanager
 def environment():
@@ -21,7 +23,7 @@ def environment():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled://",
             "GLOO_SOCKET_IFNAME": "lo",
-            "PYTHONPATH": os.pathsep.join(str(Path(__file__).parent / each) for each in ("", "work")),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), str(HERE / "work"), os.environ.get("PYTHONPATH")])),
         }
         yield {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"} | variables
 

@@ -12,7 +12,7 @@ import stock
 
 CONFIG = Path(__file__).parent / "work" / "tiny.yaml"
 SLOTS = 8  # trials on one GPU
-CNN = run.DEFAULTS | run.CNN | {"steps": 469}  # an epoch
+CNN = run.DEFAULTS | run.CNN | {"steps": run.CNN["samples"] // run.CNN["batch"]}  # an epoch
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -104,13 +104,15 @@ def time_runner(trials, gpu=False):
         seconds = stock.timed("-m", "runner", "sweep", "sweep.yaml", *options)
         ends = sorted(file.stat().st_mtime for file in Path(folder, "runs", "s").glob("trial-*/status.json"))
         assert len(ends) == trials
-        return seconds, (ends[-1] - ends[CORES]) / (trials - 1 - CORES)
+        return seconds, None if gpu else (ends[-1] - ends[CORES]) / (trials - 1 - CORES)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=128)
-    parser.add_argument("--slow-trials", type=int, default=16, help="for the documented route, where 128 take 30 min")
+    parser.add_argument("--trials", type=int, default=8 if run.EMULATED else 128)
+    parser.add_argument(
+        "--slow-trials", type=int, default=2 if run.EMULATED else 16, help="for Tune over Train, where 128 take 30 min"
+    )
     parser.add_argument("--only", choices=["peers", "scale"])
     parser.add_argument("--gpu", action="store_true", help="one-epoch CNN trials, with Lightning in the peers")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
@@ -125,11 +127,9 @@ def main():
             "Tune over Train": (slow, time_peer("tune_over_train", slow, options.gpu)),
         }
         for name, (trials, seconds) in rates.items():
-            ratio = trials / seconds / (slow / rates["Tune over Train"][1])
-            print(
-                f"{name:32}{trials:5} trials {seconds:7.1f} s {trials / seconds * 60:7.1f} a minute {ratio:6.1f} x",
-                flush=True,
-            )
+            ratio = options.trials / rates["runner"][1] / (trials / seconds)
+            rate = f"{trials:5} trials {seconds:7.1f} s {trials / seconds * 60:7.1f} a minute"
+            print(f"{name:32}{rate}. The runner's ratio to it: {ratio:.2f}", flush=True)
     if options.only != "peers":
         (few, few_warm), (many, many_warm) = time_runner(100), time_runner(1000)
         print(f"Seconds a trial at 100 and at 1,000, start-up included: {few / 100:.3f} and {many / 1000:.3f}")

@@ -1,5 +1,6 @@
 """A resumed run has the bits and the history of an undisturbed one."""
 
+import os
 import random
 import shutil
 
@@ -12,6 +13,7 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import runner
+from runner.worker.averaging import Habits
 
 
 def killed_at_every_step(lab, experiment, overrides="", *, steps, ranks=1, **settings):
@@ -316,3 +318,31 @@ def accumulates_by_hand(run, cfg):
 def test_gradients_that_a_loop_accumulates_by_hand_resume_exactly(lab):
     run = killed_at_every_step(lab, accumulates_by_hand, "train.length=6steps", steps=6, ranks=2)
     assert list(column(run, "at").values()) == [0, 1, 2, 3, 0, 1]
+
+
+def in_two_groups(run, cfg):
+    """While the file `old` is there, it sums and saves as runs did when gradients went in the optimizer's order."""
+    net, loop = kit.network(), run._loop
+    groups = [{"params": [each for each in net.parameters() if each.ndim == ndim]} for ndim in (2, 1)]
+    run.keep(net=net, opt=(opt := torch.optim.Adam(groups)))
+    if os.path.exists("old"):
+        loop.averagers.habits, snapshot = Habits(module_order=False, reentrant=None), loop.snapshot
+
+        def without_the_order():
+            items = snapshot()
+            del items["_loop"].state["module_order"]
+            return items
+
+        loop.snapshot = without_the_order
+    for batch in run.batches(kit.Points(48)):
+        run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+
+
+def test_a_stored_run_keeps_the_order_in_which_its_gradients_were_summed(lab):
+    for each in (lab, twin := lab.twin()):
+        each.write("old", "")
+    lab.train(in_two_groups, "train.length=1ep", ranks=3)
+    (lab.folder / "old").unlink()
+    run, new = lab.train(in_two_groups, ranks=3), lab.twin("twin1").train(in_two_groups, ranks=3)
+    assert_same_run(run, twin.train(in_two_groups, ranks=3))
+    assert any(not torch.equal(value, weights(new)[key]) for key, value in weights(run).items())
