@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 
@@ -62,6 +63,10 @@ def pytest_collection_modifyitems(items):
     on_ray = Counter(item.path for item in items if item.get_closest_marker("ray"))
     tests = Counter(item.path for item in items)
     items.sort(key=lambda item: (-on_ray[item.path], -tests[item.path], item.path))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all that torch, Lightning and Ray have made
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,10 @@ the ranks are forked from a server that has already imported torch, which takes 
 The tests marked `ray` cover what that leaves out.
 """
 
+import atexit
 import contextlib
+import functools
+import gc
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -52,12 +55,18 @@ FORKS.set_forkserver_preload(
 
 
 def _rank(job, place, attempt, pipe):
+    gc.freeze()  # or the collector would copy every page that the fork shares
     multiprocessing.set_start_method("fork", force=True)  # for loader processes, as in any other worker
     try:
         pipe.send(Worker(job, place, attempt).run_attempt())
     except AttemptFailed as error:
         pipe.send(error.failure)
         time.sleep(60)  # as a Ray actor would, it keeps its connections until it is ended
+
+
+def _received(pipe):
+    with contextlib.suppress(EOFError, ConnectionResetError):
+        return pipe.poll() and pipe.recv()
 
 
 class ForkedLaunch(Launch):
@@ -86,17 +95,16 @@ class ForkedLaunch(Launch):
                 theirs.close()
                 stack.callback(process.join)
                 stack.callback(process.kill)
-                ranks[ours] = rank
+                ranks[ours] = rank, process
             results = []
             while ranks and not any(isinstance(each, Failure) for each in results):
-                multiprocessing.connection.wait(ranks)
-                time.sleep(0.05)
-                for pipe in multiprocessing.connection.wait(ranks, 0):
-                    rank = ranks.pop(pipe)
-                    try:
-                        results.append(pipe.recv())
-                    except (EOFError, ConnectionResetError):
-                        results.append(Failure("lost", f"The process of rank {rank} died.", rank))
+                # A dead rank's loader processes hold its pipe open for seconds.
+                multiprocessing.connection.wait([*ranks, *(process.sentinel for _, process in ranks.values())])
+                time.sleep(0.05 if len(ranks) > 1 else 0)
+                for pipe, (rank, process) in list(ranks.items()):
+                    if not process.is_alive() or pipe.poll():
+                        del ranks[pipe]
+                        results.append(_received(pipe) or Failure("lost", f"The process of rank {rank} died.", rank))
             self.outcome = results[0]
             return results
 
@@ -141,6 +149,10 @@ class Lab:
             launch.on_ray, launch.cards = True, cards
             with runner.core.messages.scope():
                 return launch.run()
+
+    def undisturbed(self, trainer, ranks=1):
+        """The plain run that many tests compare with. It is trained once."""
+        return _undisturbed(trainer, ranks, self.gpus)
 
     def plan(self, action, **when):
         # On a GPU, the first bad step of an optimizer that is not fused is done twice.
@@ -200,6 +212,13 @@ class Lab:
                 )
                 found += [process] * (ours and process.status() != psutil.STATUS_ZOMBIE)
         return found
+
+
+@functools.cache
+def _undisturbed(trainer, ranks, gpus):
+    folder = tempfile.TemporaryDirectory(prefix="undisturbed-")
+    atexit.register(folder.cleanup)
+    return Lab(folder.name).train(trainer, f"workers.gpus={gpus}", ranks=ranks)
 
 
 def _call(folder, function, arguments):

@@ -64,6 +64,7 @@ def serve(answers):
     from ray.core.generated import autoscaler_pb2
 
     head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False, "temp_dir": os.environ["RAY_TMPDIR"]}
+    os.mkdir(f"{head['temp_dir']}/ray")  # where it leaves its address
     cluster = ray.cluster_utils.Cluster(True, head_node_args=head)
     ray.init(cluster.address, log_to_driver=False, logging_level="error")
     nodes = {}

@@ -78,10 +78,11 @@ def test_a_run_takes_the_cluster_up_from_zero_and_leaves_it_there(lab, head):
     driver = start(head, lab, "train", LAB / "raw.yaml", "workers.count=2")
     wait_for(lambda: workers(head) == 2 or driver.poll() is not None)
     assert driver.wait(200) == 0, driver.output()
-    assert_same_run(lab.run, lab.twin().train("raw", ranks=2))
+    assert_same_run(lab.run, lab.undisturbed("raw", ranks=2))
     wait_for(lambda: workers(head) == 0, 60)
 
 
+@pytest.mark.soak
 def test_a_sweep_asks_for_the_whole_cluster_and_gives_back_what_its_last_trial_does_not_need(lab, head):
     """Scenarios 35 and 36."""
     wait_for(lambda: workers(head) == 0, 60)

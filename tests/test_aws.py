@@ -95,6 +95,7 @@ class Metadata(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.mark.ray
+@pytest.mark.soak
 def test_a_spot_notice_drains_the_node_and_its_trial_saves_and_moves_for_free(lab, cluster):
     server = http.server.HTTPServer(("127.0.0.1", 0), Metadata)
     server.looks, server.notice = 0, ""

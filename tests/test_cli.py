@@ -15,7 +15,7 @@ import pytest
 import safetensors.torch
 import torch
 from click.testing import CliRunner
-from harness import LAB, ROOT, column, weights
+from harness import LAB, ROOT, call_in_a_fork, column, weights
 
 import runner
 from runner.cli import commands
@@ -145,7 +145,8 @@ def test_check_resume_passes_an_exact_experiment(lab):
 
 
 @pytest.mark.slow
-def test_check_resume_names_the_first_step_and_tensor_that_forgotten_state_changes(lab):
+def test_check_resume_names_the_first_step_and_tensor_that_forgotten_state_changes(lab, monkeypatch):
+    monkeypatch.setattr("runner.driver.child.call", call_in_a_fork)
     lab.write(
         "raw.py",
         (LAB / "raw.py")
@@ -201,3 +202,9 @@ def test_the_layers_import_only_in_their_directions():
         text=True,
     )
     assert done.returncode == 0, done.stdout
+
+
+def test_only_the_device_package_calls_cuda():
+    files = [file for file in (ROOT / "runner").rglob("*.py") if file.parent.name != "device"]
+    calls = re.compile(r"torch\.cuda|from torch import .*\bcuda\b|\.cuda\(|\.pin_memory\(|\.record_stream\(")
+    assert len(files) > 100 and [file.name for file in files if calls.search(file.read_text())] == []

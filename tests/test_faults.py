@@ -48,7 +48,7 @@ def test_a_bug_ends_the_run_with_the_users_traceback_once(lab, trainer, ranks, c
 def test_an_error_that_may_pass_is_retried_after_a_growing_wait(lab, trainer, monkeypatch, capsys):
     monkeypatch.setattr("runner.core.restarts._DELAYS", (0, 0.25, 0.5))
     lab.plan("network", step=6, times=3)
-    assert_same_run(lab.train(trainer), lab.twin().train(trainer))
+    assert_same_run(lab.train(trainer), lab.undisturbed(trainer))
     assert "a planted outage Restarting in 0.5 s." in capsys.readouterr().err
     lab.plan("network", step=14, times=9)
     with pytest.raises(runner.RunFailed, match=r"(?s)out of restarts.*a planted outage"):
@@ -93,7 +93,7 @@ def test_a_stuck_rank_is_named_and_replaced(lab, trainer, action, where, step, m
     assert re.match(message, failure["message"])
     first = Attempt(run.store, 1)
     assert frame in first.stacks(1) and all("run_attempt" in first.stacks(rank) for rank in (0, 2))
-    assert_same_run(run, lab.twin().train(trainer, ranks=3))
+    assert_same_run(run, lab.undisturbed(trainer, ranks=3))
 
 
 class Blocks(kit.Points):
@@ -164,7 +164,7 @@ def test_the_command_restarts_its_own_process_after_each_kind_of_hang(lab, train
     assert [each["kind"] for each in failures(lab.run)] == ["hang"] * 3
     assert "was frozen" in output and "The command has restarted itself" in output
     assert os.listdir("runs") == ["run"] and lab.processes() == []
-    assert_same_run(lab.run, lab.twin().train(trainer))
+    assert_same_run(lab.run, lab.undisturbed(trainer))
     assert "in _hold_the_gil" in lab.command("show", "runs/run", "--stacks")
 
 
@@ -189,7 +189,7 @@ def test_a_stop_saves_at_the_next_step_and_leaves_nothing_behind(lab, trainer, h
         assert stopper.wait(60) == 0 and "is stopped at step 6" in stopper.output()
     assert (lab.run.state, lab.run.checkpoints[-1].step, len(lab.notes("batch"))) == ("stopped", 6, 6)
     assert "Traceback" not in driver.output() and lab.processes() == []
-    assert_same_run(lab.train(trainer, "params.loaders=1"), lab.twin().train(trainer))
+    assert_same_run(lab.train(trainer, "params.loaders=1"), lab.undisturbed(trainer))
 
 
 def swallows_exceptions(run, cfg):
@@ -236,7 +236,7 @@ def test_a_live_run_shows_its_phase_and_stacks_and_refuses_a_second_driver(lab):
         )
     driver.kill()
     wait_for(lambda: not lab.processes(), 10)  # it is not reaped yet, which must not keep its claim alive
-    assert_same_run(lab.train("raw", "params.loaders=1"), lab.twin().train("raw"))
+    assert_same_run(lab.train("raw", "params.loaders=1"), lab.undisturbed("raw"))
     driver.wait()
 
 

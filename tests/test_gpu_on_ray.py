@@ -33,7 +33,7 @@ def test_a_killed_worker_resumes_exactly_on_two_gpus(lab, trainer):
     lab.plan("kill", step=6, rank=1)
     lab.command("train", LAB / f"{trainer}.yaml", "workers.gpus=1", "workers.count=2", env=TWO_CARDS)
     assert lab.run.summary()["attempts"] == 2 and "nccl" in hardware(lab.run)["backend"]
-    assert_same_run(lab.run, lab.twin().train(trainer, ranks=2))
+    assert_same_run(lab.run, lab.undisturbed(trainer, ranks=2))
 
 
 def test_two_workers_share_a_card_and_resume_exactly_and_agree_with_one(lab, trainer):
@@ -89,4 +89,4 @@ def test_two_nodes_with_a_gpu_each_resume_exactly_over_nccl(lab):
         command = ["runner", "train", LAB / "raw.yaml", "workers.count=2", "workers.gpus=auto"]
         assert "Resuming from step 5" in head.run(*command, cwd=lab.folder, env={"RAY_ADDRESS": f"{head.address}:6379"})
     assert "nccl" in hardware(lab.run)["backend"]
-    assert_same_run(lab.run, lab.twin().train("raw", ranks=2))
+    assert_same_run(lab.run, lab.undisturbed("raw", ranks=2))

@@ -76,6 +76,7 @@ def main(run, cfg):
 """
 
 
+@pytest.mark.soak
 def test_a_sweep_script_finds_its_data_and_siblings_and_a_failed_sweep_fails_its_job(lab, head):
     """Scenarios 24 and 28."""
     machines.project(lab)
@@ -113,7 +114,11 @@ def test_a_sweep_script_finds_its_data_and_siblings_and_a_failed_sweep_fails_its
             "workers.cpus=64",
             "A worker needs 64 CPU, but the cluster does not autoscale, and has only nodes with 2 CPU.",
         ),
-        ("+params.data=/no/such/train.csv", "'params.data' is /no/such/train.csv, which does not exist on the node"),
+        pytest.param(
+            "+params.data=/no/such/train.csv",
+            "'params.data' is /no/such/train.csv, which does not exist on the node",
+            marks=pytest.mark.soak,
+        ),
     ],
 )
 def test_a_job_that_cannot_work_fails_before_training(lab, head, override, message):

@@ -17,6 +17,7 @@ import runner
 pytestmark = pytest.mark.ray
 
 
+@pytest.mark.parametrize("trainer", [pytest.param("raw", marks=pytest.mark.soak), "lightning"])
 def test_three_workers_survive_the_kill_of_one_and_of_the_driver(lab, trainer):
     """Scenario 6. The twin runs on forked ranks, so this also shows that Ray changes no bit."""
     options = "workers.count=3 train.batch_size=11 params.loaders=1 checkpoint.every=2steps"
@@ -152,5 +153,5 @@ def test_workers_are_forks_of_one_warm_process_unless_that_is_turned_off(lab, fo
     parent.kill() if forks == "1" else None  # its workers go with it, and Ray then starts others in its own way
     (lab.folder / "paused").unlink()
     assert driver.wait(200) == 0, driver.output()
-    assert_same_run(lab.run, lab.twin().train("raw"))
+    assert_same_run(lab.run, lab.undisturbed("raw"))
     assert lab.run.summary()["attempts"] == 1 + int(forks)

@@ -233,7 +233,7 @@ def test_a_loop_with_its_own_backward_resumes_exactly_on_three_ranks(lab):
 def test_a_longer_length_continues_the_run_and_is_recorded(lab, trainer, first):
     step = lab.train(trainer, f"train.length={first}").step
     run = lab.train(trainer)
-    torch.testing.assert_close(weights(run), weights(lab.twin().train(trainer)), rtol=0, atol=0)
+    torch.testing.assert_close(weights(run), weights(lab.undisturbed(trainer)), rtol=0, atol=0)
     assert run.summary()["lengths"] == [{"step": 0, "length": first}, {"step": step, "length": "3ep"}]
     assert len(lab.notes("batch")) == 12
 
@@ -254,7 +254,7 @@ def test_a_moved_run_continues_and_names_no_path_of_its_own(lab, trainer):
         file for file in lab.run.dir.rglob("*") if file.is_file() and f"{lab.folder}/runs".encode() in file.read_bytes()
     ] == []
     shutil.move(lab.folder / "runs", lab.folder / "elsewhere")
-    assert_same_run(lab.train(trainer, "storage=elsewhere"), lab.twin().train(trainer))
+    assert_same_run(lab.train(trainer, "storage=elsewhere"), lab.undisturbed(trainer))
 
 
 @pytest.mark.any_device
@@ -271,7 +271,7 @@ def test_storage_that_can_neither_rename_nor_append_holds_a_run(lab, trainer):
     lab.plan("kill", step=6)
     run = lab.train(trainer, f"storage=file://{lab.folder}/bucket", fork=True)
     assert type(run.store).__name__ == "RemoteStore"
-    assert_same_run(run, lab.twin().train(trainer))
+    assert_same_run(run, lab.undisturbed(trainer))
 
 
 def changes_shape(run, cfg):

@@ -117,7 +117,7 @@ def test_a_brief_outage_costs_only_its_time(lab, endpoint, relay):
     assert driver.wait(60) == 0, driver.output()
     run = runner.RunDir.open(machines.s3(endpoint, "brief/run"))
     assert run.summary()["attempts"] == 1 and "answers again" in driver.output()
-    assert_same_run(run, lab.twin().train("raw"))
+    assert_same_run(run, lab.undisturbed("raw"))
 
 
 @pytest.mark.slow
@@ -128,7 +128,7 @@ def test_a_long_outage_is_loud_and_loses_nothing_that_was_committed(lab, endpoin
     assert "The checkpoint of step 5 is intact" in driver.output()
     relay.cut = False
     assert "Resuming from step 5" in lab.command(*command)
-    assert_same_run(runner.RunDir.open(machines.s3(endpoint, "long/run")), lab.twin().train("raw"))
+    assert_same_run(runner.RunDir.open(machines.s3(endpoint, "long/run")), lab.undisturbed("raw"))
 
 
 def test_a_wrong_key_or_bucket_is_refused_before_training(lab, endpoint):

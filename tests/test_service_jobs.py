@@ -100,7 +100,7 @@ def test_cancel_saves_and_resume_is_exact_while_others_wait_their_turn(lab, serv
     assert "did not finish" in api.ended(child, "Error")["result"]["detailed_status"]["message"]
     api.ok("POST", f"{job}/resume", status=200)
     api.ended(child)
-    assert_same_run(api.run(job), lab.twin().train("raw"))
+    assert_same_run(api.run(job), lab.undisturbed("raw"))
     assert [step for step, _, _ in lab.notes("batch")] == list(range(1, 13))
 
 
@@ -139,7 +139,7 @@ def test_a_killed_server_loses_no_job_and_a_killed_job_goes_on(lab, service):
     os.kill(worker, signal.SIGKILL)  # as when the whole machine goes
     service.start()
     api.ended(child)
-    assert_same_run(api.run(job), lab.twin().train("raw"))
+    assert_same_run(api.run(job), lab.undisturbed("raw"))
 
 
 def test_a_stuck_job_shows_its_phase_and_stack_and_a_failed_one_its_cause(lab, service):
@@ -173,6 +173,7 @@ def test_a_stuck_evaluation_shows_its_stack_and_can_be_cancelled(lab, service):
 
 
 @pytest.mark.ray
+@pytest.mark.soak
 def test_on_a_cluster_a_job_goes_through_the_job_api_and_survives_the_server(lab, service):
     head = machines.Machine(secrets.token_hex(32))
     try:
@@ -193,7 +194,7 @@ def test_on_a_cluster_a_job_goes_through_the_job_api_and_survives_the_server(lab
             api.ok("POST", f"{each}/resume", status=200)
         api.ended(child)
         assert f"{job.rpartition('/')[2]}-2" in head.run("ray", "job", "list")
-        assert_same_run(api.run(job), lab.twin().train("raw", ranks=2))
+        assert_same_run(api.run(job), lab.undisturbed("raw", ranks=2))
         service.kill()
         service.start(*options, "--env=PATH=/usr/bin:/bin", env=token)  # as if the nodes could not run it
         api.ended(broken := api.post(api.model(), "train")[0], "Error")

@@ -47,12 +47,12 @@ def test_a_damaged_checkpoint_gives_way_to_the_newest_sound_one(lab, trainer, ha
     run = lab.train(trainer)
     output = capsys.readouterr()
     assert f"The checkpoint {folder.name} is" in output.err and "Resuming from step 6" in output.out
-    assert_same_run(run, lab.twin().train(trainer))
+    assert_same_run(run, lab.undisturbed(trainer))
 
 
 def test_with_every_checkpoint_gone_the_run_starts_again_and_says_so(lab, capsys):
     shutil.rmtree(interrupted(lab, "raw").dir / "checkpoints")
-    assert_same_run(lab.train("raw"), lab.twin().train("raw"))
+    assert_same_run(lab.train("raw"), lab.undisturbed("raw"))
     assert "no checkpoint to continue from" in capsys.readouterr().out
 
 
@@ -193,4 +193,4 @@ def test_a_leftover_worker_cannot_write_over_a_newer_attempt(lab):
         lab.train("raw")
     rival.join()
     assert json.loads(max(lab.run.dir.glob("checkpoints/*/manifest.json")).read_text())["step"] == 5
-    assert_same_run(lab.train("raw"), lab.twin().train("raw"))
+    assert_same_run(lab.train("raw"), lab.undisturbed("raw"))

@@ -164,6 +164,7 @@ def test_failed_trials_are_retried_one_at_a_time_under_a_cap_of_one(lab, cluster
     assert all(earlier[1] < later[0] for earlier, later in itertools.pairwise(spans))
 
 
+@pytest.mark.parametrize("trainer", [pytest.param("raw", marks=pytest.mark.soak), "lightning"])
 def test_pbt_exploits_on_two_actors_as_it_does_on_one(lab, cluster, trainer):
     cluster.add(2)
     for each in (lab, twin := lab.twin()):

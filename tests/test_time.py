@@ -62,7 +62,7 @@ def test_a_profile_has_its_windows_steps_and_changes_no_bit(lab, trainer, capsys
     assert (
         "aten::addmm" in (run.dir / "profile/rank-0.txt").read_text() and "Profiled 5 steps" in capsys.readouterr().out
     )
-    assert_same_run(run, lab.twin().train(trainer))
+    assert_same_run(run, lab.undisturbed(trainer))
 
 
 @pytest.mark.parametrize(("length", "message"), [(12, "Profiled 2 steps"), (4, "There is no profile")])

@@ -34,7 +34,7 @@ def until_paused(lab, client):
     assert client.poll() is None, client.output()
 
 
-def test_a_run_outlives_a_node_and_a_sweep_outlives_its_whole_cluster(lab, network):
+def test_the_doctor_passes_and_a_run_outlives_a_node(lab, network):
     machines.project(lab)
     (private := lab.folder / "private").mkdir()
     endpoint = machines.start_s3(server := network.add())
@@ -56,7 +56,7 @@ def test_a_run_outlives_a_node_and_a_sweep_outlives_its_whole_cluster(lab, netwo
     until_paused(lab, client)
     node.kill()
     (lab.folder / "paused").unlink()
-    node = join(network, head)
+    join(network, head)
     assert client.wait(400) == 0, client.output()
     assert "Resuming from step 6" in client.output()
     run, twin = machines.s3(endpoint, "runs/run"), lab.twin().train("raw", options, ranks=2)
@@ -65,6 +65,14 @@ def test_a_run_outlives_a_node_and_a_sweep_outlives_its_whole_cluster(lab, netwo
     assert ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
     assert list(map(json.loads, server.run("runner", "metrics", run, "--json").splitlines())) == twin.metrics()
 
+
+@pytest.mark.soak
+def test_a_sweep_outlives_its_whole_cluster(lab, network):
+    machines.project(lab)
+    endpoint = machines.start_s3(server := network.add())
+    storage = f"storage={machines.s3(endpoint, 'runs')}"
+    (head := network.add()).start_head(1)
+    node = join(network, head)
     keys = {"trials": 5, "search": "optuna", "scheduler": "asha", "concurrency": 1}
     lab.write("project/sweep.yaml", re.sub(r"config: .*", "config: bowl.yaml", sweeps.write(lab, **keys).read_text()))
     lab.plan("pause", step=2, where="trial-0003")

@@ -13,11 +13,13 @@ MAX_DIFF = 1 << 20
 
 
 def collect(folder: Path) -> dict[str, Any]:
-    packages = {dist.name: dist.version for dist in importlib.metadata.distributions() if dist.name}
-    return of_the_code(folder) | {
-        "python": platform.python_version(),
-        "packages": dict(sorted(packages.items(), key=lambda item: item[0].lower())),
-    }
+    return of_the_code(folder) | {"python": platform.python_version(), "packages": packages()}
+
+
+def packages() -> dict[str, str]:
+    records = (dist.metadata for dist in importlib.metadata.distributions())  # each use of it parses a file
+    versions = {record["Name"]: record["Version"] for record in records if "Name" in record}
+    return dict(sorted(versions.items(), key=lambda item: item[0].lower()))
 
 
 def of_the_code(folder: Path, only: Container[Path] | None = None) -> dict[str, Any]:

@@ -34,7 +34,8 @@ class Origin:
     def drop_pages(self, tensor: torch.Tensor) -> None:
         """They would count as this process's memory. The kernel reads them again if they are used again."""
         storage = self.mapped.get(_address(tensor))
-        if storage is not None and not tensor._version:  # a load hook's change would go with them
+        # torch.load leaves the version at 1. A later change, by a load hook, would go with the pages.
+        if storage is not None and tensor._version <= 1:
             start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
             size = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
             if size > 0:
