@@ -324,7 +324,7 @@ def in_two_groups(run, cfg):
     """While the file `old` is there, it sums and saves as runs did when gradients went in the optimizer's order."""
     net, loop = kit.network(), run._loop
     groups = [{"params": [each for each in net.parameters() if each.ndim == ndim]} for ndim in (2, 1)]
-    run.keep(net=net, opt=(opt := torch.optim.Adam(groups)))
+    run.keep(net=net, opt=(opt := torch.optim.SGD(groups, lr=0.5)))
     if os.path.exists("old"):
         loop.averagers.habits, snapshot = Habits(module_order=False, reentrant=None), loop.snapshot
 

@@ -73,7 +73,7 @@ def shared_memory() -> Finding:
     if platform.system() != "Linux":
         return Finding("ok", topic, "This system sets no size for it.")
     try:
-        with tempfile.TemporaryFile(dir=SHARED_MEMORY, buffering=0) as file:
+        with tempfile.TemporaryFile(dir=SHARED_MEMORY) as file:
             file.write(bytes(1 << 20))
     except OSError as error:
         return Finding("problem", topic, f"Cannot write to {SHARED_MEMORY}: {error.strerror}.\n{remedy}")
