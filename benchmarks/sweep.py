@@ -60,6 +60,7 @@ def lightning_worker(config):
         "strategy": lightning.RayDDPStrategy(),
         "plugins": [lightning.RayLightningEnvironment()],
         "devices": "auto",
+        "package": "lightning.pytorch",  # which Ray's strategy is built on, where both are installed
     }
     models.plain_lightning(SimpleNamespace(**CNN | config), callbacks=[lightning.RayTrainReportCallback()], **parts)
 

@@ -1,13 +1,17 @@
 """What only a GPU can show, of one run's results and messages. The test_gpu_* files have memory, waits and Ray."""
 
+import functools
+
 import kit
 import lit
 import pytest
+import pytorch_lightning as pl
 import torch
 import torchmetrics
 from harness import LAB, assert_close_weights, assert_same_run, column, weights
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, default_collate
 
 import runner
 from runner.driver import actions
@@ -226,3 +230,56 @@ def test_a_real_out_of_memory_error_halves_the_micro_batch(lab):
     run = lab.train(greedy, "workers.gpus=1 train.micro_batch=auto", **{"params.greed": 1})
     assert [each["kind"] for each in run.summary()["failures"]] == ["memory", "memory"]  # 12, then 6, then 3
     assert_close_weights(run, lab.twin().train(greedy, "workers.gpus=1", **{"params.greed": 0}))
+
+
+def test_tf32_can_be_set_after_torchs_newer_switch_has_been(lab, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    lab.train(notes_its_flags, "train.tf32=false", params={"benchmark": False})
+    assert lab.notes("flags") == [[False, False, True]] and matmul.fp32_precision == "tf32"
+
+
+class Pair(tuple):
+    def __new__(cls, features, labels):
+        return super().__new__(cls, (features, labels))
+
+
+class TakesPairs(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = kit.network()
+
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return Pair(*(each.to(device) for each in batch))
+
+    def training_step(self, batch):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Average(pl.Callback):
+    bias = None
+
+    def on_train_batch_end(self, trainer, module, *_):
+        now = module.net[0].bias.detach()
+        self.bias = now.clone() if self.bias is None else self.bias.lerp_(now, 0.1)
+        module.log("average", self.bias.sum())
+
+    def state_dict(self):
+        return {"bias": self.bias}
+
+    def load_state_dict(self, state):
+        self.bias = state["bias"]
+
+
+def with_own_classes(run, cfg):
+    loader = DataLoader(kit.Points(48), batch_size=12, collate_fn=lambda rows: Pair(*default_collate(rows)[:2]))
+    run.fit(TakesPairs(), loader, callbacks=[Average()])
+
+
+def test_lightning_takes_a_batch_of_the_users_class_and_gives_a_callback_its_tensors_back_on_the_gpu(lab):
+    lab.train(with_own_classes, "train.length=1ep")
+    assert_same_run(lab.train(with_own_classes), lab.twin().train(with_own_classes))

@@ -1,6 +1,7 @@
 """When the host waits for the GPU, and when gradients are sent."""
 
 import contextlib
+import copy
 import time
 import warnings
 
@@ -160,3 +161,40 @@ def test_the_reported_speed_is_no_more_than_the_device_can_do(lab):
     spent = lab.train(on_a_slow_device, "log.every=10steps checkpoint.every=1h").summary()["time"]
     seconds = {part: share * spent["seconds"] for part, share in spent["shares"].items()}
     assert spent["steps_per_second"] <= 20 and seconds["steps"] > seconds["other"]
+
+
+OUTSIDE = []
+
+
+def trains_an_older_model(run, cfg):
+    net = OUTSIDE[0]
+    run.keep(net=net, opt=(opt := torch.optim.Adam(net.parameters())))
+    for batch in run.batches(kit.Points(48)):
+        run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+
+
+def test_a_model_that_a_restart_would_not_build_anew_takes_no_step_on_trust(lab, capsys):
+    net = kit.network()
+    for each, overrides in ((lab, ""), (twin := lab.twin(), "guards.bad_batches=1")):
+        OUTSIDE[:] = [copy.deepcopy(net)]
+        each.plan("nan", step=3)
+        each.train(trains_an_older_model, f"checkpoint.every=1h {overrides}")
+    assert_same_run(lab.run, twin.run)
+    assert lab.run.summary()["attempts"] == 1 and "the model was built outside main" in capsys.readouterr().out
+
+
+def has_a_reason_to_wait(run, cfg):
+    net, scale = kit.network(), torch.zeros((), requires_grad=True, device="cpu" if cfg.on_host else run.device)
+    run.keep(net=net, scale=scale)
+    run.keep(opt=(opt := getattr(torch.optim, cfg.optimizer)([*net.parameters(), scale])))
+    for batch in run.batches(kit.Points(48)):
+        run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1) * scale.exp(), batch)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "on_host", "cause"), [("Adam", True, "a tensor that is on the host"), ("ASGD", False, "ASGD reads")]
+)
+def test_a_wait_that_no_setting_can_remove_is_explained(lab, capsys, optimizer, on_host, cause):
+    lab.plan("nan", step=3)
+    run = lab.train(has_a_reason_to_wait, params={"optimizer": optimizer, "on_host": on_host})
+    assert capsys.readouterr().out.count(cause) == 1 and column(run, "skipped") == {3: 1}

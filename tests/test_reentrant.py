@@ -14,13 +14,14 @@ pytestmark = pytest.mark.any_device
 
 
 class Net(nn.Module):
-    """One block runs twice, and one layer never."""
+    """One block runs twice, one layer never, and one has a hook on its gradient."""
 
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.block, self.unused = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(1, 1)
         self.last = nn.Linear(8, 2)
+        self.first.weight.register_hook(lambda gradient: gradient * 0.5)
 
     def forward(self, batch, checkpoints):
         hidden = self.first(batch[0])
@@ -96,3 +97,42 @@ def test_three_workers_resume_exactly(lab, start):
     run, twin = (each.train(updates, ranks=3, params={"start": start}) for each in (lab, lab.twin()))
     assert run.summary()["attempts"] == twin.summary()["attempts"] + 1
     assert_same_run(run, twin)
+
+
+def two_losses(generator, critic, checkpoints):
+    """The critic has a head that only the generator's loss uses."""
+
+    def fake(batch):
+        hidden = generator[0](batch[0])
+        return checkpoint(generator[1], hidden, use_reentrant=True) if checkpoints else generator[1](hidden)
+
+    return (
+        lambda batch: (critic[0](fake(batch).detach()) - critic[0](batch[0])).tanh().mean(),
+        lambda batch: (critic[1](fake(batch)).square() - critic[0](fake(batch))).mean(),
+    )
+
+
+def two_networks():
+    torch.manual_seed(0)
+    return [nn.ModuleList(nn.Linear(4, width) for _ in range(2)) for width in (4, 1)]
+
+
+def adversarial(run, cfg):
+    generator, critic = two_networks()
+    run.keep(generator=generator, critic=critic, one=(one := sgd(critic)), other=(other := sgd(generator)))
+    for batch in run.batches(kit.Points(48)):
+        for opt, loss in zip((one, other), two_losses(generator, critic, True), strict=True):
+            run.update(opt, loss, batch)
+
+
+def test_each_of_two_losses_reaches_only_its_own_optimizer(lab):
+    run = lab.train(adversarial, "train.length=1ep train.shuffle=false", ranks=2)
+    generator, critic = two_networks()
+    steps = list(zip((sgd(critic), sgd(generator)), two_losses(generator, critic, False), strict=True))
+    for features in kit.Points(48).features.split(12):
+        for opt, loss in steps:
+            opt.zero_grad()
+            loss([features]).backward()
+            opt.step()
+    expected = generator.state_dict(prefix="generator.") | critic.state_dict(prefix="critic.")
+    torch.testing.assert_close(weights(run), expected, rtol=1e-4, atol=1e-6)

@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import runner
+from runner.driver import actions
 from runner.worker.averaging import Habits
 
 
@@ -346,3 +347,77 @@ def test_a_stored_run_keeps_the_order_in_which_its_gradients_were_summed(lab):
     run, new = lab.train(in_two_groups, ranks=3), lab.twin("twin1").train(in_two_groups, ranks=3)
     assert_same_run(run, twin.train(in_two_groups, ranks=3))
     assert any(not torch.equal(value, weights(new)[key]) for key, value in weights(run).items())
+
+
+def prunes_on_the_way(run, cfg):
+    net = kit.network()
+    run.keep(net=net, opt=(opt := torch.optim.SGD(net.parameters(), lr=0.5)))
+    for batch in run.batches(kit.Points(48)):
+        if run.step == 2:
+            for layer in net[::2]:
+                prune.l1_unstructured(layer, "weight", 0.3)
+        run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+
+
+def test_pruning_does_not_change_the_order_in_which_three_ranks_sum(lab):
+    lab.plan("kill", step=5)
+    assert_same_run(lab.train(prunes_on_the_way, ranks=3), lab.twin().train(prunes_on_the_way, ranks=3))
+
+
+class Flat:
+    def __init__(self, device):
+        self.whole = torch.zeros(4, device=device)
+        self.halves, self.scale = list(self.whole.split(2)), torch.nn.Parameter(torch.ones(2, device=device))
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def keeps_views(run, cfg):
+    run.keep(flat=(flat := Flat(run.device)))
+    for _ in run.batches(kit.Points(48)):
+        flat.whole += 1
+        run.log(half=(flat.halves[1] * flat.scale).sum())
+
+
+@pytest.mark.any_device
+def test_kept_tensors_that_share_memory_still_do_after_a_resume(lab):
+    lab.train(keeps_views, "train.length=1ep")
+    assert column(lab.train(keeps_views), "half") == {step: 2 * step for step in range(1, 9)}
+
+
+def clamps_as_it_loads(run, cfg):
+    net = torch.nn.Sequential(*(torch.nn.Linear(800, 800, bias=False) for _ in range(2)))
+    net[1].weight = net[0].weight
+
+    def clamp(module, state, *rest):
+        state["1.weight"].clamp_(-0.01, 0.01)
+
+    net.register_load_state_dict_pre_hook(clamp)
+    run.keep(net=net)
+    for _ in run.batches(kit.Points(12)):
+        run.log(largest=net[0].weight.max())
+
+
+def test_a_load_hooks_change_to_a_tied_weight_in_a_mapped_file_holds(lab):
+    lab.train(clamps_as_it_loads, "train.length=1ep")
+    assert column(lab.train(clamps_as_it_loads), "largest")[2] == pytest.approx(0.01)
+
+
+def scores_averaged_weights(run, cfg):
+    net = kit.network()
+    run.keep(net=net, opt=(opt := torch.optim.ASGD(net.parameters(), lr=0.5, t0=0)))
+    for add in (run.validate, run.test):
+        add(add.__name__, kit.Points(4), lambda batch: {"average": opt.state[net[0].bias]["ax"].sum()})
+    for batch in run.batches(kit.Points(48)):
+        run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+
+
+@pytest.mark.any_device
+def test_a_test_and_an_evaluation_can_read_the_optimizers_state(lab):
+    run = lab.train(scores_averaged_weights)
+    expected = column(run, "validate/average")[8]
+    assert column(run, "test/average")[8] == actions.evaluate("runs/run")["test/average"] == expected

@@ -3,6 +3,7 @@
 A worker leaves its times in times-RANK.json, in the working folder.
 """
 
+import importlib
 import json
 import os
 import time
@@ -157,8 +158,8 @@ class Rows:
         return self[torch.tensor(indices)]
 
 
-def lightning_parts(cfg, watch):
-    import pytorch_lightning as pl
+def lightning_parts(cfg, watch, package="pytorch_lightning"):
+    pl = importlib.import_module(package)
 
     class Module(pl.LightningModule):
         def __init__(self):
@@ -184,9 +185,8 @@ def through_runner(run, cfg):
     watch.store()
 
 
-def plain_lightning(cfg, **options):
-    import pytorch_lightning as pl
-
+def plain_lightning(cfg, package="pytorch_lightning", **options):
+    pl = importlib.import_module(package)
     quiet = {
         "logger": False,
         "enable_progress_bar": False,
@@ -197,7 +197,7 @@ def plain_lightning(cfg, **options):
     trainer = pl.Trainer(
         **{"accelerator": cfg.device, "devices": 1, "precision": precision} | quiet | options, max_steps=cfg.steps
     )
-    trainer.fit(*lightning_parts(cfg, watch := Stopwatch()))
+    trainer.fit(*lightning_parts(cfg, watch := Stopwatch(), package))
     watch.store()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from runner.core.errors import ConfigError
 from runner.core.messages import say, warn
@@ -19,6 +20,7 @@ from runner.worker.source import Source
 from runner.worker.state import Kept
 
 NAME = "lightning"
+_ON_GPU = "runner_callbacks_on_gpu"  # which of their tensors, since the file says "cpu" for all
 _UNSUPPORTED = {
     "GradientAccumulationScheduler": "the global batch is fixed; use train.micro_batch",
     "StochasticWeightAveraging": "it adds an epoch of its own; use WeightAveraging",
@@ -77,8 +79,14 @@ class Bridge:
     def _loadable(self, item: Item) -> dict[str, Any]:
         """Callbacks keep what they are given, and change it. The strategy copies the rest as it loads it."""
         self.origin, large = item.origin, {key: item.state[key] for key in ("state_dict", "optimizer_states")}
-        rest = Item(item.kind, {key: each for key, each in item.state.items() if key not in large}, origin=item.origin)
-        return rest.copy(self.loop.group.device.torch) | restoring.sharing_tensors(large, large)
+        rest = {key: each for key, each in item.state.items() if key not in large}
+        callbacks, on_gpu = {"callbacks": rest.pop("callbacks", {})}, rest.pop(_ON_GPU, ())
+        for path, each in pytree.tree_leaves_with_path(callbacks["callbacks"]):
+            if pytree.keystr(path) in on_gpu and torch.is_tensor(each):
+                item.origin.note_on_gpu(each)
+        device = self.loop.group.device.torch
+        copies = Item(item.kind, rest, origin=item.origin).copy(device) | restoring.sharing_tensors(large, large)
+        return copies | restoring.own_copy(callbacks, item.origin, device)
 
     def connect(self) -> None:
         """Once the module's `setup` and `configure_model` have made all its layers."""
@@ -180,7 +188,10 @@ class Bridge:
         return self.scores
 
     def _dump(self) -> dict[str, Any]:
-        return hparams.made_plain(private.dump_checkpoint(self.trainer), self.loop.job.config.secret_values)
+        checkpoint = hparams.made_plain(private.dump_checkpoint(self.trainer), self.loop.job.config.secret_values)
+        leaves = pytree.tree_leaves_with_path(checkpoint.get("callbacks"))
+        on_gpu = [pytree.keystr(path) for path, each in leaves if torch.is_tensor(each) and not each.is_cpu]
+        return checkpoint | {_ON_GPU: on_gpu} if on_gpu else checkpoint
 
     def _restore(self, item: Item) -> None:
         """The first restore is Lightning's own. This one undoes the hooks that have run again since."""

@@ -57,7 +57,7 @@ class _OnRunner(_Strategy):
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            state = restoring.make_room(optimizer, state, scoring=self.bridge.loop.state.scoring)
+            restoring.make_room(optimizer)
             restoring.load_optimizer(optimizer, state, self.bridge.origin)
         private.move_optimizers(self)
 

@@ -3,12 +3,13 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from runner.worker.ddp import Parallel, is_reentrant
 from runner.worker.group import Group
@@ -30,8 +31,15 @@ class _Holder(nn.Module):
 
 
 def _in_module_order(parameters: list[nn.Parameter], modules: list[nn.Module]) -> list[nn.Parameter]:
-    """DDP sends its buckets in reverse order. By parameter groups, the first would wait for every layer's bias."""
-    places = {p: at for at, p in enumerate(dict.fromkeys(p for module in modules for p in module.parameters()))}
+    """DDP sends its buckets in reverse order. By parameter groups, the first would wait for every layer's bias.
+
+    The order decides the bits. It goes by layer alone, since pruning or a parametrization moves a weight within one.
+    """
+    places: dict[nn.Parameter, int] = {}
+    for at, layer in enumerate(layer for module in modules for layer in module.modules()):
+        parametrized = layer.parametrizations.parameters() if parametrize.is_parametrized(layer) else ()  # type: ignore[union-attr]
+        for parameter in (*layer.parameters(recurse=False), *parametrized):
+            places.setdefault(parameter, at)
     return sorted(parameters, key=lambda p: places.get(p, -1))  # nobody knows when another's gradient comes
 
 
@@ -95,6 +103,21 @@ class Averagers:
             self.current.pop(use, None)  # first, so that its hooks leave the parameters
             self.current[use] = Averager(parameters, list(modules), self.group, self.guards, self.habits)
         return self.current[use]
+
+    @contextlib.contextmanager
+    def only(self, parameters: list[nn.Parameter]) -> Iterator[None]:
+        """As `backward(inputs=parameters)`, which a reentrant checkpoint does not allow."""
+        ours = set(parameters)
+        others = {
+            p: p.grad for each in self.current.values() for p in each.parameters if p.requires_grad and p not in ours
+        }
+        for parameter in others:
+            parameter.grad, parameter.requires_grad = None, False
+        try:
+            yield
+        finally:
+            for parameter, gradient in others.items():
+                parameter.grad, parameter.requires_grad = gradient, True
 
     def unwrapped(self) -> contextlib.AbstractContextManager[Any]:
         if not self.wrappers:

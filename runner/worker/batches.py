@@ -43,9 +43,11 @@ def to_device(batch: Any, device: Device) -> Any:
 
 def pinned(batch: Any, device: Device) -> Any:
     """For a trainer that moves the batch itself."""
-    if not device.is_gpu:
-        return batch
-    return device.pin(batch) if isinstance(batch, torch.Tensor) else _rebuild(batch, lambda item: pinned(item, device))
+    if device.is_gpu and isinstance(batch, torch.Tensor):
+        return device.pin(batch)
+    if device.is_gpu and type(batch) in (list, tuple, dict):  # the user's own classes may not bear being rebuilt
+        return _rebuild(batch, lambda item: pinned(item, device))
+    return batch
 
 
 def split(batch: Any, size: int, micro_batch: int | None, stacked: bool) -> list[tuple[Any, int]]:

@@ -245,6 +245,7 @@ class Boundary:
                 # A scheduler that hands checkpoints on needs each before it hears of it.
                 last=last or loop.over or loop.job.saves_reports,
             )
+            loop.guards.needs_a_checkpoint = False
             self._final_weights = self._weights() if loop.over else None
         self.signals.note_save()
 

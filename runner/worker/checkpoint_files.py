@@ -179,6 +179,7 @@ def read(
         state = own["whole"] if "whole" in own else load(entry["files"]["0"])
         for key, part in own.get("parts", {}).items():
             fetch(state, key[:-1])[key[-1]] = part
+        origin.keep_shared_pages(state)
         items[name] = Item(entry["kind"], serial.decode(state if lazily else origin.fill(state, None)), origin=origin)
     return items
 

@@ -1,7 +1,8 @@
 """torch's DDP, made to weight the ranks, to keep its buckets, and to bear reentrant activation checkpointing."""
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -47,16 +48,33 @@ class Parallel(DistributedDataParallel):
         return output
 
     def _send_afterwards(self, gradient: torch.Tensor) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._send)
+        is_for_a_penalty = torch.is_grad_enabled() and not torch.autograd._is_checkpoint_valid()
+        if not is_for_a_penalty:  # which accumulates nothing, and comes before the real pass
+            torch.autograd.Variable._execution_engine.queue_callback(self._send)
 
     def _send(self) -> None:
         """After a pass that adds nothing, DDP sends what has accumulated, as it does after `no_sync`."""
         if self._owes_gradients:
             self._owes_gradients = False
-            with torch.enable_grad():
-                nothing = _NoGradient.apply(next(each for each in self.module.parameters() if each.requires_grad))
+            parameter = next(each for each in self.module.parameters() if each.requires_grad)
+            with torch.enable_grad(), _without_hooks(parameter):
+                nothing = _NoGradient.apply(parameter)
                 self.reducer.prepare_for_backward([nothing])
                 nothing.backward()
+
+
+@contextlib.contextmanager
+def _without_hooks(parameter: nn.Parameter) -> Iterator[None]:
+    """The user's. They have already seen this step's gradient."""
+    tables = [each for each in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if each]
+    contents = [dict(each) for each in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, contents, strict=True):
+            table.update(hooks)
 
 
 class _NoGradient(torch.autograd.Function):

@@ -100,8 +100,11 @@ class Worker:
             self.place, torch_setup.choose_device(self.place, config.workers.gpus), pulse, shard=config.train.shard
         )
         seed_all(group.device, config.seed, "import")
+        restarts_here = self.place.reused or not self.place.node
+        older = leftovers.live_parameters() if group.device.is_gpu and restarts_here else ()
         main = user_code.import_main(config)
-        self.loop = loop = Loop(Session(job, group, self.attempt, self.recorder, lessons), params.declared_class(main))
+        session = Session(job, group, self.attempt, self.recorder, lessons, older)
+        self.loop = loop = Loop(session, params.declared_class(main))
         stack.callback(loader_processes.dismiss_crews)
         stack.callback(loop.close)
         loop.on_start.append(self._end_set_up)

@@ -18,6 +18,8 @@ from runner.worker.group import Group
 from runner.worker.meter import to_numbers
 
 _AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_READ_BACK = (torch.optim.Adafactor, torch.optim.ASGD)
+_BUILT_OUTSIDE = "the model was built outside main, so until its first checkpoint a step cannot be taken back"
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Guards:
         # On a CPU, reading a number is cheaper than the arithmetic on tensors that would avoid it.
         self.reads_freely = not group.device.is_gpu and group.mesh is None and not config.train.graph
         self._reason_to_wait = _reason_to_wait(config, had_bad_step)
+        self.needs_a_checkpoint = False  # a restart without one would not build the weights anew
         self._unseen: set[int] = set()  # steps that were taken before their verdict was read
         self.tally = Tally()
         self.spoiled = False  # this rank's current batch failed
@@ -157,11 +160,11 @@ class Guards:
         if self.group.mesh is None and all(map(_is_fused, optimizers)):  # it is not ready for one step only
             return False
         gradients = [p.grad for p in _parameters(optimizers) if p.grad is not None]
-        if any(each.is_sparse for each in gradients):
-            say_once("Each step waits for the GPU, because it has sparse gradients. Dense ones would not.")
+        if cause := _waits_anyway(optimizers, gradients):
+            say_once(f"Each step waits for the GPU, because {cause}.")
             return False
-        if self._reason_to_wait:
-            self._say_why_it_waits(self._reason_to_wait)
+        if reason := self._reason_to_wait or (_BUILT_OUTSIDE if self.needs_a_checkpoint else None):
+            self._say_why_it_waits(reason)
             return False
         _zero_if(verdict.bad, [torch.view_as_real(each) if each.is_complex() else each for each in gradients])
         self._unseen.add(self._step)
@@ -266,6 +269,17 @@ def _reason_to_wait(config: settings.Settings, had_bad_step: bool) -> str | None
     if not config.checkpoint.every:
         return "there would be no checkpoint to return to"
     return "this run has had a bad step" if had_bad_step else None
+
+
+def _waits_anyway(optimizers: Sequence[torch.optim.Optimizer], gradients: list[torch.Tensor]) -> str | None:
+    for each in optimizers:
+        if type(each) in _READ_BACK and not each.defaults.get("capturable"):
+            return f"torch's {type(each).__name__} reads values back. Adam, AdamW and SGD do not"
+    if any(each.is_sparse for each in gradients):
+        return "it has sparse gradients. Dense ones would not"
+    if any(each.is_cpu for each in gradients):
+        return "it trains a tensor that is on the host. Make that one on run.device"
+    return None
 
 
 def _zero_if(bad: torch.Tensor, gradients: list[torch.Tensor]) -> None:

@@ -9,8 +9,9 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -118,3 +119,11 @@ def _free_memory() -> None:
         gpu.release_cached_memory()
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def live_parameters() -> Container[Any]:
+    """All that this process has now, such as those of a model that a script or a notebook has built."""
+    import torch
+    from torch.utils.weak import WeakIdKeyDictionary
+
+    return WeakIdKeyDictionary({each: True for each in gc.get_objects() if issubclass(type(each), torch.nn.Parameter)})

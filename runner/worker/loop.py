@@ -57,7 +57,7 @@ class Loop:
             self.inheritance,
             self.sharding,
             compiles=self.settings.train.compile and not self.job.debug,
-            scoring=self.job.mode == "eval",
+            weights_only=self.job.mode == "eval" and self.settings.train.shard,
             from_cpu=self._is_from_cpu(self._saved),
         )
         self.stages = Stages(self.job.config, cfg_class)
@@ -166,6 +166,8 @@ class Loop:
         if self._saved:
             self._catch_up()
         elif self.clock.step == 0:
+            older = self.session.older_parameters
+            self.guards.needs_a_checkpoint = any(each in older for each in self.state.parameters.values())
             self.boundary.before_first_step()
         self.state.check_before_batches()
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import ctypes
 import mmap
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,16 @@ class Origin:
         parts = tensor._values() if tensor.is_sparse else tensor
         return _address(parts) in self.on_gpu
 
+    def keep_shared_pages(self, state: Any) -> None:
+        """Where tensors are tied, a load hook's change to one would be lost with the pages of another."""
+        for address, users in Counter(map(_address, tensors_in(state))).items():
+            if users > 1:
+                self.mapped.pop(address, None)
+
+    def note_on_gpu(self, tensor: torch.Tensor) -> None:
+        if address := _address(tensor):
+            self.on_gpu[address] = tensor.untyped_storage()
+
     def drop_pages(self, tensor: torch.Tensor) -> None:
         """They would count as this process's memory. The kernel reads them again if they are used again."""
         storage = self.mapped.get(_address(tensor))
@@ -43,7 +54,8 @@ class Origin:
 
 
 def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if type(tensor) is torch.Tensor and tensor.layout == torch.strided else 0
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
 class _Streaming(TorchFunctionMode):
@@ -78,37 +90,58 @@ def own_copy(state: Any, origin: Origin, device: torch.device, live: Any = None)
 
     So does one that takes the place of a tensor on the device in the state `live`.
     """
-    moved = {path for path, each in pytree.tree_leaves_with_path(live) if getattr(each, "device", None) == device}
+    paths = {path for path, each in pytree.tree_leaves_with_path(live) if getattr(each, "device", None) == device}
+    replacing = {id(each) for path, each in pytree.tree_leaves_with_path(state) if path in paths}
+    return _copied(state, origin, lambda each: device if origin.was_on_gpu(each) or id(each) in replacing else None)
+
+
+def _copied(state: Any, origin: Origin, destination: Callable[[torch.Tensor], torch.device | None]) -> Any:
+    """A deep copy. As in any other, tensors that shared memory still do."""
     copies: dict[int, Any] = {}
-    for path, each in pytree.tree_leaves_with_path(state):
+    storages: dict[tuple[int, torch.device], torch.UntypedStorage] = {}
+    for each in tensors_in(state):
         if dtensors.is_sharded(each):  # just read, so nothing else has it
             copies[id(each)] = each
-        elif torch.is_tensor(each) and id(each) not in copies:
-            copies[id(each)] = each.to(device if origin.was_on_gpu(each) or path in moved else each.device, copy=True)
-            origin.drop_pages(each)
+            continue
+        device = destination(each) or each.device
+        address = _address(each)
+        if not address or type(each) is not torch.Tensor or each.is_quantized or each.is_conj() or each.is_neg():
+            copies[id(each)] = _moved_alone(each, device)
+        elif id(each) not in copies:
+            if (address, device) not in storages:
+                whole = torch.empty(0, dtype=torch.uint8, device=each.device).set_(each.untyped_storage())
+                storages[address, device] = whole.to(device, copy=True).untyped_storage()
+                origin.drop_pages(each)
+            view = torch.empty(0, dtype=each.dtype, device=device)
+            view.set_(storages[address, device], each.storage_offset(), each.shape, each.stride())
+            copies[id(each)] = view.requires_grad_(each.requires_grad)
     return copy.deepcopy(state, copies)
 
 
-def make_room(optimizer: Optimizer, state: dict[str, Any], *, scoring: bool) -> dict[str, Any]:
-    """Frees what a load would replace, and returns the part of the saved state that is worth loading.
+def _moved_alone(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if device == tensor.device:
+        return copy.deepcopy(tensor)
+    moved = tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+    return torch.nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else moved
 
-    `scoring` where no step will follow. Some optimizers then swap their state into the weights, but not torch's own.
-    """
-    if not _loads_as_torch_does(optimizer):
-        return state
-    optimizer.state.clear()
-    return state | {"state": {}} if scoring and type(optimizer).__module__.startswith("torch.optim") else state
+
+def make_room(optimizer: Optimizer) -> None:
+    """Frees what a load would replace."""
+    if _loads_as_torch_does(optimizer):
+        optimizer.state.clear()
+
+
+def has_no_weights(optimizer: Optimizer) -> bool:
+    """In its state. ASGD keeps averaged ones there, and other libraries' optimizers may."""
+    return type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.ASGD)
 
 
 def load_optimizer(optimizer: Optimizer, state: dict[str, Any], origin: Origin) -> None:
-    on_gpu = not any(each.is_cpu for group in optimizer.param_groups for each in group["params"])
-    if on_gpu and _loads_as_torch_does(optimizer):
-        # torch then copies all to the device but the counts of steps.
-        state = sharing_tensors(state, [each for each in tensors_in(state["state"]) if each.numel() > 1])
-    else:
-        state = own_copy(state, origin, torch.device("cpu"))
-    with streaming(origin):
-        optimizer.load_state_dict(state)
+    devices = {each.device for group in optimizer.param_groups for each in group["params"]}
+    # Straight to the device, where torch would put all but the counts of steps.
+    device = devices.pop() if len(devices) == 1 and _loads_as_torch_does(optimizer) else None
+    large = {id(each) for each in tensors_in(state.get("state")) if each.numel() > 1}
+    optimizer.load_state_dict(_copied(state, origin, lambda each: device if id(each) in large else None))
 
 
 def _loads_as_torch_does(optimizer: Optimizer) -> bool:

@@ -1,6 +1,8 @@
 """What one attempt works with, and the checkpoint that it begins from."""
 
+from collections.abc import Container
 from dataclasses import dataclass
+from typing import Any
 
 from runner.core import checkpoints, history
 from runner.core.attempts import Attempt, Failure
@@ -22,6 +24,7 @@ class Session:
     attempt: Attempt
     recorder: Recorder
     lessons: list[Failure]  # why earlier attempts ended
+    older_parameters: Container[Any]  # than this attempt, so that a restart would find them as it leaves them
     resumed: Manifest | None = None
 
     def has_met(self, *kinds: str) -> bool:

@@ -43,11 +43,14 @@ class State:
         sharding: Sharding | None,
         *,
         compiles: bool,
-        scoring: bool,
+        weights_only: bool,
         from_cpu: bool,
     ) -> None:
-        """`scoring` where no step will be taken. `from_cpu` where `saved` is from a CPU, and this is a GPU."""
-        self.scoring, self._from_cpu = scoring, from_cpu
+        """`weights_only` where one process scores a sharded run, and may have no room for its optimizers.
+
+        `from_cpu` where `saved` is from a CPU, and this is a GPU.
+        """
+        self._weights_only, self._from_cpu = weights_only, from_cpu
         self.device, self.warm_start, self.inheritance = device, warm_start, inheritance
         self.sharding, self.compiles = sharding, compiles
         self.kept: dict[str, Kept] = {}
@@ -181,7 +184,7 @@ class State:
         self._load(self.saved, reshape)
 
     def go_back_to(self, items: dict[str, Item], from_cpu: bool) -> None:
-        self._layout, self.scoring, self._from_cpu = items[_LAYOUT].state, True, from_cpu
+        self._layout, self._from_cpu = items[_LAYOUT].state, from_cpu
         for parameter in self.parameters.values():
             parameter.grad = None
         self._load(items, reshape=True)
@@ -262,7 +265,9 @@ class State:
         target, origin = kept.target, item.origin
         with restoring.streaming(origin):
             if kept.kind == "optimizer":
-                state = origin.fill(restoring.make_room(target, item.state, scoring=self.scoring), None)
+                restoring.make_room(target)
+                skips = self._weights_only and restoring.has_no_weights(target)
+                state = origin.fill(item.state | {"state": {}} if skips else item.state, None)
                 restoring.load_optimizer(target, fitted(target, state) if self.sharding else state, origin)
             elif kept.kind == "lightning":
                 kept.put(item)

@@ -59,10 +59,24 @@ def configured(settings: Settings, *, lenient: bool, debug: bool) -> Iterator[No
             change(torch.utils.deterministic, "fill_uninitialized_memory", False)
             stack.enter_context(private.metrics_counting_as_usual())
         if train.tf32 is not None:
-            change(backends.cuda.matmul, "allow_tf32", train.tf32)
-            change(backends.cudnn, "allow_tf32", train.tf32)
+            stack.enter_context(_tf32(train.tf32))
         with torch.autograd.set_detect_anomaly(debug, check_nan=debug), torch.enable_grad():
             yield
+
+
+@contextlib.contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """torch's older flags set its newer ones too, but cannot be read once only the newer have been set."""
+    matmul: Any = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+        for newer in (matmul, cudnn.conv, cudnn.rnn):
+            stack.callback(setattr, newer, "fp32_precision", newer.fp32_precision)
+        for older in (matmul, cudnn):
+            with contextlib.suppress(RuntimeError):
+                stack.callback(setattr, older, "allow_tf32", older.allow_tf32)
+            older.allow_tf32 = allowed
+        yield
 
 
 def _set_determinism(mode: int) -> None:

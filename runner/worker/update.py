@@ -71,13 +71,21 @@ class Update:
         for index, (part, size) in enumerate(parts, 1):
             loss = self._forward(loss_fn, part, size)
             prepared = averager.prepare(loss, size / share, last=index == len(parts))
-            # A GAN's generator loss should not touch the discriminator's gradients: its DDP would take note.
-            # A reentrant checkpoint allows no such limit.
-            limited = len(loop.averagers.current) > 1 and not loop.averagers.current[name].is_reentrant(prepared)
-            (scaler.scale(prepared) if scaler else prepared).backward(inputs=parameters if limited else None)
+            self._differentiate(scaler.scale(prepared) if scaler else prepared)
             total = prepared.detach() if total is None else total + prepared.detach()
         assert total is not None
         return total
+
+    def _differentiate(self, loss: torch.Tensor) -> None:
+        """A GAN's generator loss should not touch the discriminator's gradients: its DDP would take note."""
+        averagers = self.loop.averagers
+        if len(averagers.current) < 2:
+            loss.backward()
+        elif averagers.current[self.name].is_reentrant(loss):
+            with averagers.only(self.parameters):
+                loss.backward()
+        else:
+            loss.backward(inputs=self.parameters)
 
     def _forward(self, loss_fn: Callable[[Any], Any], part: Any, size: int) -> torch.Tensor | None:
         loop = self.loop
