@@ -87,7 +87,7 @@ def run_peer(name, trials, storage, gpu):
         tune_config=tune.TuneConfig(num_samples=trials, max_concurrent_trials=slots, reuse_actors=not over_train),
         run_config=tune.RunConfig(storage_path=storage, verbose=0),
     ).fit()
-    assert len(results) == trials and not results.errors
+    assert len(results) == trials and not results.errors, results.errors[:1]
 
 
 def time_peer(name, trials, gpu):

@@ -170,6 +170,10 @@ def lightning_parts(cfg, watch, package="pytorch_lightning"):
             self.log("loss", value := loss(self.net, batch))
             return value
 
+        def on_fit_start(self):
+            if self.device.type == "cuda":  # Lightning builds its DDP on another stream, and does not wait for that
+                torch.cuda.synchronize()
+
         def on_train_batch_end(self, *args):
             watch()
 
