@@ -136,3 +136,41 @@ def test_each_of_two_losses_reaches_only_its_own_optimizer(lab):
             opt.step()
     expected = generator.state_dict(prefix="generator.") | critic.state_dict(prefix="critic.")
     torch.testing.assert_close(weights(run), expected, rtol=1e-4, atol=1e-6)
+
+
+class Critic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.block, self.last = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 1)
+
+    def forward(self, features, checkpoints):
+        hidden = self.first(features)
+        hidden = checkpoint(self.block, hidden, use_reentrant=True) if checkpoints else self.block(hidden)
+        return self.last(hidden.tanh()), hidden
+
+
+def step_with_a_penalty(critic, opt, features, checkpoints, create_graph):
+    scores, hidden = critic(features, checkpoints)
+    (slopes,) = torch.autograd.grad(scores.sum(), hidden, retain_graph=True, create_graph=create_graph)
+    opt.zero_grad()
+    scores.mean().backward(retain_graph=True)
+    (scores.square().mean() + slopes.square().sum(1).mean()).backward()
+    opt.step()
+
+
+def penalized(run, cfg):
+    critic = run.parallel(Critic())
+    run.keep(critic=critic, opt=(opt := sgd(critic)))
+    for batch in run.batches(kit.Points(48)):
+        step_with_a_penalty(critic, opt, batch[0], True, cfg.create_graph)
+
+
+@pytest.mark.parametrize("create_graph", [True, False])
+def test_several_passes_through_one_output_are_all_averaged(lab, create_graph):
+    options = "train.length=1ep train.shuffle=false workers.restarts=0"
+    run = lab.train(penalized, options, ranks=2, params={"create_graph": create_graph})
+    opt = sgd(critic := Critic())
+    for features in kit.Points(48).features.split(12):
+        step_with_a_penalty(critic, opt, features, False, create_graph)
+    torch.testing.assert_close(weights(run), critic.state_dict(prefix="critic."), rtol=1e-4, atol=1e-6)

@@ -42,15 +42,15 @@ class Parallel(DistributedDataParallel):
             "With reentrant activation checkpointing, gradients are sent after the backward pass. To send them "
             "during it, pass use_reentrant=False."
         )
-        self._owes_gradients = self.require_forward_param_sync = True
+        self.require_forward_param_sync = True
         for each in tensors:
             each.register_hook(self._send_afterwards)
         return output
 
     def _send_afterwards(self, gradient: torch.Tensor) -> None:
-        is_for_a_penalty = torch.is_grad_enabled() and not torch.autograd._is_checkpoint_valid()
-        if not is_for_a_penalty:  # which accumulates nothing, and comes before the real pass
-            torch.autograd.Variable._execution_engine.queue_callback(self._send)
+        """After every pass, since a gradient penalty's comes before the real one. Averaging twice does no harm."""
+        self._owes_gradients = True
+        torch.autograd.Variable._execution_engine.queue_callback(self._send)
 
     def _send(self) -> None:
         """After a pass that adds nothing, DDP sends what has accumulated, as it does after `no_sync`."""
