@@ -26,7 +26,8 @@ from runner.core.attempts import Attempt
 from runner.tracking.tables import table
 
 HANG_SECONDS = 3
-STEPS_A_FAULT = 12
+# More than a restarted run can take before its progress shows here, or the run would end before its faults do.
+STEPS_A_FAULT = 24
 KINDS = [
     "SIGKILL of a worker",
     "SIGKILL of the driver",
@@ -58,9 +59,16 @@ class Victim:
         self.command = ["train", LAB / f"{trainer}.yaml", *self.options]
         self.hang_costs = []
         self.driver = None
+        self.start_up_seconds = 0
 
     def start(self):
         self.driver = self.lab.start(*self.command)
+
+    def begin(self):
+        began = time.monotonic()
+        self.start()
+        self.wait_for_new_attempt(0)
+        self.start_up_seconds = time.monotonic() - began
 
     def steps_begun(self):
         """The number of each step that rank 0 has begun, in order. A line may still be half written."""
@@ -102,14 +110,19 @@ class Victim:
         if kind == "a damaged checkpoint":
             landed = self.damage()
         if kind == "SIGKILL during start-up":
-            self.start()
-            time.sleep(self.rng.uniform(0.1, 2.5 if self.workers == 1 else 12))
-            self.kill(psutil.Process(self.driver.pid))
+            self.kill_in_start_up()
             attempt = Attempt.latest(self.lab.run.store)
         if self.driver.poll() is not None:
             self.start()
         self.wait_for_new_attempt(attempt.number)
         return landed
+
+    def kill_in_start_up(self):
+        """Within the time that the first start took, and at the first step if this one is quicker."""
+        begun, deadline = len(self.steps_begun()), time.monotonic() + self.rng.uniform(0, self.start_up_seconds)
+        self.start()
+        self.wait_until(lambda: time.monotonic() > deadline or len(self.steps_begun()) > begun)
+        self.kill(psutil.Process(self.driver.pid))
 
     def kill_at_the_end(self):
         """Aims at the last validation, the last save and the status. Returns whether the command was still there."""
@@ -170,17 +183,16 @@ def kinds_in_turn(rng):
 
 def torment(folder, trainer, workers, runs, faults, rng, kinds):
     """Returns the kinds of the faults that landed, what each hang cost, and how many runs went wrong."""
-    steps, landed, costs, failed = STEPS_A_FAULT * (faults + 3), [], [], 0
+    steps, landed, costs, failed = STEPS_A_FAULT * (faults + 2), [], [], 0
     twin = Victim(Lab(folder / "twin"), trainer, workers, steps, rng)
     twin.start()
     twin.ended(0)
     for number in range(runs):
         victim = Victim(Lab(folder / f"run-{number}"), trainer, workers, steps, rng)
         try:
-            victim.start()
-            victim.wait_for_new_attempt(0)
-            for step in sorted(rng.randrange(2, steps - 4 * STEPS_A_FAULT) for _ in range(faults)):
-                kind = next(kinds)
+            victim.begin()
+            for fault in range(faults):
+                kind, step = next(kinds), STEPS_A_FAULT * fault + rng.randrange(2, STEPS_A_FAULT)
                 landed.append(kind if victim.inject(kind, step) else MISSED)
             landed += [AT_THE_END] * victim.kill_at_the_end()
             victim.ended(0)
@@ -199,8 +211,7 @@ def torment(folder, trainer, workers, runs, faults, rng, kinds):
 def time_hangs(folder, rng):
     victim = Victim(Lab(folder), "lightning", 3, 1000, rng)
     try:
-        victim.start()
-        victim.wait_for_new_attempt(0)
+        victim.begin()
         for kind in ["SIGSTOP", "a sleeping rank"] * 2:
             victim.inject(kind, victim.steps_begun()[-1] + 10)
             print(f"{kind}: {victim.hang_costs[-1]:.1f} s beyond guards.hang", flush=True)

@@ -122,6 +122,9 @@ def bare(cfg):
             opt.step()
             watch()
     watch.store()
+    if ranks > 1:  # or gloo's threads may abort the process as Python ends
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 def in_turns(run, cfg):
