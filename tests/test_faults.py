@@ -19,6 +19,8 @@ from runner.core.attempts import Attempt, Failure
 from runner.core.restarts import PREEMPTION, Restarts
 from runner.core.storage import open_store
 from runner.watchdog.blame import Sighting, verdict
+from runner.watchdog.pulse import Phase
+from runner.watchdog.sidecar import Orders, Sidecar
 
 HANG = "guards.hang=1.5s"
 
@@ -154,6 +156,18 @@ def test_blame_among_ranks_that_cannot_be_staged_here():
     assert verdict(seen(0, waiting=True), [seen(1, overdue=-50)], []) is None  # the other is at work
     assert verdict(seen(0, waiting=True), [], [1])[0] == 1  # its machine is silent
     assert verdict(seen(0, waiting=True), [seen(1, waiting=True)], [])[0] is None  # a deadlock
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_rank_that_moves_on_while_its_watchdog_looks_is_not_blamed(tmp_path, released):
+    """Waking a frozen rank for its stacks releases those that wait for it. The instant is too short to stage."""
+    orders = Orders(str(tmp_path), 1, 0, 1, "", os.getpid(), 3, 3, pulse=-1, dump=-1, lifeboat=None, interrupt=False)
+    watchdog = Sidecar(orders)
+    watchdog.pulse.enter(Phase.COLLECTIVE if released else Phase.SAVING)
+    watchdog.ticks, watchdog.age, watchdog.stacks = watchdog.pulse.ticks, 4, "already taken"
+    if released:
+        watchdog.pulse.enter(Phase.SAVING)
+    assert (watchdog._examine() is None) == released
 
 
 @pytest.mark.slow

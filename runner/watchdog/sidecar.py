@@ -134,6 +134,9 @@ class Sidecar:
             self.frozen = self.worker.status() == psutil.STATUS_STOPPED
             self.stacks = self._take_stacks(force=True)
             me = dataclasses.replace(me, frozen=self.frozen, waiting=me.waiting or WAITING in self.stacks)
+        # Waking a frozen rank for its stacks lets the others move on, and their new phase does not go with the old age.
+        if self.pulse.ticks != self.ticks and not me.frozen:
+            return None
         if not (verdict := blame.verdict(me, *self._others())):
             return None
         rank, deed = verdict
