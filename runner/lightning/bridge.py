@@ -8,15 +8,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from runner.core.errors import ConfigError
-from runner.core.messages import say, warn
+from runner.core.messages import warn
 from runner.lightning import hparams, private
 from runner.lightning.quiet import quiet
-from runner.worker import averaging, batches, feed, restoring
+from runner.worker import averaging, batches, restoring
 from runner.worker.accessors import Gradients
 from runner.worker.attributes import Attributes
 from runner.worker.checkpoint_files import Item
 from runner.worker.loop import Loop
-from runner.worker.source import Source
 from runner.worker.state import Kept
 
 NAME = "lightning"
@@ -55,7 +54,6 @@ class Bridge:
         self.muted = False  # Lightning is passing its loggers what the history already has
         self.micro_weight, self.last_micro = 1.0, True
         self._averager: averaging.Averager | None = None
-        self._announced = False
         self.origin = restoring.Origin()  # of the checkpoint that Lightning is loading
 
     def fit(self) -> None:
@@ -113,27 +111,6 @@ class Bridge:
             saved = dict(enumerate(item.state[key] if item else ()))
             for at, thing in enumerate(things):
                 self.loop.inheritance.settle(f"{NAME}.{key}.{at}", thing.state_dict(), saved.get(at))
-
-    def adopt(self, loader: Any) -> int | None:
-        """Take in the training loader. Returns an epoch's steps, where they are known."""
-        if not isinstance(loader, torch.utils.data.DataLoader):
-            raise ConfigError(f"The training data must be one DataLoader, not a {type(loader).__name__}.")
-        loop, source = self.loop, Source.of(loader)
-        if source.stateful and not source.iterable and not loop.state.holds(source.dataset):
-            loop.state.track(f"{NAME}.data", source.dataset)
-        size, workers = feed.batch_size(source, loop.settings), loop.group.world_size
-        if size and not self._announced:
-            self._announced = True
-            say(
-                f"The global batch is {size}, which is {size / workers:g} per device. "
-                f"The loader's batch_size is {source.batch_size}."
-            )
-            if workers > 1 and not loop.settings.train.batch_size:
-                warn(
-                    f"train.batch_size is not set, so the loader's {size} is the global batch. "
-                    f"Plain Lightning would use {size * workers}."
-                )
-        return feed.expected_steps(source, loop.settings)
 
     def begin_step(self) -> Any:
         loop = self.loop

@@ -3,10 +3,36 @@
 from collections.abc import Generator, Iterator
 from typing import Any
 
+import torch
+
 from runner.core import order
+from runner.core.errors import ConfigError
+from runner.core.messages import say_once, warn
+from runner.worker import feed
 from runner.worker.evaluation import Batches
 from runner.worker.loop import Loop
 from runner.worker.source import Source
+
+
+def adopt(loader: Any, loop: Loop) -> int | None:
+    """Take in the training loader. Returns an epoch's steps, where they are known."""
+    if not isinstance(loader, torch.utils.data.DataLoader):
+        raise ConfigError(f"The training data must be one DataLoader, not a {type(loader).__name__}.")
+    source = Source.of(loader)
+    if source.stateful and not source.iterable and not loop.state.holds(source.dataset):
+        loop.state.track("lightning.data", source.dataset)
+    size, workers = feed.batch_size(source, loop.settings), loop.group.world_size
+    if size and loop.feed is None:
+        say_once(
+            f"The global batch is {size}, which is {size / workers:g} per device. "
+            f"The loader's batch_size is {source.batch_size}."
+        )
+        if workers > 1 and not loop.settings.train.batch_size:
+            warn(
+                f"train.batch_size is not set, so the loader's {size} is the global batch. "
+                f"Plain Lightning would use {size * workers}."
+            )
+    return feed.expected_steps(source, loop.settings)
 
 
 class StandIn:

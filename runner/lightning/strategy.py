@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from runner.lightning import private
-from runner.lightning.loaders import StandIn, WholeSet
+from runner.lightning.loaders import StandIn, WholeSet, adopt
 from runner.worker import restoring
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class _OnRunner(_Strategy):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         if self.loading_training_data:
-            return StandIn(dataloader, self.bridge.adopt(dataloader))
+            return StandIn(dataloader, adopt(dataloader, self.bridge.loop))
         is_loader = isinstance(dataloader, torch.utils.data.DataLoader) and dataloader.batch_sampler is not None
         return WholeSet(dataloader, self.bridge.loop) if is_loader else dataloader
 

@@ -4,16 +4,15 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
 from runner.core import order
 from runner.core.errors import ConfigError
-from runner.worker import batches, loading
+from runner.worker import batches, loading, modes
 from runner.worker.group import Group
 from runner.worker.iterable_feed import shards_itself
 from runner.worker.meter import scalar, scores_in, to_numbers
@@ -99,7 +98,7 @@ class Evaluation:
         passes = -(-len(data.plan) // group.world_size) if loop.sharding and data.plan and data.divided else 0
         for metric in self.metrics.values():
             metric.to(group.device.torch).reset()
-        with torch.no_grad(), _evaluating(loop.state.modules.values(), loop.averagers.wrappers):
+        with torch.no_grad(), modes.evaluating(loop.state.modules.values(), loop.averagers.wrappers):
             sums, count = self._sums(itertools.islice(data, DEBUG_BATCHES if loop.job.debug else None), passes)
             ranks = group.exchange(f"scoring '{self.name}'", (sums, count))[: None if data.divided else 1]
             if not any(count for _, count in ranks):
@@ -156,19 +155,3 @@ def _flatten(key: str, result: Any) -> dict[str, float]:
     if isinstance(result, tuple | list) or len(values) != 1:
         return _flatten(key, dict(enumerate(values)))
     return {key: float(result if isinstance(result, float) else values[0])}
-
-
-@contextlib.contextmanager
-def _evaluating(modules: Iterable[nn.Module], wrappers: Iterable[Any]) -> Iterator[None]:
-    modules = list(modules)
-    modes = {layer: layer.training for module in modules for layer in module.modules()}
-    for module in modules:
-        module.eval()
-    # DDP would broadcast buffers in its next forward, which a rank with no batch never makes.
-    for wrapper in wrappers:
-        wrapper.require_forward_param_sync = False
-    try:
-        yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training

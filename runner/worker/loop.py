@@ -7,30 +7,26 @@ from typing import Any
 from runner.core.clock import Clock
 from runner.core.errors import ConfigError
 from runner.core.media import Media
-from runner.core.messages import warn
 from runner.core.periods import Position
 from runner.watchdog.pulse import Phase
-from runner.worker import loader_processes, warm_data
+from runner.worker import intake, loader_processes, warm_data
 from runner.worker.accessors import Gradients
 from runner.worker.averaging import Averagers, Habits
 from runner.worker.boundary import Boundary
 from runner.worker.checkpoint_files import Item
-from runner.worker.feed import Cursor, Feed, IndexedFeed, Share
+from runner.worker.feed import Cursor, Feed, Share
 from runner.worker.guards import Guards
 from runner.worker.inheritance import Inheritance
-from runner.worker.iterable_feed import IterableFeed
 from runner.worker.meter import Meter, scalar
 from runner.worker.micro_batching import MicroBatching
 from runner.worker.seeding import seed_all
 from runner.worker.session import Session
 from runner.worker.sharding import Sharding
-from runner.worker.source import Source
 from runner.worker.stages import Stages
 from runner.worker.state import State
 from runner.worker.warm_start import WarmStart
 
 OWN_STATE = "_loop"
-DEBUG_STEPS = 5
 
 
 class FirstBatch(BaseException):
@@ -77,7 +73,7 @@ class Loop:
         self.ended: str | None = None  # why the run finishes short of its length
         self.observers: list[Callable[[], None]] = []  # called after each step
         self.facts_read: set[str] = set()  # by the user's code: step, epoch
-        self._batch_size = self._epoch_stage = 0
+        self.batch_size = self._epoch_stage = 0
         self._opened = False
         if self._saved:
             self._restore(self._saved)
@@ -159,7 +155,7 @@ class Loop:
         self._opened = True
         if self._saved:
             self._return_to(self._saved["stage"])
-        self._connect(Source.of(data, self.residence))
+        intake.connect(self, data)
         if self.job.mode != "train":
             raise FirstBatch
         self.guards.watch(self.state.modules.values())
@@ -223,11 +219,7 @@ class Loop:
             return
         if self.clock.offset == 0 and not self.over:
             raise ConfigError(f"Epoch {self.clock.epoch} ended before its first step.")
-        if not self.settings.train.epoch_steps and self.cursor.offset:
-            if not self.feed.spent:  # the user left the epoch early
-                self.cursor.state = None
-                self.close()
-            self.cursor.next_lap()
+        intake.end_epoch(self)
         self.clock.finish_epoch()
         self.boundary.cross()
         self._advance_stage()
@@ -253,11 +245,11 @@ class Loop:
 
     def micro_batches(self, batch: Any) -> list[tuple[Any, int]]:
         assert self.share and self.feed
-        return self.micro.split(batch, self.share, self.clock.step + 1, self.feed.source.stacked)
+        return self.micro.split(batch, self.share, self.clock.step + 1, self.feed.source)
 
     def evaluation_batch_size(self) -> int:
         """The same at any worker count, so that scores are too."""
-        size = self._batch_size or self.settings.train.batch_size or 1
+        size = self.batch_size or self.settings.train.batch_size or 1
         return min(size, self.micro.limit(self.clock.step + 1) or size)
 
     def snapshot(self) -> dict[str, Item]:
@@ -267,7 +259,7 @@ class Loop:
             "stage": self.stages.index,
             "epoch_stage": self._epoch_stage,
             "reads": sorted(self.stages.live.reads, key=repr) if self.settings.stages else [],
-            "batch_size": self._batch_size,
+            "batch_size": self.batch_size,
             "length": str(self.settings.train.length),
             "ended": self.ended,
             "on_gpu": self.group.device.is_gpu,
@@ -291,16 +283,11 @@ class Loop:
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self.clock, self.cursor = Clock(**saved["clock"]), Cursor(**saved["cursor"])
-        self._batch_size, self._epoch_stage = saved["batch_size"], saved["epoch_stage"]
+        self.batch_size, self._epoch_stage = saved["batch_size"], saved["epoch_stage"]
         self.ended = saved["ended"] if saved["length"] == str(self.settings.train.length) else None
         self.guards.load_state_dict(saved["guards"])
         self.meter.load_state_dict(saved["meter"])
-        resized = self.session.resumed and self.session.resumed.world_size != self.group.world_size
-        if resized and self.cursor.sharded and self.job.mode == "train":
-            warn("The data set shards itself by rank, so at another worker count it starts its lap again.")
-            self.cursor = Cursor(self.cursor.lap)
-        elif resized and not self.cursor.sharded:
-            self.cursor.sharded = None
+        intake.fit_cursor_to_workers(self)
 
     def _return_to(self, stage: int, *, always: bool = False, last: bool = True) -> None:
         """State is loaded after `on_change` has run, so that a rate that it sets cannot undo a scheduler's."""
@@ -321,22 +308,3 @@ class Loop:
             if self.feed:
                 self.feed.pause()
             loader_processes.dismiss_crews()  # their copies of the data may read cfg
-
-    def _connect(self, source: Source) -> None:
-        source.settle_state(kept=self.state.holds(source.dataset))
-        if not (source.iterable and self.feed and self.feed.source.dataset is source.dataset):
-            if self.feed and not self.cursor.offset:
-                self.cursor.state = None
-            self.close()
-            self.feed = (IterableFeed if source.iterable else IndexedFeed)(
-                source, self.cursor, self.settings, self.group
-            )
-        steps = self.settings.train.epoch_steps or self.feed.steps
-        if self.job.debug:
-            steps = min(steps or DEBUG_STEPS, DEBUG_STEPS)
-        if self.clock.offset and steps != self.clock.epoch_steps and self.job.mode == "train":
-            raise ConfigError(
-                f"This epoch had {self.clock.epoch_steps} steps when it was saved, and now has {steps}. "
-                "Has the data changed?"
-            )
-        self.clock.epoch_steps, self._batch_size = steps, self.feed.batch_size

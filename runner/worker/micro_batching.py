@@ -5,6 +5,7 @@ from typing import Any, Literal
 from runner.core.attempts import Failure
 from runner.worker import batches
 from runner.worker.feed import Share
+from runner.worker.source import Source
 
 
 class MicroBatching:
@@ -21,8 +22,8 @@ class MicroBatching:
         learned = (each.micro_batch for each in self.lessons if (each.step or 0) <= step)
         return min(filter(None, learned), default=None)
 
-    def split(self, batch: Any, share: Share, step: int, stacked: bool) -> list[tuple[Any, int]]:
+    def split(self, batch: Any, share: Share, step: int, source: Source) -> list[tuple[Any, int]]:
         limit, largest = self.limit(step), -(-share.total // self.world_size)
         self.size = min(limit or largest, largest)
         self.is_split = self.size < largest
-        return batches.split(batch, share.size, limit, stacked)
+        return batches.split(batch, share.size, limit, source.stacked)

@@ -1,0 +1,29 @@
+"""Switching between training and evaluation through `train()`, which layers override."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+
+@contextlib.contextmanager
+def evaluating(modules: Iterable[nn.Module], wrappers: Iterable[Any]) -> Iterator[None]:
+    modules = list(modules)
+    before = {layer: layer.training for module in modules for layer in module.modules()}
+    for module in modules:
+        module.eval()
+    # DDP would broadcast buffers in its next forward, which a rank with no batch never makes.
+    for wrapper in wrappers:
+        wrapper.require_forward_param_sync = False
+    try:
+        yield
+    finally:
+        set_modes(before)
+
+
+def set_modes(modes: Mapping[nn.Module, bool]) -> None:
+    """Parents come before their children, so a layer is called only if its parent's call left it in the wrong mode."""
+    for layer, training in modes.items():
+        if layer.training != training:
+            layer.train(training)
