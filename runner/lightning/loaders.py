@@ -35,6 +35,12 @@ def adopt(loader: Any, loop: Loop) -> int | None:
     return feed.expected_steps(source, loop.settings)
 
 
+def for_evaluation(loader: Any, loop: Loop) -> Any:
+    """What Lightning reads in place of a validation or test loader."""
+    is_loader = isinstance(loader, torch.utils.data.DataLoader) and loader.batch_sampler is not None
+    return WholeSet(loader, loop) if is_loader else loader
+
+
 class StandIn:
     """Has the runner's length, and the loader's attributes for hooks that look at them."""
 

@@ -54,3 +54,7 @@ def fit_cursor_to_workers(loop: "Loop") -> None:
 def steps_in_epoch(loop: "Loop", data: Any) -> int | None:
     """Before any data is read, where that can be known."""
     return feed.expected_steps(Source.of(data), loop.settings)
+
+
+def cursor_to_save(loop: "Loop") -> dict[str, Any]:
+    return dict(vars(loop.cursor))
