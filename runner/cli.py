@@ -9,9 +9,11 @@ from typing import Any
 
 import click
 
+from runner.core import hashing
 from runner.core.errors import ConfigError, RunnerError
 
 _OWN_PROCESS = object()  # the process is the command, rather than a program that calls it
+_RUN_USER_CODE = ("train", "sweep", "check", "eval")
 _config = click.argument("config")
 _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -40,6 +42,8 @@ def commands() -> None:
 
 
 def main() -> None:
+    if sys.argv[1:] and sys.argv[1] in _RUN_USER_CODE:
+        hashing.fix_for_this_command()
     commands(prog_name="runner", obj=_OWN_PROCESS)
 
 

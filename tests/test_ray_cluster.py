@@ -80,7 +80,8 @@ def test_an_elastic_run_grows_and_shrinks_and_keeps_its_batches(lab, cluster):
 
 def test_a_wait_for_resources_is_explained_and_can_be_stopped(lab, cluster):
     cluster.add(1)
-    driver = lab.start("train", LAB / "raw.yaml", "workers.count=2", env=cluster.env)
+    # glibc then overwrites freed memory, so a thread that is still inside Ray at its shutdown is likely to crash.
+    driver = lab.start("train", LAB / "raw.yaml", "workers.count=2", env=cluster.env | {"MALLOC_PERTURB_": "165"})
     wait_for(lambda: "for Ray to start 2 workers with 1 CPU each. The cluster has 1 of 1 CPU free." in driver.output())
     driver.terminate()
     assert driver.wait(30) == 143

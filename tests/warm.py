@@ -34,6 +34,7 @@ MODULES = [
 ]
 _ADDRESS = "RUNNER_TEST_WARM"
 _PR_SET_NAME = 15
+_M_PERTURB = -6
 
 
 class Process:
@@ -82,6 +83,7 @@ def _server():
     address = f"runner-warm-{uuid.uuid4().hex}"
     # Ray reads the first as it is imported, and would otherwise look for its own address by way of a public one.
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTORCH_NVML_BASED_CUDA_CHECK": "1", _ADDRESS: address}
+    variables["PYTHONHASHSEED"] = "0"  # or each command would start again, cold, to fix it
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"\0{address}")
         listener.listen(64)
@@ -142,6 +144,7 @@ def _become(words, env, cwd, name, output):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
+    ctypes.CDLL(None).mallopt(_M_PERTURB, int(env.get("MALLOC_PERTURB_", 0)))  # as a new process would
     sys.stdout.reconfigure(line_buffering="-u" in words, write_through="-u" in words)
     module, *arguments = words[words.index("-m") + 1 :]
     sys.orig_argv, sys.argv = [sys.executable, *words], [module, *arguments]

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import psutil
 
 from runner.cluster import fork_server, reaper
-from runner.core import processes, targets
+from runner.core import hashing, processes, targets
 from runner.core.config import Config
 from runner.core.errors import ConfigError
 from runner.core.settings import Settings, Workers
@@ -58,7 +58,7 @@ def connected(config: Config, runs: int = 1) -> Iterator[bool]:
         embedded = not names_cluster() and not is_connected()
         folder = None
         if embedded:
-            stack.enter_context(_environment(_EMBEDDED))
+            stack.enter_context(_environment(_EMBEDDED | hashing.environment()))
             folder = stack.enter_context(reaper.scratch())
             with _deaf_to_sigterm():
                 stack.enter_context(fork_server.running(folder, _to_preload(config, runs), settings.workers.cpus))

@@ -22,6 +22,9 @@ def _forked() -> bool:
         return False
     if "PYTHONPATH" in variables or any("${" in each for each in variables.values()) or sys.argv[1].startswith("-"):
         return False
+    servers_hashing = os.environ.get("PYTHONHASHSEED") or "0"
+    if variables.get("PYTHONHASHSEED", servers_hashing) != servers_hashing:  # which a fork cannot change
+        return False
     request = {
         "arguments": [each for each in sys.argv[1:] if not each.startswith((_CONTEXT, "--language="))],
         "environment": os.environ | variables,

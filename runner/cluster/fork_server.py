@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from runner.core import hashing
 from runner.core.processes import end_with_parent
 
 CLIENT = Path(__file__).with_name("fork_client.py")
@@ -42,7 +43,9 @@ def running(folder: str, modules: list[str], cpus: float) -> Iterator[None]:
             pass_fds=[listener.fileno()],
             start_new_session=True,
             # Ray sets the first before a worker's imports. The second keeps a library's look for GPUs off CUDA.
-            env={"OMP_NUM_THREADS": str(max(1, int(cpus))), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"} | os.environ,
+            env={"OMP_NUM_THREADS": str(max(1, int(cpus))), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+            | os.environ
+            | hashing.environment(),
         )
     with server:
         try:

@@ -15,13 +15,16 @@ from ray._private import ray_constants, services
 from ray.core.generated import autoscaler_pb2, gcs_pb2
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
+from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.placement_group import PlacementGroup
 
 _raylet: Any = ray._raylet
 HEAD = "node:__internal_head__"  # a resource that only the head has
 _RESERVATION = "placement-group"
+_LOOK_SECONDS = 0.25
 
 
 @contextlib.contextmanager
@@ -122,6 +125,32 @@ def release_orphans() -> None:
 class Trainer(DataParallelTrainer):
     """Not TorchTrainer, which would import torch in the driver and the controller."""
 
+    def fit_watched(self, look: Callable[[], None]) -> Any:
+        """`fit`, with a call of `look` several times a second. An error from `look` ends the fit.
+
+        Ray's own `fit` blocks, and on the main thread it takes over Ctrl-C and aborts without saving. Another thread
+        is no cure: if it is still inside Ray when Ray shuts down, the process can crash.
+        """
+        self._look = look
+        return self.fit()
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        this_node = {_raylet.RAY_NODE_ID_KEY: ray.get_runtime_context().get_node_id()}
+        variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0"} | get_env_vars_to_propagate()
+        as_actor = ray.remote(num_cpus=0, label_selector=this_node, runtime_env={"env_vars": variables})
+        controller: Any = as_actor(TrainController).remote(**arguments)
+        try:
+            self._await(controller.run.remote())
+            return self._await(controller.get_result.remote())
+        except BaseException:
+            ray.kill(controller)  # its workers go with it
+            raise
+
+    def _await(self, result: ray.ObjectRef) -> Any:
+        while not ray.wait([result], timeout=_LOOK_SECONDS)[0]:
+            self._look()
+        return ray.get(result)
+
     def _create_default_callbacks(self) -> list[Any]:
         # Each of these starts a process. One serves Ray Data, which a run does not use. The other needs the
         # dashboard, and `release` does its job.
@@ -162,7 +191,7 @@ class ControllerHooks(ControllerCallback, WorkerGroupCallback):
             self._before_resize()
 
     def _leave_when_abandoned(self) -> None:
-        """A fit has no way to be cancelled from outside. The controller's workers go with it."""
+        """For a driver that has lost its claim without noticing. The controller's workers go with it."""
         while not self._is_abandoned():
             time.sleep(1)
         os._exit(0)

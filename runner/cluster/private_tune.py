@@ -12,6 +12,11 @@ def without_usage_tags() -> AbstractContextManager[Any]:
     return mock.patch("ray.air._internal.usage.tag_callbacks")
 
 
+def actors_with(variables: dict[str, str]) -> AbstractContextManager[Any]:
+    """Tune has no setting for its actors' environment."""
+    return mock.patch.dict("ray.tune.execution.class_cache.DEFAULT_ENV_VARS", variables)
+
+
 def actor_of(trial: Any) -> Any:
     return trial.temporary_state.ray_actor
 

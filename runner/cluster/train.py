@@ -2,10 +2,8 @@
 
 import contextlib
 import tempfile
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from runner.cluster import private, waiting
 from runner.cluster.capacity import Resources
 from runner.cluster.worker import work
-from runner.core import checkpoints, claim
+from runner.core import checkpoints, claim, hashing
 from runner.core.attempts import Attempt, AttemptFailed, Failure
 from runner.core.errors import Stopped, StorageError
 from runner.core.job import Job
@@ -31,11 +29,16 @@ _SAVE_SECONDS = 120.0  # how long a resize waits for a checkpoint
 def train(
     job: Job, restarts: Restarts, resources: Resources, stopping: Callable[[], bool], patient: bool = False
 ) -> dict[str, Any]:
-    """`patient` where someone else decides how long a wait for resources may last."""
+    """`stopping` may raise Stopped, to leave at once. `patient` where someone else limits a wait for resources."""
     watch = _Watch(job, waiting.Wait(None if patient else job.config.guards.startup, resources))
+
+    def look() -> None:
+        with contextlib.suppress(StorageError):
+            watch.look(stopping())
+
     while True:
         try:
-            return _fit_once(job, resources, restarts, lambda: watch.look(stopping()))
+            return _fit_once(job, resources, restarts, look)
         except ray.train.TrainingFailedError as error:
             cause = getattr(error, "controller_failure", error)
             if isinstance(cause, AttemptFailed):
@@ -52,24 +55,10 @@ def _fit_once(job: Job, resources: Resources, restarts: Restarts, look: Callable
     with tempfile.TemporaryDirectory(
         prefix="runner-train-", dir=private.scratch(), ignore_cleanup_errors=True
     ) as scratch:
-        trainer = _trainer(job, resources, restarts, scratch)
-        fit: Future[Any] = Future()
-        # Off the main thread, where fit would take over Ctrl-C and abort without saving.
-        threading.Thread(target=_fit, args=(trainer, fit), name="runner-fit", daemon=True).start()
         try:
-            while not wait([fit], 0.25).done:
-                with contextlib.suppress(StorageError):
-                    look()
+            return _trainer(job, resources, restarts, scratch).fit_watched(look).return_value
         finally:
             private.release(scratch)
-    return fit.result().return_value
-
-
-def _fit(trainer: private.Trainer, result: Future[Any]) -> None:
-    try:
-        result.set_result(trainer.fit())
-    except BaseException as error:
-        result.set_exception(error)
 
 
 def _trainer(job: Job, resources: Resources, restarts: Restarts, scratch: str) -> private.Trainer:
@@ -91,6 +80,7 @@ def _trainer(job: Job, resources: Resources, restarts: Restarts, scratch: str) -
         run_config=RunConfig(  # type: ignore[arg-type]
             name=Path(scratch).name,
             storage_path=scratch,  # Ray insists on one. Nothing is ever reported to it.
+            worker_runtime_env={"env_vars": hashing.environment()},
             failure_config=FailureConfig(max_failures=-1),  # _Judge keeps the budget
             callbacks=[_Judge(restarts), hooks],  # type: ignore[list-item]
         ),

@@ -24,7 +24,7 @@ from ray.tune.search import Searcher, SearchGenerator
 
 from runner.cluster import capacity, private, private_tune, tune_state, waiting
 from runner.cluster.trial_actor import TrialActor
-from runner.core import claim, reach
+from runner.core import claim, hashing, reach
 from runner.core.attempts import Attempt
 from runner.core.errors import ConfigError, RunFailed, StorageError
 from runner.core.messages import warn
@@ -46,6 +46,7 @@ def conduct(director: Director, embedded: bool, tick: Callable[[], bool]) -> Non
             tempfile.TemporaryDirectory(prefix="runner-tune-", dir=private.scratch(), ignore_cleanup_errors=True)
         )
         stack.enter_context(_as_a_guest())
+        stack.enter_context(private_tune.actors_with(hashing.environment()))
         stack.callback(_conductor.reset, _conductor.set(conductor))
         stack.callback(conductor.leave)
         new = _new(Path(folder, "tune"))

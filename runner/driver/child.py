@@ -1,11 +1,13 @@
 """Calling one of our functions in a fresh Python process."""
 
+import os
 import pickle
 import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from runner.core import hashing
 from runner.core.errors import RunnerError
 
 _START = (
@@ -18,7 +20,8 @@ _MARK = b"\0runner error\0"
 def call(function: Callable[..., object], *arguments: Any) -> subprocess.CompletedProcess[bytes]:
     """A RunnerError there is raised here. Any other ending is the caller's to judge."""
     task = pickle.dumps((sys.path, pickle.dumps((function, arguments))))
-    done = subprocess.run([sys.executable, "-P", "-c", _START], input=task, capture_output=True)
+    command, variables = [sys.executable, "-P", "-c", _START], os.environ | hashing.environment()
+    done = subprocess.run(command, input=task, capture_output=True, env=variables)
     if _MARK in done.stdout:
         raise pickle.loads(done.stdout.rpartition(_MARK)[2])
     return done

@@ -44,6 +44,12 @@ class Stopper:
             else:
                 self.requested = True
 
+    def look(self) -> bool:
+        """Whether to stop. A second Ctrl-C is raised here, where the caller is known to be outside Ray."""
+        if self.urgent:
+            raise Stopped
+        return self.requested
+
     def pass_on(self) -> None:
         """Once the work is saved, end as the signal asked."""
         if self.signal:

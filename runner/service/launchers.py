@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Protocol
 
-from runner.core import gpus
+from runner.core import gpus, hashing
 from runner.core.errors import RunnerError
 from runner.core.processes import cores
 from runner.service.records import JobRecord
@@ -46,7 +46,9 @@ class Local:
 
     def start(self, job: JobRecord, folder: Path) -> None:
         self._processes = {name: each for name, each in self._processes.items() if each.poll() is None}
-        variables = os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)} if self.gpus else {})
+        variables = (
+            os.environ | hashing.environment() | ({"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)} if self.gpus else {})
+        )
         nothing = subprocess.DEVNULL
         self._processes[job.id] = subprocess.Popen(
             [sys.executable, *_words(job, folder)], env=variables, stdin=nothing, stdout=nothing, start_new_session=True
@@ -71,7 +73,7 @@ class OnCluster:
         from runner.cluster.jobs import JobServer
 
         self.jobs, self.workers, self.gpus = JobServer(address), workers, list[str]()
-        self.variables = variables
+        self.variables = hashing.environment() | variables
 
     def start(self, job: JobRecord, folder: Path) -> None:
         # From the server's folder, where an experiment's relative paths mean what they do for a local job.

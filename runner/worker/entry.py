@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from runner.core import messages, params, user_code
+from runner.core import hashing, messages, params, user_code
 from runner.core.attempts import Attempt, AttemptFailed, Failure
 from runner.core.errors import ConfigError, Stopped
 from runner.core.job import Job
@@ -29,9 +29,8 @@ def begin_attempt(job: Job) -> Attempt:
     store = open_store(job.location)
     provenance = dict(job.provenance)
     diff = provenance.pop("diff", "")
-    attempt = Attempt.begin(
-        store, {"started": time.time(), "claim": job.claim, **provenance, "run": store.get_record("run.json")}
-    )
+    record = {"started": time.time(), "claim": job.claim, "hashing": hashing.fingerprint(), **provenance}
+    attempt = Attempt.begin(store, record | {"run": store.get_record("run.json")})
     if diff:
         attempt.store.put("changes.diff", diff.encode())
     return attempt
@@ -90,6 +89,7 @@ class Worker:
 
         job, config = self.job, self.job.config
         lessons = [failure for each in Attempt.all(self.attempt.run) if (failure := each.failure)]
+        self._report_other_hashing()
         self.lenient = job.mode != "train" or any(each.kind == "nondeterministic" for each in lessons)
         if self.place.reused:
             stack.enter_context(leftovers.torch_restored())
@@ -141,6 +141,18 @@ class Worker:
         self.recorder.flush_progress()
         group.close()
         return outcome | {"seconds": time.monotonic() - self.began}
+
+    def _report_other_hashing(self) -> None:
+        """A script's own process keeps the hashing that it started with. Most programs do not depend on it."""
+        if self.place.rank != 0:
+            return
+        trained = (each for each in reversed(Attempt.all(self.attempt.run)) if each.progress.get("step"))
+        last = next(trained, None)
+        if last and last.record.get("hashing") not in (None, hashing.fingerprint()):
+            messages.say(
+                "Python hashes strings otherwise than when this run last trained, so a set of them has another order. "
+                f"If the experiment depends on it, use sorted(), or always start Python with {hashing.VARIABLE}=0."
+            )
 
     def _end_set_up(self) -> None:
         gc.set_threshold(*self.collection)
