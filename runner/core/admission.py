@@ -1,29 +1,22 @@
 """Deciding what a command means for a run directory: start, continue, leave alone or refuse."""
 
-import copy
-import itertools
 import os
+import re
+import shlex
 import uuid
 from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import yaml
-from pydantic import ValidationError
-
-from runner.core import history, identity, layers, targets, user_code, validation, yaml_file
+from runner.core import history, identity, targets, user_code, yaml_file
 from runner.core.attempts import Attempt
-from runner.core.config import SCHEMA, Config
+from runner.core.config import Config
 from runner.core.errors import ConfigError
-from runner.core.interpolation import resolve
 from runner.core.messages import say, warn
 from runner.core.periods import Position
 from runner.core.rundir import RunDir
-from runner.core.settings import Settings
 from runner.core.storage import is_uri
-from runner.core.tree import Key, fetch, leaves
-from runner.core.yaml_file import Document, Origin
 
 
 def check(config: Config, run: RunDir) -> Config:
@@ -32,23 +25,33 @@ def check(config: Config, run: RunDir) -> Config:
         if run.is_taken:
             raise ConfigError(f"{run.store.label} holds files that are not a run. Choose another name or storage.")
         return config
-    if changes := identity.difference(run.record["identity"], config.identity, config.per_machine):
+    if changes := identity.difference(run.record["identity"], config.identity, exempt(config)):
         if _never_trained(run):
             return config
         lines = "".join(f"  {line}\n" for line in changes)
-        raise ConfigError(
-            f"Run '{run.name}' was started with other settings:\n{lines}"
-            f"Give it a new name, or branch from it with init.from={run.store.quoted}@last."
-        )
+        raise ConfigError(f"Run '{run.name}' was started with other settings:\n{lines}{_how_to_differ(config, run)}")
     if not _never_trained(run):
         refuse_other_code(config, run, f"Run '{run.name}'")
     return config.at_time(datetime.fromisoformat(run.record["created"]))
 
 
+def _how_to_differ(config: Config, run: RunDir) -> str:
+    if not run.checkpoints:
+        return "Give it a new name, or use --fresh."
+    if config.init.source and config.init.source != run.config["init"]["from"]:
+        return "Give it a new name, with name=NAME. A branch needs one too."
+    return f"Give it a new name, or branch from it with init.from={run.store.quoted}@last."
+
+
+def exempt(config: Config) -> list[str]:
+    """The keys of the identity that may change under one name."""
+    return [*config.per_machine, identity.MICRO_BATCH]
+
+
 def refuse_other_code(config: Config, run: RunDir, title: str) -> None:
     """The identity leaves out the config's folder, so that a project can move. Two experiments may then share one."""
     written = Path(run.record["source"]["config"])
-    folders = [(launch / written).parent for launch in _launches(run) if (launch / written).is_file()]
+    folders = [(launch / written).parent for launch in launches(run) if (launch / written).is_file()]
     if folders and config.file.parent.resolve() not in map(Path.resolve, folders) and (edited := _edited(config, run)):
         raise ConfigError(
             f"{title} belongs to {written}, which has the same settings but other code: {', '.join(edited)}. "
@@ -66,7 +69,33 @@ def is_complete(config: Config, run: RunDir) -> bool:
         return False
     progress, length = run.progress, config.train.length
     reached = length.reached(Position(run.step, Fraction(progress.get("epochs", 0))))
-    return reached or run.record["lengths"][-1]["length"] == str(length)
+    if reached:
+        return True
+    return run.record["lengths"][-1]["length"] == str(length) and not _has_more_patience(config, run)
+
+
+def _has_more_patience(config: Config, run: RunDir) -> bool:
+    before, now = run.config["guards"]["patience"], config.guards.patience
+    return _lost_patience(run) and (now is None or now > (before or 0))
+
+
+def _lost_patience(run: RunDir) -> bool:
+    return "guards.patience" in (run.progress.get("ended") or "")
+
+
+def how_to_go_on(config: Config, run: RunDir) -> str:
+    """For a run that is complete."""
+    if not run.checkpoints:
+        return "It has no checkpoint to go on from. To train it again, use --fresh."
+    setting = "guards.patience" if _lost_patience(run) and not _has_more_patience(config, run) else "train.length"
+    return f"Raise {setting} to go on, or use --fresh."
+
+
+def command_to_continue(name: str, written_name: object, fresh: bool) -> str:
+    """Words for the command that continues a stopped run or sweep. `written_name` is as its file has it."""
+    if re.search(r"\$\{\s*now\s*:", str(written_name)):
+        return f"the same command with name={shlex.quote(name)}{' and without --fresh' if fresh else ''}"
+    return "the same command without --fresh" if fresh else "the same command"
 
 
 def report_changes(config: Config, run: RunDir) -> None:
@@ -74,7 +103,7 @@ def report_changes(config: Config, run: RunDir) -> None:
     if not run.exists or _never_trained(run):
         return
     before, now = (identity.of(values | {"main": ""}, {}) for values in (run.config, config.to_record()[0]))
-    if changes := identity.difference(before, now, config.per_machine):
+    if changes := identity.difference(before, now, exempt(config)):
         warn(f"Values from the environment have changed since this run last started: {'; '.join(changes)}.")
     report_code_changes(config, run)
 
@@ -90,7 +119,7 @@ def _edited(config: Config, run: RunDir) -> list[str]:
     return [name for name, old in files.items() if user_code.checksum(config.file.parent / name) != old]
 
 
-def _launches(run: RunDir) -> list[Path]:
+def launches(run: RunDir) -> list[Path]:
     """Where the run's launch folder may be now: where it was, where it is from the run, or here."""
     source = run.record["source"]
     launches = [Path(source["launch"]), Path.cwd()]
@@ -108,6 +137,8 @@ def register(config: Config, run: RunDir, lineage: list[dict[str, Any]] | None =
             say(f"train.length changes from {lengths[-1]['length']} to {config.train.length} at step {run.step}.")
         lengths = [*lengths, {"step": run.step, "length": str(config.train.length)}]
     values, staged = config.to_record()
+    if run.exists and run.step:
+        _report_micro_batch(run, values["train"]["micro_batch"])
     del values["storage"]  # the run may be moved
     values["main"] = targets.relative_main(config.main, config.home, config.file.parent)
     run.record = {
@@ -122,6 +153,7 @@ def register(config: Config, run: RunDir, lineage: list[dict[str, Any]] | None =
         "secrets": [list(map(list, each)) for each in config.secrets],
         "source": {
             "config": os.path.relpath(config.file, config.launch),
+            "home": os.path.relpath(config.home, config.file.parent),
             "launch": str(config.launch),
             "launch_from_run": None if is_uri(config.location) else os.path.relpath(config.launch, config.location),
         },
@@ -130,39 +162,10 @@ def register(config: Config, run: RunDir, lineage: list[dict[str, Any]] | None =
     run.store.put("config.yaml", yaml_file.dump(values).encode())
 
 
-def recall(run: RunDir, overrides: layers.Overrides = ()) -> Config:
-    """The config that a run last started with."""
-    source = run.record["source"]
-    origin: dict[Key, Origin] = {(): Origin(f"{run.store.label}/config.yaml")}
-    staged = yaml.safe_load(run.record["staged"])
-    documents = [Document(copy.deepcopy(run.config) | {"params": each}, dict(origin)) for each in staged]
-    for document, secrets in reversed(
-        list(itertools.zip_longest(documents, run.record.get("secrets", []), fillvalue=[]))
-    ):
-        layers.override(document, overrides)
-        _resolve_secrets(document, [tuple(key) for key in secrets if key[0] == "params"])
-    staged, values, created = [each.value["params"] for each in documents], document.value, datetime.now()
-    try:
-        settings = SCHEMA.validate_python(values)
-    except ValidationError as error:
-        raise validation.explain(error, Settings, document.place) from None
-    for launch in _launches(run):
-        file = Path(os.path.abspath(launch / source["config"]))
-        config = Config(settings, staged, run.record["identity"], document, file, file.parent, launch, created)
-        if launch.is_dir() and not targets.check_main(config.main, config.home, config.folders):
-            return config
-    raise ConfigError(
-        f"Cannot find '{values['main']}', the code of run '{run.name}', beside {source['config']}. "
-        "Run this command from the folder where the run was started."
-    )
-
-
-def _resolve_secrets(document: Document, keys: list[Key]) -> None:
-    """The run has these as they were written. Every other value is final, even one that holds a ${."""
-    tree = copy.deepcopy(document.value)
-    for key, value in list(leaves(tree, lists=True)):
-        if isinstance(value, str) and key not in keys:
-            fetch(tree, key[:-1])[key[-1]] = value.replace("${", "\\${").replace("???", "?")
-    resolved = resolve(tree, document.place).values if keys else {}
-    for key in keys:
-        fetch(document.value, key[:-1])[key[-1]] = fetch(resolved, key)
+def _report_micro_batch(run: RunDir, now: int | str | None) -> None:
+    before = run.config["train"]["micro_batch"]
+    if before != now:
+        say(
+            f"train.micro_batch changes from {before or 'none'} to {now or 'none'} at step {run.step}. "
+            "Rounding, dropout and BatchNorm's statistics depend on it."
+        )

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from runner.core.masking import masked
 from runner.core.storage import Store
 
 
@@ -20,6 +21,11 @@ class Failure:
     micro_batch: int | None = None  # the size to try next, after running out of memory
     final: bool = False  # the run ended with it
     delay: float = 0  # seconds until the next attempt
+
+    def __post_init__(self) -> None:
+        # It is stored and shown, and the user's error may quote a secret.
+        object.__setattr__(self, "message", masked(self.message))
+        object.__setattr__(self, "detail", masked(self.detail))
 
     def __str__(self) -> str:
         return "\n".join(filter(None, [self.message, self.detail.rstrip()]))

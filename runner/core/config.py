@@ -155,14 +155,17 @@ def _settle_words(document: Document) -> None:
         if word is None or value is None:
             continue
         start = f"{document.place(key)}: '{dotted(key)}' is {word}"
+        quoted = f"'{word}'"
+        if document.place(key).startswith("override"):
+            quoted = f'"{quoted}"'  # the shell takes off one pair
         if key in _TEXT_SETTINGS:
             fetch(document.value, key[:-1])[key[-1]] = word
         elif "params" not in key or not isinstance(value, str):
             continue
         elif scalars.is_padded(word):
-            raise ConfigError(f"{start}, which is ambiguous. Write {int(word.replace('_', ''))} or '{word}'.")
+            raise ConfigError(f"{start}, which is ambiguous. Write {int(word.replace('_', ''))} or {quoted}.")
         elif advice := scalars.doubt(word):
-            warn(f"{start}, which is read as text: {advice}, or quote it.")
+            warn(f"{start}, which is read as text: {advice}, or quote it: {quoted}.")
 
 
 def _build(draft: Draft) -> Config:
@@ -183,7 +186,7 @@ def _build(draft: Draft) -> Config:
     values["main"] = targets.relative_main(settings.main, home, file.parent)
     essence = identity.of(values, resolved.outside)
     if settings.name is None:
-        settings = dataclasses.replace(settings, name=f"{file.stem.replace('@', '-')}-{identity.digest(essence)}")
+        settings = dataclasses.replace(settings, name=identity.derived_name(file.stem, essence))
     stages = [resolved, *_resolve_stages(_with_defaults(raw), settings, document, now)]
     staged = [settings.params, *(each.values["params"] for each in stages[1:])]
     secrets = [{key: each.outside[key] for key in each.secret} for each in stages]

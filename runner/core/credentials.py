@@ -1,8 +1,11 @@
 """Keeping passwords and keys out of everything that a run stores or prints."""
 
+import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
+from runner.core import masking
 from runner.core.errors import ConfigError
 
 _IN_URI = re.compile(
@@ -20,6 +23,11 @@ def are_in(value: Any) -> bool:
 
 def is_secret(variable: str, value: str) -> bool:
     return bool(_VARIABLE.search(variable)) or are_in(value)
+
+
+def note_variables(names: Iterable[str]) -> None:
+    """From now on, the values of the secret ones among these environment variables are masked."""
+    masking.note(os.environ[name] for name in names if is_secret(name, os.environ.get(name, "")) and name in os.environ)
 
 
 def hidden(text: str) -> str:

@@ -5,11 +5,16 @@ import errno
 import re
 from collections.abc import Iterable
 
+from runner.core.masking import masked
+
 
 class RunnerError(Exception):
     """Its text says what is wrong, where, and what to do."""
 
     exit_status = 1
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(masked(each) if isinstance(each, str) else each for each in arguments))
 
 
 class ConfigError(RunnerError):

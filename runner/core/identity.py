@@ -32,6 +32,8 @@ _DEFAULTS: dict[str, Any] = {
 }
 _SECTIONS = ("main", "seed", "params", "stages", "init", "train")
 _UNSET = "(not set)"
+# It is in the identity, and so in a derived name. But a run that has run out of memory goes on with another value.
+MICRO_BATCH = "train.micro_batch"
 
 
 def of(values: dict[str, Any], outside: dict[Key, str]) -> dict[str, Any]:
@@ -48,6 +50,10 @@ def of(values: dict[str, Any], outside: dict[Key, str]) -> dict[str, Any]:
 
 def digest(identity: dict[str, Any]) -> str:
     return hashlib.sha256(_canonical(identity).encode()).hexdigest()[:8]
+
+
+def derived_name(stem: str, identity: dict[str, Any]) -> str:
+    return f"{stem.replace('@', '-')}-{digest(identity)}"
 
 
 def difference(old: dict[str, Any], new: dict[str, Any], exempt: Iterable[str] = ()) -> list[str]:

@@ -14,6 +14,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from runner.core import credentials, scalars
 from runner.core.errors import ConfigError, nearest
+from runner.core.expansion import Budget
 from runner.core.tree import Key, dotted, fetch, leaves, within
 
 # These two are served under private names, so a user's own use of OmegaConf is left as it was.
@@ -43,6 +44,7 @@ def _env(name: str, default: Any = _NO_DEFAULT) -> Any:
     _lookup.get().used = True
     _lookup.get().variables.add(name)
     if name in os.environ:
+        credentials.note_variables([name])
         # A number is a number only if nothing is lost: 007 and 1.10 stay text.
         text, value = os.environ[name], scalars.read(os.environ[name])
         exact = isinstance(value, bool) or str(value) == text or (isinstance(value, float) and "e" in text)
@@ -66,8 +68,9 @@ def resolve(raw: dict[str, Any], place: Callable[[Key], str], now: datetime | No
     pending = [(key, text) for key, text in leaves(raw, lists=True) if _needs_work(text)]
     if not pending:
         return resolved
-    private = copy.deepcopy(raw)
+    private, budget = copy.deepcopy(raw), Budget(raw, place)
     for key, text in pending:
+        budget.spend_ahead(key)
         fetch(private, key[:-1])[key[-1]] = _OUTSIDE.sub(r"${runner.\1:", text)
         try:
             OmegaConf.create([fetch(private, key)])
@@ -80,6 +83,7 @@ def resolve(raw: dict[str, Any], place: Callable[[Key], str], now: datetime | No
         try:
             value = fetch(tree, key)
             if OmegaConf.is_config(value):
+                budget.check(key, value)
                 value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         except (OmegaConfBaseException, RecursionError) as error:
             raise ConfigError(f"{place(key)}: '{dotted(key)}' {_explain(error, key, text, raw)}") from None

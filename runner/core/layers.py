@@ -10,6 +10,7 @@ from typing import Any
 from runner.core import computed, credentials, scalars, yaml_file
 from runner.core.errors import ConfigError, nearest
 from runner.core.interpolation import resolve
+from runner.core.leftover_arguments import Leftovers
 from runner.core.settings import outline
 from runner.core.storage import open_store
 from runner.core.tree import Key, dotted, fetch, leaves, within
@@ -26,16 +27,26 @@ def stack(source: Path | str, overrides: Overrides) -> tuple[Document, Path]:
     path = local_name(source)
     first = yaml_file.read_file(source, str(source)) if isinstance(source, Path) else _fetch(source)
     merged, home = Document({}, {(): first.origins[()]}), path.parent
+    leftovers = Leftovers()
     for file, layer in _files(path, first, (), []):
         merged.files += [file] * (layer is not first or isinstance(source, Path))
-        merged.value = merge(merged.value, layer.value)
+        merged.value = merge(_without_replaced(merged.value, layer), layer.value)
         merged.origins |= {key: origin for key, origin in layer.origins.items() if key}
+        leftovers.note(merged)
         home = file.parent if "main" in layer.value else home
         if computed.KEY in layer.value:
             merged.recipe = Recipe(merged, Path(os.path.abspath(file.parent)))
-    main = merged.value.get("main")
-    merged = under(merged, parse_overrides(overrides))
-    return merged, home if merged.value.get("main") == main else path.parent
+    final = under(merged, parse_overrides(overrides))
+    leftovers.report(merged, final)
+    return final, home if final.value.get("main") == merged.value.get("main") else path.parent
+
+
+def _without_replaced(value: Any, layer: Document, key: Key = ()) -> Any:
+    if not isinstance(value, dict) or key not in layer.origins:
+        return value
+    if layer.origins[key].replaces:
+        return {}
+    return {name: _without_replaced(inner, layer, (*key, name)) for name, inner in value.items()}
 
 
 def under(document: Document, values: Iterable[tuple[str, Document]]) -> Document:

@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Iterator
 
+from runner.core.masking import masked
 from runner.core.storage import Store
 
 PART_BYTES = 1 << 18
@@ -32,7 +33,7 @@ class Writer:
         with self._lock:
             if not (pending := self._pending[:]):
                 return
-            data = self._stored + "".join(pending).encode(errors="replace")
+            data = self._stored + masked("".join(pending)).encode(errors="replace")
             self._store.put(_name(self._rank, self._part), data, durable=False)
             del self._pending[: len(pending)]
             self._part, self._stored = (self._part + 1, b"") if len(data) >= PART_BYTES else (self._part, data)

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from runner.core.masking import masked
+
 WARNING = "warning: "
 
 _silent = False
@@ -15,7 +17,7 @@ _warned: set[str] = set()
 
 def say(text: str) -> None:
     if not _silent:
-        sys.stdout.write(f"{text}\n")
+        sys.stdout.write(f"{masked(text)}\n")
         sys.stdout.flush()
 
 
@@ -30,7 +32,7 @@ def warn(text: str) -> None:
     """Each distinct warning appears once in a `scope`."""
     if not _silent and text not in _warned:
         _warned.add(text)
-        sys.stderr.write(f"{WARNING}{text}\n")
+        sys.stderr.write(f"{WARNING}{masked(text)}\n")
         sys.stderr.flush()
 
 

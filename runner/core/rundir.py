@@ -62,7 +62,8 @@ class RunDir(Stored):
     def best(self) -> dict[str, Any] | None:
         """The best score, with its step and its checkpoint's folder (None where none was kept)."""
         metric, mode = self.goal
-        ranked = checkpoints.ranked(self.checkpoints, metric, mode)
+        damaged = self.progress.get("damaged", [])
+        ranked = checkpoints.ranked([each for each in self.checkpoints if each.name not in damaged], metric, mode)
         if ranked and self.config["checkpoint"]["keep_best"]:
             best = {"step": ranked[0].step, "value": ranked[0].scores[metric or ""]}
         elif not (best := self.progress.get("best") or {}):

@@ -56,6 +56,10 @@ class SweepDir(Stored):
             raise ConfigError(f"Sweep '{self.name}' has no trial with a finite '{self.record['metric']}'.")
         return self.run(best["name"])
 
+    def first_run(self) -> RunDir | None:
+        first = next(iter(Journal(self.store).trials), None)
+        return RunDir(self.store.child(first)) if first and RunDir(self.store.child(first)).exists else None
+
     def run(self, trial: str) -> RunDir:
         if not (run := RunDir(self.store.child(trial))).exists:
             raise ConfigError(f"Sweep '{self.name}' has no run '{trial}'.{nearest(trial, self.store.names())}")

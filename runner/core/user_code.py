@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.core import targets, unpacked
+from runner.core import credentials, masking, targets, unpacked
 from runner.core.errors import ConfigError, nearest
 from runner.core.storage import Store
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def importable(config: "Config") -> Iterator[None]:
     """Work in the launch folder with the experiment's folders on the path, then forget its modules."""
+    masking.note(config.secret_values)
+    credentials.note_variables(config.variables)
     with on_path(config.folders), contextlib.chdir(config.launch):
         yield
 

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from runner.core.errors import ConfigError, nearest
+from runner.core.masking import masked
 from runner.core.settings import outline
 from runner.core.tree import Key, dotted
 
@@ -28,7 +29,8 @@ def unknown_key(key: Key, keys: Mapping[str, Any] | None, root: Key = ()) -> str
         level = level if isinstance(part, int) else level.get(part) or {}
     word, start = str(key[-1]), f"unknown key '{dotted((*root, *key))}'."
     if "." in word:
-        return f"{start} In a file, keys nest: write '{word.replace('.', ': {', 1)}: ...}}'."
+        nested = word.replace(".", ": {") + ": ..." + "}" * word.count(".")
+        return f"{start} In a file, keys nest: write '{nested}'."
     homes = [name for name, section in (keys or {}).items() if section and word in section]
     if len(homes) == 1:
         return f"{start} Did you mean '{dotted((*root, homes[0], word))}'?"
@@ -44,4 +46,4 @@ def _describe(finding: Mapping[str, Any], kind: Any, root: Key) -> str:
     reason = finding["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     if finding["type"] in ("dataclass_type", "dict_type", "model_type"):
         reason = "expected keys and values"
-    return f"'{name}' is {finding['input']!r:.80}: {reason}."
+    return f"'{name}' is {masked(repr(finding['input'])):.80}: {reason}."

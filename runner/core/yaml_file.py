@@ -15,12 +15,18 @@ from runner.core.tree import Key, dotted, fetch, within
 MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000  # after aliases are expanded
 MAX_DEPTH = 32
+REPLACE = "!replace"  # the tag of a mapping that takes the place of earlier files', and is not merged with it
 
 
 @dataclass(frozen=True)
 class Origin:
     place: str  # "file:line", or the override as it was typed
     word: str | None = None  # an unquoted scalar, as it was typed
+    replaces: bool = False
+
+
+class Replacement(dict[Any, Any]):
+    """A mapping that `dump` writes with the tag REPLACE."""
 
 
 @dataclass
@@ -114,9 +120,12 @@ class _Builder:
         self.spend(len(key), place)
         plain = isinstance(node, yaml.ScalarNode) and node.style is None and node.tag == "?"
         if key:
-            self.origins[key] = Origin(place, node.value if plain else None)
+            self.origins[key] = Origin(place, node.value if plain else None, node.tag == REPLACE)
         tag = node.tag.removeprefix("tag:yaml.org,2002:")
-        if tag not in ("?", "str", "map", "seq"):
+        if tag == REPLACE:
+            if not (self.lines and key[:1] == ("params",) and isinstance(node, yaml.MappingNode)):
+                raise ConfigError(f"{place}: {REPLACE} is only for a mapping under 'params', in a config's file.")
+        elif tag not in ("?", "str", "map", "seq"):
             raise ConfigError(f"{place}: the YAML tag '{tag}' is not supported. Write a plain value.")
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, (*key, index)) for index, item in enumerate(node.value)]
@@ -166,6 +175,7 @@ def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
 
 
 _Dumper.add_representer(str, _represent_text)
+_Dumper.add_representer(Replacement, lambda dumper, mapping: dumper.represent_mapping(REPLACE, mapping))
 
 
 def dump(value: Any) -> str:

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from runner.core import admission, claim, references
+from runner.core import admission, claim, recall, references
 from runner.core.attempts import Attempt, AttemptFailed
 from runner.core.errors import ConfigError
 from runner.core.job import Job
@@ -26,7 +26,7 @@ def evaluate(reference: str, overrides: Overrides = ()) -> dict[str, Any]:
     from runner.driver import launch, local
 
     run, manifest = references.open_checkpoint(reference)
-    config = admission.recall(run, overrides if isinstance(overrides, Mapping) else list(overrides))
+    config = recall.to_evaluate(run, overrides if isinstance(overrides, Mapping) else list(overrides))
     admission.report_code_changes(config, run)
     config = config.replace(workers={"gpus": 0 if config.workers.gpus == 0 else "auto"})
     try:

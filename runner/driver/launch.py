@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from runner.cluster import connection
-from runner.core import admission, checkpoints, claim, gpus, messages, provenance, reach
+from runner.core import admission, checkpoints, claim, gpus, messages, predecessors, provenance, reach
 from runner.core.attempts import AttemptFailed, Failure
 from runner.core.config import Config, load
 from runner.core.errors import ConfigError, RunFailed, RunnerError, Stopped, StorageError
@@ -54,6 +54,8 @@ def train(
         if profile and not config.log.profile:
             config = config.replace(log={"profile": {}})
         if not debug:
+            if not fresh and (earlier_run := predecessors.of_run(config)):
+                config = config.replace(name=earlier_run.name)
             return Launch(config).run(fresh)
         folder = tempfile.TemporaryDirectory(prefix="runner-debug-")
         atexit.register(folder.cleanup)  # until then, the caller can read the run
@@ -100,7 +102,7 @@ class Launch:
             admission.register(self.config, RunDir(self.store))
             self._mirror(stack)
             stopper = stack.enter_context(Stopper(held).listening())
-            self._train(stopper)
+            self._train(stopper, fresh)
         stored = RunDir(self.store)
         if stored.state == "stopped":
             stopper.pass_on()
@@ -124,13 +126,11 @@ class Launch:
         self.config = admission.check(self.config, stored)
         if complete := admission.is_complete(self.config, stored):
             admission.report_changes(self.config, stored)
-            say(
-                f"Run '{stored.name}' already finished at step {stored.step}. "
-                "Raise train.length to go on, or use --fresh."
-            )
+            advice = admission.how_to_go_on(self.config, stored)
+            say(f"Run '{stored.name}' already finished at step {stored.step}. {advice}")
         return complete
 
-    def _train(self, stopper: Stopper) -> None:
+    def _train(self, stopper: Stopper, fresh: bool) -> None:
         started, status = time.monotonic(), {"state": "failed", "error": "The driver ended in an error."}
         job = Job(
             self.config,
@@ -156,7 +156,7 @@ class Launch:
             stopper.notify, stopper.requested = bool, True
             reason = RunDir(self.store).progress.get("ended") if status["state"] == "finished" else None
             self._write_status(status | {"reason": reason}, stopper)
-        self._report(status["state"], time.monotonic() - started)
+        self._report(status["state"], time.monotonic() - started, fresh)
 
     def _attempts(self, job: Job, stopper: Stopper) -> dict[str, Any]:
         restarts = Restarts(job.location, self.config.workers.restarts)
@@ -175,6 +175,7 @@ class Launch:
             from runner.cluster import capacity
             from runner.cluster.train import train as train_on_ray
 
+            stopper.polled = True
             resources = capacity.need(self.config.workers, embedded)
             self._write_status({"state": "running"}, stopper)
             job = dataclasses.replace(
@@ -182,7 +183,7 @@ class Launch:
                 paths=reach.data_paths(self.config, on_cluster=not embedded),
                 gpus=gpus.names(capacity.gpu_count()) if embedded else [],
             )
-            return train_on_ray(job, restarts, resources, lambda: stopper.requested)
+            return train_on_ray(job, restarts, resources, stopper.look)
 
     def _write_status(self, status: dict[str, Any], stopper: Stopper) -> None:
         try:
@@ -192,11 +193,12 @@ class Launch:
             if status["state"] != "failed":  # which has a better cause to report
                 raise
 
-    def _report(self, state: str, seconds: float) -> None:
+    def _report(self, state: str, seconds: float, fresh: bool) -> None:
         stored = RunDir(self.store)
         if state != "finished":
             saved = [f"Saved at step {each.step}" for each in stored.checkpoints[-1:]] or ["Nothing is saved yet"]
-            say(f"{state.capitalize()}. {saved[0]}; the same command continues.")
+            command = admission.command_to_continue(stored.name, self.config.document.value.get("name"), fresh)
+            say(f"{state.capitalize()}. {saved[0]}; {command} continues.")
             return
         reason = f", because {stored.status['reason']}" if stored.status["reason"] else ""
         best = f" Best: {best_text(stored.best)}." if stored.best else ""

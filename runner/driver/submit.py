@@ -95,9 +95,8 @@ def _check(order: Submission, root: Path, files: dict[Path, int], variables: dic
     if not is_uri(config.storage) and not Path(config.storage).expanduser().is_absolute():
         raise ConfigError(config.vanishing_storage())
     for name in sorted(config.variables - variables.keys()):
-        warn(
-            f"The config reads the variable {name}, which will have the cluster's value. To send this one: --env {name}"
-        )
+        advice = f"To send this one: --env {name}" if name in os.environ else f"To give it one: --env {name}=VALUE"
+        warn(f"The config reads the variable {name}, which will have the cluster's value. {advice}")
     script = targets.script(config.main, config.home)
     for path in [*written, *config.document.files, *filter(None, [script])]:
         if (needed := _inside(root, Path(os.path.abspath(path)))) not in files:

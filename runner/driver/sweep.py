@@ -9,13 +9,12 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from runner.cluster import connection
-from runner.core import admission, claim, identity, messages, provenance, yaml_file
+from runner.core import admission, claim, identity, messages, predecessors, provenance, yaml_file
 from runner.core.config import Config
 from runner.core.errors import ConfigError, RunFailed, RunnerError, Stopped, StorageError
 from runner.core.journal import Journal
 from runner.core.layers import Overrides
 from runner.core.messages import say
-from runner.core.rundir import RunDir
 from runner.core.stored import write_status
 from runner.core.sweepdir import BEST_CONFIG, COMMAND, SweepDir
 from runner.driver import launch, preflight
@@ -79,6 +78,9 @@ class SweepLaunch:
     def run(self, fresh: bool = False) -> SweepDir:
         advisor = self._advisor()
         preflight.check(self.plan.example, typed=True, resuming=False)
+        if not fresh and not self.plan.settings.name:
+            earlier = predecessors.of_sweep(self.store, self.plan.identity, self.plan.example)
+            self.store = earlier.store if earlier else self.store
         if SweepDir(self.store).exists and (fresh or self._only_failed_with_other_settings()):
             launch.set_aside(self.store, "sweep")
         self._admit()
@@ -88,7 +90,7 @@ class SweepLaunch:
             self._admit()
             self._register()
             self.store.put_record(COMMAND, self.command) if self.command else self.store.delete(COMMAND)
-            self._sweep(advisor, stopper)
+            self._sweep(advisor, stopper, fresh)
         if (stored := SweepDir(self.store)).state == "stopped":
             stopper.pass_on()
         return stored
@@ -111,15 +113,16 @@ class SweepLaunch:
             searchers.build(plan), schedulers.build(plan), plan.space, plan.settings.seed, (plan.metric, plan.mode)
         )
 
-    def _changes(self) -> list[str]:
-        return identity.difference(
-            SweepDir(self.store).record["identity"], self.plan.identity, self.plan.example.per_machine
-        )
+    def _changes(self, exempt: list[str]) -> list[str]:
+        return identity.difference(SweepDir(self.store).record["identity"], self.plan.identity, exempt)
 
     def _only_failed_with_other_settings(self) -> bool:
         """Correcting what made every trial fail should not cost the name."""
         stored = SweepDir(self.store)
-        return stored.state == "failed" and bool(self._changes()) and not any(each["best"] for each in stored.trials)
+        if stored.state != "failed" or any(each["best"] for each in stored.trials):
+            return False
+        example = self.plan.example
+        return bool(self._changes(admission.exempt(example) if self.retry else example.per_machine))
 
     def _admit(self) -> None:
         if not SweepDir(self.store).exists:
@@ -127,13 +130,13 @@ class SweepLaunch:
                 raise ConfigError(
                     f"{self.store.label} holds files that are not a sweep. Choose another name or storage."
                 )
-        elif changes := self._changes():
+        elif changes := self._changes(admission.exempt(self.plan.example)):
             lines = "".join(f"  {line}\n" for line in changes)
             raise ConfigError(
                 f"Sweep '{self.store.name}' was started with other settings:\n"
                 f"{lines}Give it a new name, or use --fresh."
             )
-        elif (name := next(iter(Journal(self.store).trials), "")) and (first := RunDir(self.store.child(name))).exists:
+        elif first := SweepDir(self.store).first_run():
             admission.refuse_other_code(self.plan.example, first, f"Sweep '{self.store.name}'")
 
     def _register(self) -> None:
@@ -141,6 +144,7 @@ class SweepLaunch:
         if stored.exists:
             plan.fix_time(datetime.fromisoformat(stored.record["created"]))
             self._earlier_seconds = stored.status.get("seconds", 0.0)
+            self._report_changes(stored)
         record = {
             "created": plan.draft.now.isoformat(),
             "identity": plan.identity,
@@ -149,11 +153,22 @@ class SweepLaunch:
             "space": plan.space.describe(),
             "trials": plan.trials,
             "repeats": plan.settings.repeats,
+            "both_ends": True,  # of a whole-number range with a step of 1
         }
         for name in (SweepDir.RECORD, f"journal/{SweepDir.RECORD}"):
             self.store.put_record(name, record)
 
-    def _sweep(self, advisor: "Advisor", stopper: Stopper) -> None:
+    def _report_changes(self, stored: SweepDir) -> None:
+        for line in self._changes(self.plan.example.per_machine):
+            say(f"For the trials that are still to run or to end, {line}.")
+        widened = [each.key for each in self.plan.space if each.has_unit_step]
+        if widened and not stored.record.get("both_ends") and self.plan.settings.search != "optuna":
+            say(
+                f"This sweep's points so far never had the upper end of {', '.join(widened)}. "
+                "They stay, and new ones are drawn from the whole range."
+            )
+
+    def _sweep(self, advisor: "Advisor", stopper: Stopper, fresh: bool) -> None:
         from runner.search.director import Director
 
         status: dict[str, Any] = {"state": "failed", "error": "The driver ended in an error."}
@@ -183,7 +198,9 @@ class SweepLaunch:
             with contextlib.suppress(*[StorageError] * (status["state"] == "failed")):
                 self._note(status, stopper)
             if status["state"] != "failed":
-                say(leaderboard.final(SweepDir(self.store).summary(), self.store))
+                written_name = self.plan.source.document.value.get("name")
+                command = admission.command_to_continue(self.store.name, written_name, fresh)
+                say(leaderboard.final(SweepDir(self.store).summary(), self.store, command))
 
     def _conduct(self, director: "Director", tick: Callable[[], bool]) -> None:
         config, wanted = self.plan.example, self.plan.settings.concurrency

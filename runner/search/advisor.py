@@ -60,7 +60,9 @@ class Advisor:
 
     def replay(self, event: Event) -> None:
         """Whatever the searcher or the scheduler would decide this time, the journal has what was done."""
-        if event["event"] == "add" and (again := self.suggest(event["point"])) != event["params"]:
+        if event["event"] == "add" and not self.adapts:
+            self.searcher.note(event["params"])
+        elif event["event"] == "add" and (again := self.suggest(event["point"])) != event["params"]:
             warn("The searcher does not suggest its earlier points again. It is given their results, if it takes any.")
             if again is not None:
                 self.searcher.on_trial_complete(str(event["point"]), error=True)

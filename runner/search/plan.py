@@ -13,7 +13,7 @@ from runner.core.errors import ConfigError, nearest
 from runner.core.messages import warn
 from runner.core.storage import Store, is_uri, open_store
 from runner.core.tree import Key, dotted, leaves
-from runner.core.yaml_file import Document, Origin
+from runner.core.yaml_file import Document, Origin, Replacement
 from runner.search.sources import Source
 from runner.search.space import LISTS, Dimension, Point, Space
 
@@ -77,7 +77,7 @@ class Plan:
 
     @property
     def store(self) -> Store:
-        name = self.settings.name or f"{self.source.stem.replace('@', '-')}-{identity.digest(self.identity)}"
+        name = self.settings.name or identity.derived_name(self.source.stem, self.identity)
         return open_store(self.example.storage_location).child(name)
 
     def fix_time(self, now: datetime) -> None:
@@ -95,16 +95,11 @@ class Plan:
 
     def best_config(self, point: Point, repeat: int, name: str, store: Store) -> dict[str, Any]:
         """The changes to the config's file that make one trial. Derived values stay derived."""
-        draft, written = self.trial_draft(point, repeat), dict(leaves(Draft.read(self.draft.file).document.value))
+        draft, written = self.trial_draft(point, repeat), Draft.read(self.draft.file).document.value
         apart = is_uri(store.location) or unpacked.root(draft.file)
         base = os.path.relpath(draft.file, folder := draft.launch if apart else Path(store.location))
-        changes: dict[Any, Any] = {"extends": [str(base)], "name": name}
-        for key, value in leaves(draft.document.value):
-            if key[0] != "name" and (key not in written or written[key] != value):
-                node = changes
-                for part in key[:-1]:
-                    node = node.setdefault(part, {})
-                node[key[-1]] = value
+        changes = {"extends": [str(base)], "name": name} | _changes(written, draft.document.value)
+        changes["name"] = name
         if "main" in changes:
             changes["main"] = targets.relative_main(changes["main"], draft.home, folder)
         return changes
@@ -223,6 +218,21 @@ class Plan:
     @property
     def staged_keys(self) -> set[str]:
         return {dotted(key) for stage in self.example.stages for key, _ in leaves(stage.params, ("params",))}
+
+
+def _changes(old: dict[Any, Any], new: dict[Any, Any], key: Key = ()) -> dict[Any, Any]:
+    """What a file must hold to turn `old` into `new`, when it is merged over it."""
+    if key[:1] == ("params",) and (old.keys() - new.keys() or old.get("_target_") != new.get("_target_")):
+        return Replacement(new)
+    changes = {}
+    for name, value in new.items():
+        if isinstance(value, dict) and isinstance(old.get(name), dict):
+            inner = _changes(old[name], value, (*key, name))
+            if inner or isinstance(inner, Replacement):
+                changes[name] = inner
+        elif name not in old or old[name] != value:
+            changes[name] = value
+    return changes
 
 
 def _layers(values: dict[str, Any], place: str) -> list[tuple[str, Document]]:

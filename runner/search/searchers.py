@@ -57,10 +57,14 @@ class Sampler(Searcher):
         )
         for attempt in range(_TRIES_FOR_A_NEW_POINT):  # the same point would train to the same bits
             point = self.space.point(sample(self.space, derive(self.seed, number, attempt), fixed))
-            if (text := json.dumps(point)) not in self.seen:
+            if json.dumps(point) not in self.seen:
                 break
-        self.seen.add(text)
+        self.note(point)
         return point
+
+    def note(self, point: Point) -> None:
+        """A point that the sweep has, which is all that later ones depend on."""
+        self.seen.add(json.dumps(point))
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         pass

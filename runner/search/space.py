@@ -44,6 +44,11 @@ class Dimension:
         return self.kind in RANGES and not self.is_integer
 
     @property
+    def has_unit_step(self) -> bool:
+        """Tune's function then leaves out the upper end, which it includes for any other step."""
+        return self.is_integer and self.values[2:] == [1]
+
+    @property
     def extremes(self) -> list[Document]:
         """Every choice, or both ends, for checking against the config."""
         if self.kind in LISTS:
@@ -70,6 +75,8 @@ class Dimension:
 
         if self.kind == "custom":
             return self.values[0]
+        if self.has_unit_step:
+            return getattr(tune, self.kind.removeprefix("q"))(self.values[0], self.values[1] + 1)
         return tune.choice(self.values) if self.kind in LISTS else getattr(tune, self.kind)(*self.values)
 
     def refuse(self, text: str) -> NoReturn:

@@ -14,9 +14,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from runner.core import admission
+from runner.core import credentials, recall
 from runner.core.claim import Claim
 from runner.core.errors import ConfigError, RunnerError
+from runner.core.masking import MaskedStream, masked
 from runner.core.rundir import RunDir
 from runner.core.storage import Store, open_store
 from runner.core.sweepdir import COMMAND, SweepDir, open_any
@@ -33,12 +34,16 @@ def main(folder: Path, launch: str) -> int:
     with (folder / LOG).open("a") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
+    # Clients read this log, and the job has the server's whole environment.
+    credentials.note_variables(os.environ)
+    sys.stdout, sys.stderr = MaskedStream(sys.stdout), MaskedStream(sys.stderr)
     # A server that was killed while it started us may have started another since.
     with contextlib.suppress(ConfigError), Claim(store).held():
         threading.Thread(target=_heed, args=(store, f"cancel-{launch}"), daemon=True).start()
         if (order := store.get_record(ORDER) or {})["action"] not in ("train", "resume"):
             threading.Thread(target=_note_stacks, args=(store,), daemon=True).start()
         outcome = _outcome(folder, order)
+        outcome["message"] = masked(outcome["message"])
         print(outcome["message"], flush=True)
         store.put_record(f"outcome-{launch}.json", outcome)
         return int(outcome["status"] != "Done")
@@ -105,16 +110,17 @@ def _infer(order: dict[str, Any], output: Path) -> Outcome:
 def _resume(order: dict[str, Any], output: Path) -> Outcome:
     """A run or sweep that was started from the command line."""
     found = open_any(order["run"])
-    place = {"storage": found.store.parent.location, "name": found.name}
     if isinstance(found, RunDir):
-        config = admission.recall(found).replace(**place)
+        config = recall.to_continue(found)
         lifeboat.launch()
+        os.chdir(config.launch)  # as its command was, for a relative init.from
         return _ended(train(config))
     from runner.driver.sweep import sweep
 
     command = found.store.get_record(COMMAND) or {}
     os.chdir(command["launch"])
-    return _ended(sweep(command["file"], [*command["overrides"], f"storage={place['storage']}"], name=found.name))
+    overrides = [*command["overrides"], f"storage={found.store.parent.location}"]
+    return _ended(sweep(command["file"], overrides, name=found.name))
 
 
 def _ended(found: RunDir | SweepDir) -> Outcome:

@@ -61,7 +61,8 @@ def describe(summary: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, [*parts, summary["error"]]))
 
 
-def final(summary: dict[str, Any], store: Store) -> str:
+def final(summary: dict[str, Any], store: Store, command: str) -> str:
+    """`command` is the one that would continue the sweep, in words."""
     points, best = sweepdir.leaderboard(summary["trials"], summary["mode"]), summary["best"]
     states = [each["state"] for each in summary["trials"]]
     lines = ["", trials_table(points[:_FINAL_ROWS], summary["metric"])] if points else []
@@ -76,7 +77,7 @@ def final(summary: dict[str, Any], store: Store) -> str:
             "To run them again, add --retry-failed."
         )
     if summary["state"] == "stopped":
-        lines.append("The same command continues.")
+        lines.append(f"{command[0].upper()}{command[1:]} continues.")
     elif best:
         lines.append(
             f"Best: {best['name']}, {best_text(best['best'])}. To train it again: runner train "
