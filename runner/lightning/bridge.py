@@ -12,7 +12,7 @@ from runner.core.messages import warn
 from runner.lightning import hparams, private
 from runner.lightning.quiet import quiet
 from runner.worker import averaging, batches, restoring
-from runner.worker.accessors import Gradients
+from runner.worker.accessors import Gradients, InnerOptimizers, gradient_uses
 from runner.worker.attributes import Attributes
 from runner.worker.checkpoint_files import Item
 from runner.worker.loop import Loop
@@ -47,7 +47,8 @@ class Bridge:
             "val": val_dataloaders,
             "test": test_dataloaders,
         }
-        self.attributes = Attributes(module, self._own_callbacks, self._managed, vars(pl.LightningModule()))
+        ignored = vars(pl.LightningModule())
+        self.attributes = Attributes(module, self._own_callbacks, self._managed, ignored, loop.state.outside)
         self.scores: dict[str, float] = {}  # of the evaluation under way
         self.replicated = False  # every rank is evaluating the whole set
         self.fitting = False
@@ -95,7 +96,8 @@ class Bridge:
         state, boundary = self.loop.state, self.loop.boundary
         state.add_module(NAME, Kept(self.module, self._dump, self._restore, "lightning"), self.attributes)
         state.track(f"{NAME}.logged", private.LoggedValues(self))
-        state.track(f"{NAME}.gradients", Gradients(lambda: self.trainer.optimizers, self.loop.guards.stepped))
+        state.track(f"{NAME}.gradients", Gradients(self._gradients_in_use))
+        state.track(f"{NAME}.inner.optimizers", InnerOptimizers(lambda: self.trainer.optimizers))
         if self._has("validation_step", "val"):
             boundary.validations[NAME] = lambda: self._score("val")
         elif self._overrides(self.module, "validation_step"):
@@ -111,6 +113,8 @@ class Bridge:
             saved = dict(enumerate(item.state[key] if item else ()))
             for at, thing in enumerate(things):
                 self.loop.inheritance.settle(f"{NAME}.{key}.{at}", thing.state_dict(), saved.get(at))
+                if things is schedulers and self.loop.state.schedules:
+                    self.loop.state.schedules.note(f"{NAME}.{key}.{at}", thing)
 
     def begin_step(self) -> Any:
         loop = self.loop
@@ -173,8 +177,13 @@ class Bridge:
     def _restore(self, item: Item) -> None:
         """The first restore is Lightning's own. This one undoes the hooks that have run again since."""
         if self.loop.started:
-            private.restore_again(self.trainer, self._loadable(item), training=self.fitting)
+            training = self.fitting and self.loop.job.mode == "train"
+            private.restore_again(self.trainer, self._loadable(item), fitting=self.fitting, training=training)
             self.origin = restoring.Origin()  # or the checkpoint's files would stay open
+
+    def _gradients_in_use(self) -> list[tuple[torch.Tensor, bool]]:
+        clears = self.module.automatic_optimization and not self._overrides(self.module, "optimizer_zero_grad")
+        return gradient_uses(self.trainer.optimizers, cleared=self.trainer.optimizers if clears else ())
 
     def _own_callbacks(self) -> dict[str, Any]:
         """Those with no `state_dict`, whose attributes nothing else would save."""

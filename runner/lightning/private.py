@@ -10,10 +10,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from runner.core.errors import ConfigError
+from runner.core.messages import say_once
 from runner.lightning import private_logs
 from runner.lightning.loaders import StandIn, WholeSet
 from runner.lightning.private_logs import LoggedValues as LoggedValues
 from runner.lightning.private_logs import mix_in
+from runner.worker import modes
 from runner.worker.meter import Entry, mean
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ def take_over(bridge: "Bridge") -> None:
     mix_in(epoch_loop.automatic_optimization, _MicroBatches, bridge)
     for each in evaluation_loops:
         mix_in(each, _EvaluationLoop, bridge)
+        mix_in(each._module_mode, _Modes, bridge)
     private_logs.take_over(bridge, (epoch_loop, *evaluation_loops))
     trainer._signal_connector.register_signal_handlers = lambda: None
     # Only some ranks prepare data, and only once, so a random split in `setup` must not depend on it.
@@ -64,12 +67,15 @@ def move_optimizers(strategy: Any) -> None:
     helpers._optimizers_to_device(strategy.optimizers, strategy.root_device)
 
 
-def restore_again(trainer: Any, checkpoint: dict[str, Any], *, training: bool) -> None:
+def restore_again(trainer: Any, checkpoint: dict[str, Any], *, fitting: bool, training: bool) -> None:
     connector = trainer._checkpoint_connector
     connector._loaded_checkpoint = checkpoint
     connector.restore_model()
     connector.restore_callbacks()
-    if training:
+    if not training and "current_model_state" in checkpoint:
+        # WeightAveraging has put back the weights that train. It would swap in the average for validation only.
+        trainer.strategy.load_model_state_dict(checkpoint, trainer.lightning_module.strict_loading)
+    if fitting:
         connector.restore_datamodule()
         connector.restore_optimizers_and_schedulers()
     connector._loaded_checkpoint = {}
@@ -200,6 +206,10 @@ class _MicroBatches(_Base):
         parts = bridge.loop.micro_batches(kwargs["batch"])
         if len(parts) == 1:
             return closure
+        say_once(
+            "train.micro_batch weighs the parts of a batch by their samples. A loss that is a mean over tokens then "
+            "differs from the whole batch's, unless every sample has as many tokens."
+        )
         zero_grad, closure._zero_grad_fn = closure._zero_grad_fn, None
         results, share = self.trainer._results, sum(size for _, size in parts)
 
@@ -241,3 +251,10 @@ class _EvaluationLoop(_Base):
             for loader in self._combined_loader.flattened if self._combined_loader is not None else ():
                 if isinstance(loader, WholeSet):
                     loader.close()
+
+
+class _Modes(_Base):
+    def restore(self, module: Any) -> None:
+        """Lightning only sets each layer's flag, which leaves an adapter that `eval()` has merged as it is."""
+        modes.set_modes({layer: self.mode[name] for name, layer in module.named_modules() if name in self.mode})
+        super().restore(module)

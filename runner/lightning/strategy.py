@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from runner.lightning import private
-from runner.lightning.loaders import StandIn, WholeSet, adopt
+from runner.lightning.loaders import StandIn, adopt, for_evaluation
 from runner.worker import restoring
 
 if TYPE_CHECKING:
@@ -64,8 +64,7 @@ class _OnRunner(_Strategy):
     def process_dataloader(self, dataloader: Any) -> Any:
         if self.loading_training_data:
             return StandIn(dataloader, adopt(dataloader, self.bridge.loop))
-        is_loader = isinstance(dataloader, torch.utils.data.DataLoader) and dataloader.batch_sampler is not None
-        return WholeSet(dataloader, self.bridge.loop) if is_loader else dataloader
+        return for_evaluation(dataloader, self.bridge.loop)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.bridge.prepare_averaging()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -26,19 +27,49 @@ def of(target: Any) -> Accessors | None:
 
 
 class Gradients:
-    """Those that a loop is accumulating by hand: their optimizer did not step on the last batch."""
+    """Those that a later step may still add to or apply."""
 
-    def __init__(self, optimizers: Callable[[], Iterable[torch.optim.Optimizer]], stepped: Collection[Any]) -> None:
-        self.optimizers, self.stepped = optimizers, stepped
+    def __init__(self, uses: Callable[[], list[tuple[torch.Tensor, bool]]]) -> None:
+        """`uses` lists the parameters in a fixed order, each with whether its gradient may still be used."""
+        self.uses = uses
 
     def state_dict(self) -> dict[int, torch.Tensor] | None:
-        waiting = enumerate(self._parameters())
-        return {at: p.grad for at, (owner, p) in waiting if owner not in self.stepped and p.grad is not None} or None
+        return {at: p.grad for at, (p, is_used) in enumerate(self.uses()) if is_used and p.grad is not None} or None
 
     def load_state_dict(self, state: dict[int, torch.Tensor]) -> None:
-        for at, (_, parameter) in enumerate(self._parameters()):
-            if at in state and state[at].shape == parameter.shape:
-                parameter.grad = state[at].to(parameter.device)
+        for at, (parameter, _) in enumerate(self.uses()):
+            fits = at in state and state[at].shape == parameter.shape
+            parameter.grad = state[at].to(parameter.device) if fits else None
 
-    def _parameters(self) -> list[tuple[torch.optim.Optimizer, torch.Tensor]]:
-        return [(each, p) for each in self.optimizers() for group in each.param_groups for p in group["params"]]
+
+class InnerOptimizers:
+    """Those that a wrapper such as SAM steps, and leaves out of its `state_dict`."""
+
+    def __init__(self, optimizers: Callable[[], Iterable[Optimizer]]) -> None:
+        self.optimizers = optimizers
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return {key: each.state_dict() for key, each in self._inner().items()} or None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for key, inner in self._inner().items():
+            groups = inner.param_groups  # which the wrapper may share, and a load replaces
+            if key in state and len(groups) == len(state[key]["param_groups"]):
+                inner.load_state_dict(state[key])
+                for group, loaded in zip(groups, inner.param_groups, strict=True):
+                    group.update({name: value for name, value in loaded.items() if name not in group})
+                inner.param_groups = groups
+
+    def _inner(self) -> dict[str, Optimizer]:
+        return {
+            f"{at}.{name}": inner
+            for at, outer in enumerate(self.optimizers())
+            if type(outer).state_dict is Optimizer.state_dict
+            for name, inner in vars(outer).items()
+            if isinstance(inner, Optimizer) and inner.state is not outer.state
+        }
+
+
+def gradient_uses(optimizers: Iterable[Optimizer], cleared: Collection[Optimizer]) -> list[tuple[torch.Tensor, bool]]:
+    """`cleared` are the optimizers whose gradients are sure to be cleared before their next step."""
+    return [(p, each not in cleared) for each in optimizers for group in each.param_groups for p in group["params"]]

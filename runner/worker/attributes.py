@@ -1,7 +1,12 @@
 """The state that `state_dict` leaves out: frozen layers, modes, counters, generators and running metrics."""
 
 import collections
+import enum
+import io
+import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,19 +15,42 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from runner.core.messages import warn
-from runner.worker import accessors, restoring, serial
+from runner.worker import accessors, restoring, serial, variables
 
 _SCALARS = (type(None), bool, int, float, str)
+_OTHER_LEAVES = (bytes, complex, torch.Size, torch.dtype)
 _SEQUENCES = (list, tuple, set, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, collections.Counter)
+_CONTAINERS = (list, set, dict, collections.deque)
 _ABSENT = object()
+_DEPTH, _MOST_ITEMS = 4, 1000
+
+
+class _Table:
+    """Lets a dict that mixes plain data with other things be treated as an object with attributes."""
+
+    def __init__(self, items: dict[str, Any]) -> None:
+        self.__dict__ = items
+
+
+@dataclass
+class _Contents:
+    """By key, which is the path of an owner, a colon, and the name of its attribute."""
+
+    owners: dict[str, Any]
+    plain: dict[str, Any] = field(default_factory=dict)
+    held: dict[str, Any] = field(default_factory=dict)  # generators, and objects with a state_dict
+    members: dict[str, enum.Enum] = field(default_factory=dict)
+    opaque: dict[str, Any] = field(default_factory=dict)
+    hidden: set[str] = field(default_factory=set)  # held modules that the code has put into a container
 
 
 class Attributes:
-    """Tracks the attributes of a module's parts, and of `others`, that change during training.
+    """Tracks the attributes of a module's parts, of `others`, and of the user's own objects that those hold.
 
     Plain data that has not changed since set-up is left out, so that paths and constants follow the code and the
-    machine. `managed` are objects that an attribute may hold, but that are saved elsewhere.
+    machine. `managed` are objects that an attribute may hold, but that are saved elsewhere. So are those `outside`,
+    where they lie deeper.
     """
 
     def __init__(
@@ -31,22 +59,52 @@ class Attributes:
         others: Callable[[], dict[str, Any]] = dict,
         managed: Callable[[], Iterable[Any]] = tuple,
         ignore: Iterable[str] = (),
+        outside: Callable[[], Iterable[Any]] = tuple,
     ) -> None:
-        self.module, self.others, self.managed = module, others, managed
+        self.module, self.others, self.managed, self.outside = module, others, managed, outside
         self.ignore = {*vars(nn.Module()), *ignore} - {"training"}
         self.initial: dict[str, Any] | None = None
+        self._originals: dict[str, Callable[[], Any]] = {}  # what set-up left in each attribute, which others may hold
+        self._trained: dict[str, torch.Tensor] | None = None  # tensors that learn, but are no registered parameters
+        self._tables: set[str] | None = None
+        self._hidden: dict[str, str] = {}
+        self._missing: list[str] = []
 
     def mark(self) -> None:
         """Set-up is over."""
-        if self.initial is None:
-            self.initial = {key: _summary(value) for key, value in self._attributes() if _is_plain(value)}
+        if self.initial is not None:
+            return
+        contents = self._contents()
+        self.initial = {key: _summary(value) for key, value in contents.plain.items()}
+        self._trained = {key: each for key, each in contents.held.items() if torch.is_tensor(each)}
+        self._tables = {key for key, owner in contents.owners.items() if isinstance(owner, _Table)}
+        self._hidden = {key: variables.sample(contents.held[key].parameters()) for key in contents.hidden}
+        for key, value in contents.plain.items():
+            if isinstance(value, torch.Tensor | np.ndarray):
+                self._originals[key] = weakref.ref(value)
+            elif isinstance(value, _CONTAINERS):
+                self._originals[key] = lambda value=value: value  # type: ignore[misc]
+
+    def held(self) -> dict[str, Any]:
+        """Those that the next checkpoint would have. A module in a container is often there to be left out."""
+        return self._worth_saving(self._contents())
 
     def state_dict(self) -> dict[str, Any]:
-        initial = self.initial or {}
-        plain = ((key, value) for key, value in self._attributes() if _is_plain(value))
+        initial, contents = self.initial or {}, self._contents()
+        changed = {key: value for key, value in contents.plain.items() if _summary(value) != initial.get(key, _ABSENT)}
+        for key, value in contents.opaque.items():
+            is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+            if is_iterator or (isinstance(value, _CONTAINERS) and key in self._originals):
+                warn(
+                    f"The attribute '{_label(key)}' ({type(value).__name__}) cannot be saved, so a resume would lose "
+                    "it. Hold that state as tensors, numbers, text and plain containers, or in an object with "
+                    "state_dict."
+                )
         return {
-            "changed": {key: value for key, value in plain if _summary(value) != initial.get(key, _ABSENT)},
-            "held": {key: get() for key, (get, _) in self._held().items()},
+            "changed": changed,
+            "in_place": [key for key in changed if key in self._originals and self._originals[key]() is changed[key]],
+            "members": {key: member.name for key, member in contents.members.items()},
+            "held": {key: _accessors(thing)[0]() for key, thing in self._worth_saving(contents).items()},
             "frozen": [name for name, parameter in self.module.named_parameters() if not parameter.requires_grad],
         }
 
@@ -54,44 +112,122 @@ class Attributes:
         """`gpu` where the state is from a run on a CPU, so that it says nothing of where its tensors belong."""
         if self.initial is None:
             return
-        frozen, owners, held = set(state["frozen"]), self._owners(), self._held()
+        frozen, contents = set(state["frozen"]), self._contents()
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(name not in frozen)
-        unchanged = {key: value for key, value in self.initial.items() if type(value) in _SCALARS and key not in held}
-        for key, value in (unchanged | state["changed"]).items():
-            path, _, name = key.rpartition(":")
-            if path in owners:
-                _assign(owners[path], name, _placed(value, owners[path], name, gpu) if gpu else value)
+        self._load_plain(state, contents, gpu)
         for key, value in state["held"].items():
-            if key in held:
-                get, put = held[key]
+            if key in contents.held:
+                get, put = _accessors(contents.held[key])
                 put(restoring.own_copy(value, restoring.Origin(), gpu, get()) if gpu else value)
             else:
-                warn(
-                    f"'{key.lstrip(':')}' does not exist yet, so it cannot be restored and the resume may not be exact."
-                )
+                _warn_of_missing(key)
 
-    def _owners(self) -> dict[str, Any]:
-        return dict(self.module.named_modules()) | self.others()
+    def report_missing(self) -> None:
+        """After the last load, since code that runs again before it may still make an object."""
+        for key in self._missing:
+            _warn_of_missing(key)
 
-    def _attributes(self) -> Iterator[tuple[str, Any]]:
-        for path, owner in self._owners().items():
-            loose = {name: owner._buffers.get(name) for name in getattr(owner, "_non_persistent_buffers_set", ())}
-            # torch's own layers keep nothing but caches of their weights in other attributes.
-            stock = all(
-                kind.__module__.startswith("torch.")
-                for kind in type(owner).__mro__[:-1]
-                if kind.__module__ not in ("abc", "typing")
-            )
-            for name, value in (getattr(owner, "__dict__", {}) | loose).items():
-                if name not in self.ignore and (not stock or type(value) in _SCALARS):
-                    yield f"{path}:{name}", value
+    def _load_plain(self, state: dict[str, Any], contents: _Contents, gpu: torch.device | None) -> None:
+        owners, self._missing = contents.owners, []
+        values = {
+            key: value
+            for key, value in (self.initial or {}).items()
+            # Format 1 may know nothing of the user's own objects.
+            if type(value) in _SCALARS and key not in contents.held and ("in_place" in state or key.count(":") == 1)
+        }
+        for key, name in state.get("members", {}).items():
+            if key in contents.members:
+                values[key] = type(contents.members[key])[name]
+            else:
+                self._missing.append(key)
+        for key, value in (values | state["changed"]).items():
+            path, _, name = key.rpartition(":")
+            if path not in owners:
+                self._missing += [path] if key in state["changed"] else []
+                continue
+            if gpu:
+                value = _placed(value, owners[path], name, gpu)
+            if key in state.get("in_place", ()) and key in self._originals:
+                value = _filled(self._originals[key](), value)
+            _assign(owners[path], name, value)
 
-    def _held(self) -> dict[str, accessors.Accessors]:
-        """Generators, and objects with a `state_dict`, such as a callback's average of the network."""
-        elsewhere = set(map(id, [*self.module.modules(), *self.managed()]))
-        things = ((key, value) for key, value in self._attributes() if id(value) not in elsewhere)
-        return {key: pair for key, value in things if not torch.is_tensor(value) and (pair := accessors.of(value))}
+    def _worth_saving(self, contents: _Contents) -> dict[str, Any]:
+        return {
+            key: thing
+            for key, thing in contents.held.items()
+            if key not in contents.hidden or variables.sample(thing.parameters()) != self._hidden.get(key)
+        }
+
+    def _contents(self) -> _Contents:
+        contents = _Contents(dict(self.module.named_modules()) | self.others())
+        managed = set(map(id, [*contents.owners.values(), *self.managed(), *self.module.parameters()]))
+        seen = managed | set(map(id, self.outside()))
+
+        def sort(key: str, value: Any, depth: int) -> None:
+            if torch.is_tensor(value):
+                is_known = self._trained is None or self._trained.get(key) is value
+                if _is_trained(value) and is_known and id(value) not in seen:
+                    contents.held[key] = value
+            elif id(value) in (seen if depth else managed):
+                return
+            elif accessors.of(value):
+                contents.held[key] = value
+                if depth and isinstance(value, nn.Module) and next(value.parameters(), None) is not None:
+                    contents.hidden.add(key)
+            elif depth < _DEPTH and id(value) not in seen and not variables.is_data(value):
+                seen.add(id(value))
+                if _is_namespace(value) and (self._tables is None or key in self._tables):
+                    value = _Table(value)
+                for label, item in itertools.islice(variables.items(key, value), _MOST_ITEMS):
+                    if type(item) not in _SCALARS:
+                        sort(label, item, depth + 1)
+                if isinstance(value, _Table) or (variables.is_users_object(value) and not isinstance(value, enum.Enum)):
+                    contents.owners[key] = value
+                    enter(key, value, depth + 1)
+
+        def enter(path: str, owner: Any, depth: int) -> None:
+            for name, value in self._attributes(owner):
+                key = f"{path}:{name}"
+                if _is_plain(value):
+                    contents.plain[key] = value
+                elif isinstance(value, enum.Enum) and value.name in type(value).__members__:
+                    contents.members[key] = value
+                else:
+                    sort(key, value, depth)
+                    if key not in contents.held and not variables.is_users_object(value):
+                        contents.opaque[key] = value
+
+        for path, owner in list(contents.owners.items()):
+            enter(path, owner, 0)
+        return contents
+
+    def _attributes(self, owner: Any) -> Iterator[tuple[str, Any]]:
+        own = variables.own_attributes(owner)
+        loose = {name: owner._buffers.get(name) for name in own.get("_non_persistent_buffers_set", ())}
+        # torch's own layers keep nothing but caches of their weights in other attributes.
+        stock = all(
+            kind.__module__.startswith("torch.")
+            for kind in type(owner).__mro__[:-1]
+            if kind.__module__ not in ("abc", "typing")
+        )
+        for name, value in (own | loose).items():
+            if name not in self.ignore and (not stock or type(value) in _SCALARS):
+                yield name, value
+
+
+def _label(key: str) -> str:
+    return key.replace(":", ".").lstrip(".")
+
+
+def _warn_of_missing(key: str) -> None:
+    warn(f"'{_label(key)}' does not exist yet, so it cannot be restored and the resume may not be exact.")
+
+
+def _accessors(thing: Any) -> accessors.Accessors:
+    pair = accessors.of(thing)
+    assert pair
+    return pair
 
 
 def _placed(value: Any, owner: Any, name: str, gpu: torch.device) -> Any:
@@ -100,6 +236,23 @@ def _placed(value: Any, owner: Any, name: str, gpu: torch.device) -> Any:
     if is_metric or any(each.device == gpu for each in restoring.tensors_in(getattr(owner, name, None))):
         return pytree.tree_map_only(torch.Tensor, lambda each: each.to(gpu), value)
     return value
+
+
+def _filled(original: Any, value: Any) -> Any:
+    """The original with the value's contents, or the value where they do not fit."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        if type(original) is not type(value) or (original.shape, original.dtype) != (value.shape, value.dtype):
+            return value
+        if serial.checksum(original) != serial.checksum(value):  # a view of the weights is right already
+            target: Any = original.detach() if torch.is_tensor(original) else original
+            target[...] = value
+    else:
+        original.clear()
+        if isinstance(original, list | collections.deque):
+            original.extend(value)
+        else:
+            original.update(value)
+    return original
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:
@@ -116,11 +269,28 @@ def _summary(value: Any) -> Any:
     return value if type(value) in _SCALARS else (serial.checksum(value),)
 
 
+def _is_trained(tensor: torch.Tensor) -> bool:
+    """A view that was made without gradients, as metrics make them, looks like a leaf too."""
+    return tensor.is_leaf and tensor.requires_grad and not tensor._is_view()
+
+
 def _is_plain(value: Any) -> bool:
-    if type(value) in _SEQUENCES:
-        return all(map(_is_plain, value)) and (type(value) is not set or all(type(each) in _SCALARS for each in value))
-    if type(value) in _MAPPINGS or (type(value) is collections.defaultdict and serial.has_plain_default(value)):
-        return all(type(key) in _SCALARS and _is_plain(item) for key, item in value.items())
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf"
-    return type(value) in _SCALARS or (type(value) is torch.Tensor and not (value.is_leaf and value.requires_grad))
+    kind = type(value)
+    if kind in _SCALARS or kind in _OTHER_LEAVES:
+        return True
+    if kind in _SEQUENCES:
+        return all(map(_is_key if kind is set else _is_plain, value))
+    if kind in _MAPPINGS or (kind is collections.defaultdict and serial.has_plain_default(value)):
+        return all(_is_key(key) and _is_plain(item) for key, item in value.items())
+    if issubclass(kind, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf" and kind is not np.memmap
+    return kind is torch.Tensor and not _is_trained(value)
+
+
+def _is_namespace(value: Any) -> bool:
+    is_small = type(value) is dict and len(value) <= _MOST_ITEMS
+    return is_small and all(type(key) is str and ":" not in key for key in value)
+
+
+def _is_key(value: Any) -> bool:
+    return type(value) in _SCALARS or (type(value) is tuple and all(type(part) in _SCALARS for part in value))

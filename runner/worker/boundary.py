@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from runner.core import checkpoints, user_code
+from runner.core.checkpoints import Manifest
 from runner.core.errors import Stopped
 from runner.core.messages import say, warn
 from runner.core.periods import Period, Position
 from runner.core.reports import Report, Verdict
 from runner.tracking.text import describe_values
 from runner.watchdog.pulse import Phase
-from runner.worker import gpu_notes, serial
+from runner.worker import gpu_notes
 from runner.worker.buffers import Soundness
+from runner.worker.final_weights import FinalWeights
 from runner.worker.saver import Saver
 from runner.worker.scores import Scoreboard
 from runner.worker.signals import Signals
@@ -30,19 +32,22 @@ class Boundary:
         self.tests: dict[str, Scorer] = {}
         self.periodic: list[tuple[Period, Callable[[], object]]] = []
         self.periodic_looks: list[tuple[Period, Callable[[], object]]] = []  # which change no seed
+        self.after_validation: list[Callable[[dict[str, float]], object]] = []
         self.signals = Signals(self.settings, self.group, self.recorder)
         resumed = loop.session.resumed if loop.job.mode == "train" else None
         self.saver = Saver(loop.session.attempt, self.settings, self.group, self.recorder, resumed)
         own_scores = saved["scoreboard"] if saved and not loop.inheritance.inherited else None
         self.scoreboard = Scoreboard.restored(self.settings.validate, own_scores)
         self.latest: dict[str, tuple[int, float]] = saved["latest"] if saved else {}  # each key's step and value
+        self.scores: dict[str, float] = _saved_scores(saved) if saved else {}  # of the last validation
         self.evaluating = False
         self.halt: str | None = None  # stopped or pruned, once that is agreed and saved
         self._validated: int = saved["validated"] if saved else -1
         self._unjudged = False
+        self._damaged: list[str] = []  # checkpoints that would otherwise be the best
         self._awaited = loop.clock.step  # the last step that the device is known to have finished
         self._soundness = Soundness()
-        self._final_weights: int | None = None
+        self._final_weights: FinalWeights | None = None
         self._reviewed = self._crossed = loop.clock.position
         self._saved_as_final = bool(saved) and loop.over and self._validated == loop.clock.step
         self._publish()
@@ -76,6 +81,8 @@ class Boundary:
 
     def after_restore(self) -> None:
         """A trial may have died between saving a step and reporting it. The scheduler ignores a repeat."""
+        if self._saved_as_final:
+            self._final_weights = FinalWeights(self.loop.state, self.loop.state.snapshot())
         if self._validated == self.loop.clock.step and not self.loop.inheritance.inherited:
             self._obey(self._consult(), False)
 
@@ -97,6 +104,8 @@ class Boundary:
     def end_set_up(self) -> None:
         if self.loop.job.mode == "train":
             self.loop.state.check_storable()
+            if self.settings.checkpoint.every:
+                self.loop.state.check_copies()
             gpu_notes.check_benchmark(self.settings.train, self.group.device)
             self._soundness.mark(self.loop.state.modules)
             self._publish()
@@ -117,14 +126,12 @@ class Boundary:
             loop.ended = loop.ended or (None if loop.over else "the loop ended before train.length")
             self.cross()
         self.saver.wait()
-        if self._final_weights not in (None, self._weights()):
-            warn(
-                "The weights changed after the last step. No checkpoint or test has that change: "
-                "save it yourself, or make it inside the loop."
-            )
+        if self._final_weights:
+            self._final_weights.check()
         self._log(None)
+        chosen = self._sound_best()
         if self.tests:
-            self._test()
+            self._test(chosen)
         self._publish()
         if self.scoreboard.metric and not self.scoreboard.best and self._validated >= 0:
             warn(f"There is no best checkpoint, because '{self.scoreboard.metric}' was never finite.")
@@ -149,6 +156,7 @@ class Boundary:
             "scoreboard": self.scoreboard.state_dict(),
             "latest": self.latest,
             "validated": self._validated,
+            "scores": self.scores,
         }
 
     def _validate(self) -> None:
@@ -156,8 +164,11 @@ class Boundary:
         if self._validated != step:
             self._validated, self._unjudged = step, True
             self._await_steps()
-            for key, value in self.score(self.validations).items():
+            values = self.score(self.validations)
+            for key, value in values.items():
                 self.loop.meter.point(key, value, step)
+            if self.validations:
+                self.scores = self.scores | self.group.from_main("sharing the scores", values)
 
     def _judge(self) -> bool:
         """Whether the validation just made deserves a checkpoint."""
@@ -177,6 +188,11 @@ class Boundary:
                 f"'{board.metric}' did not improve in {patience} validation{'s' * (patience > 1)} (guards.patience)"
             )
             self._log(None)
+        if board.metric in values:  # which the loop may have logged itself
+            self.scores = self.scores | {board.metric: values[board.metric]}
+        for index, listener in enumerate(self.after_validation):
+            loop.seed("after validation", loop.clock.step, index)
+            listener(dict(self.scores))
         return score is not None and self.saver.is_among_best(score)
 
     def _consult(self) -> Verdict:
@@ -235,10 +251,12 @@ class Boundary:
             loop.guards.check_learned()
         self._saved_as_final = loop.over
         if self.settings.checkpoint.every:
+            loop.unkept.look()
+            items = loop.snapshot()
             scores = self._values_now() if self._validated == loop.clock.step else {}
             self.saver.save(
                 loop.clock.step,
-                loop.snapshot(),
+                items,
                 scores,
                 pinned=pinned,
                 doubtful=loop.guards.tally.streak > 0,
@@ -246,24 +264,39 @@ class Boundary:
                 last=last or loop.over or loop.job.saves_reports,
             )
             loop.guards.needs_a_checkpoint = False
-            self._final_weights = self._weights() if loop.over else None
+            self._final_weights = FinalWeights(loop.state, items) if loop.over else None
         self.signals.note_save()
 
-    def _weights(self) -> int:
-        return serial.checksum(list(self.loop.state.parameters.values()))
-
-    def _test(self) -> None:
-        loop, store = self.loop, self.saver.store
+    def _sound_best(self) -> Manifest | None:
+        """The checkpoint to test: the best that is not damaged, or else the last. The run's best is then that one."""
+        ranked, board = self.saver.ranked, self.scoreboard
+        if not self.tests and all(each.attempt == self.saver.attempt.number for each in ranked[:1]):
+            return None  # nothing needs it, and this attempt has only just written it
         self.group.exchange("waiting for the last checkpoint", None)
-        ranked, step = self.saver.ranked, loop.clock.step
-        chosen = checkpoints.first_sound(store, ranked + self.saver.kept[-1:]) if self.group.is_main else None
-        if chosen := self.group.from_main("choosing the best checkpoint", chosen):
+        choices = ranked + self.saver.kept[-1:]
+        chosen = None
+        if self.group.is_main:
+            chosen = checkpoints.first_sound(self.saver.store, choices, self.group.pulse.tick)
+        chosen = self.group.from_main("choosing the best checkpoint", chosen)
+        damaged = choices[: choices.index(chosen)] if chosen else choices
+        self._damaged = [each.name for each in damaged]
+        if chosen in ranked and board.best and board.best["step"] in [each.step for each in damaged]:
+            assert chosen and board.metric
+            board.best = {"step": chosen.step, "value": chosen.scores[board.metric]}
+        return chosen
+
+    def _test(self, chosen: Manifest | None) -> None:
+        loop, best = self.loop, self.scoreboard.best
+        step, which = loop.clock.step, "last"
+        if chosen:
             loop.go_back_to(loop.session.read(chosen))
             step = chosen.step
+        if chosen in self.saver.ranked:
+            which = "best" if best and best["step"] == step else "best kept"
         values = self.score(self.tests)
         self._record(step, values)  # with the weights that earned them
         self.latest |= {key: (step, value) for key, value in values.items()}
-        say(f"Tested the {'best' if chosen in ranked else 'last'} weights, of step {step}: {describe_values(values)}")
+        say(f"Tested the {which} weights, of step {step}: {describe_values(values)}")
 
     def _publish(self) -> None:
         if self.group.is_main:
@@ -276,9 +309,17 @@ class Boundary:
                 "progress": min(1.0, float(length.count(position))),
                 "values": {key: value for key, (_, value) in self.latest.items()},
                 "best": self.scoreboard.best,
+                "damaged": self._damaged,
                 "ended": self.loop.ended,
                 "training": self.loop.started,
             }
+
+
+def _saved_scores(saved: dict[str, Any]) -> dict[str, float]:
+    """Format 1 may have only each key's latest value."""
+    if "scores" in saved:
+        return saved["scores"]
+    return {key: value for key, (step, value) in saved["latest"].items() if step == saved["validated"]}
 
 
 def _due(period: Period | None, before: Position, now: Position) -> bool:

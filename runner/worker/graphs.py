@@ -73,6 +73,7 @@ class Replayer:
             "the batch's shape, or something in it that is no tensor,": form,
             "run.step": loop.clock.step if "step" in self._read else None,
             "run.epoch": loop.clock.epoch if "epoch" in self._read else None,
+            "run.scores": loop.boundary.scores if "scores" in self._read else None,
             "cfg": loop.stages.index,
             "train.micro_batch": loop.micro.limit(loop.clock.step + 1),
             "what is trained": (list(map(id, update.parameters)), len(loop.averagers.current), loop.guards.memory),
@@ -188,7 +189,7 @@ class _Capture:
         verdict = self.verdict and StepVerdict(
             *(each.clone() if torch.is_tensor(each) else each for each in self.verdict)
         )
-        self.loop.guards.note(update.optimizers, verdict)
+        self.loop.guards.note(verdict)
         if not self.steps:
             update.step(verdict)
         return self.loss.clone()

@@ -115,6 +115,12 @@ class Group:
                     dist.broadcast(dense.view(-1).view(torch.uint8), 0)
                     tensor.detach().copy_(dense)
 
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Over the ranks, in place. With NCCL the host does not wait for it."""
+        with self.pulse.during(Phase.COLLECTIVE):
+            dist.all_reduce(tensor)
+        return tensor
+
     def sum_later(self, tensor: torch.Tensor) -> torch.futures.Future[list[torch.Tensor]]:
         """The sum over the ranks. NCCL takes only dense tensors, so a sparse one goes through the host."""
         if not (tensor.is_sparse and "nccl" in self.backend):

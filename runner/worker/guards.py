@@ -52,7 +52,6 @@ class Guards:
         self._verdicts: list[tuple[int, torch.Tensor, torch.Tensor | bool]] = []  # step, skipped, and counted
         self._faults: list[tuple[int, int, str]] = []
         self._armed: list[torch.optim.Optimizer] = []
-        self.stepped: set[torch.optim.Optimizer] = set()  # on the current batch
         self._rollback = Rollback(group.device.torch)
 
     def watch(self, modules: Iterable[nn.Module]) -> None:
@@ -65,7 +64,6 @@ class Guards:
 
     def begin_step(self, step: int, epoch: int, fault: str | None) -> None:
         self._step, self._epoch, self.spoiled = step, epoch, False
-        self.stepped.clear()
         self._rollback.remember()
         if fault:
             self.spoil(fault)
@@ -102,18 +100,24 @@ class Guards:
         self, optimizers: Sequence[torch.optim.Optimizer], scale: torch.Tensor | None = None, *, act: bool = True
     ) -> None:
         """Make the optimizers' next step do nothing if a gradient is not finite."""
-        self.note(optimizers, verdict := self.judge(optimizers, scale)[1])
+        _, verdict = self.judge(optimizers, scale)
+        self.note(verdict)
         if act:
             self.enforce(optimizers, verdict)
         elif self.group.device.is_gpu and not all(map(_is_fused, optimizers)):  # a GradScaler reads its own verdict
             self._say_why_it_waits(self._reason_to_wait)
 
     def judge(
-        self, optimizers: Sequence[torch.optim.Optimizer], scale: torch.Tensor | None, clips: bool = False
+        self,
+        optimizers: Sequence[torch.optim.Optimizer],
+        scale: torch.Tensor | None,
+        clips: bool = False,
+        empty: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor | float, StepVerdict | None]:
         """The gradients' norm, and a verdict unless there are none. It never waits for a GPU.
 
-        `scale` is fp16's loss scale: an overflow that lowering it may cure is skipped, but not counted.
+        `scale` is fp16's loss scale: an overflow that lowering it may cure is skipped, but not counted. So is a step
+        that is `empty`, because its loss counted nothing.
         """
         grads = [
             p.grad.coalesce().values() if p.grad.is_sparse else p.grad
@@ -131,12 +135,15 @@ class Guards:
                 nn.utils.get_total_norm([g.float() if g.dtype == torch.float16 else g for g in grads])
             )
             bad = ~(norm * math.nan if self.spoiled else norm).isfinite()
+        counted: Any = True if scale is None else scale <= 1
+        if empty is not None:
+            counted = ~empty & counted
+            bad = bad | empty if torch.is_tensor(bad) else bad or bool(empty)
         if bad is not False:
             self._rollback.undo_if(torch.as_tensor(bad))
-        return norm, StepVerdict(bad, True if scale is None else scale <= 1)
+        return norm, StepVerdict(bad, counted)
 
-    def note(self, optimizers: Sequence[torch.optim.Optimizer], verdict: StepVerdict | None) -> None:
-        self.stepped.update(optimizers)
+    def note(self, verdict: StepVerdict | None) -> None:
         if verdict:
             self._verdicts.append((self._step, *verdict))
 

@@ -24,9 +24,9 @@ class Inheritance:
         """`built` is the state_dict of an optimizer or a scheduler that is not yet restored. `saved` is changed."""
         if not self._as_built:
             return
-        theirs, ours = self.built.get(name, {}), {dotted(key): value for key, value in _settings(built).items()}
+        theirs, ours = self.built.get(name, {}), {dotted(key): value for key, value in settings_in(built).items()}
         self.built[name] = ours
-        for key, current in _settings(saved or {}).items():
+        for key, current in settings_in(saved or {}).items():
             label = dotted(key)
             if key[-1] == "lr" and theirs.get(label) == 0:  # a warm-up
                 label = dotted((*key[:-1], "initial_lr"))
@@ -40,7 +40,7 @@ def _mutated(current: Any, theirs: Any, ours: Any) -> Any:
     return current * ours / theirs if moved else ours
 
 
-def _settings(state: dict[str, Any]) -> dict[Key, Any]:
+def settings_in(state: dict[str, Any]) -> dict[Key, Any]:
     if "param_groups" in state:
         groups = [
             {key: group[key] for key in group.keys() - {"params", "param_names"}} for group in state["param_groups"]

@@ -4,13 +4,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+from torch.optim import Optimizer
+
 from runner.core.clock import Clock
 from runner.core.errors import ConfigError
 from runner.core.media import Media
-from runner.core.periods import Position
+from runner.core.periods import Period, Position
 from runner.watchdog.pulse import Phase
-from runner.worker import intake, loader_processes, warm_data
-from runner.worker.accessors import Gradients
+from runner.worker import intake, loader_processes, modes, warm_data
+from runner.worker.accessors import Gradients, InnerOptimizers, gradient_uses
 from runner.worker.averaging import Averagers, Habits
 from runner.worker.boundary import Boundary
 from runner.worker.checkpoint_files import Item
@@ -19,11 +22,13 @@ from runner.worker.guards import Guards
 from runner.worker.inheritance import Inheritance
 from runner.worker.meter import Meter, scalar
 from runner.worker.micro_batching import MicroBatching
+from runner.worker.schedules import Schedules
 from runner.worker.seeding import seed_all
 from runner.worker.session import Session
 from runner.worker.sharding import Sharding
 from runner.worker.stages import Stages
 from runner.worker.state import State
+from runner.worker.unkept import Unkept
 from runner.worker.warm_start import WarmStart
 
 OWN_STATE = "_loop"
@@ -57,11 +62,18 @@ class Loop:
             from_cpu=self._is_from_cpu(self._saved),
         )
         self.stages = Stages(self.job.config, cfg_class)
+        self.state.cfg = self.stages.cfg
+        if self._saved and self.job.mode == "train" and not inherited:
+            old, new = Period.parse(self._saved["length"]), self.settings.train.length
+            self.state.schedules = Schedules(self.inheritance.built, old, new) if old != new else None
         module_order = self._saved.get("module_order", False) if self._saved else True
         self.averagers = Averagers(self.group, self.guards, Habits(module_order, session.has_met("reentrant") or None))
         self.residence = warm_data.Residence(self.group.device, session.room_for_data)
         self.meter = Meter(self.group)
-        self.state.track("unapplied.gradients", Gradients(lambda: self.state.optimizers.values(), self.guards.stepped))
+        self.updated: set[Optimizer] = set()  # by run.update, on the last batch
+        self.state.track("unapplied.gradients", Gradients(self._gradients_in_use))
+        self.state.track("inner.optimizers", InnerOptimizers(lambda: self.state.optimizers.values()))
+        self.unkept = Unkept(self.state, lambda: self.feed and list(vars(self.feed.source).values()))
         self.clock, self.cursor = Clock(), Cursor()
         self.feed: Feed | None = None
         self.share: Share | None = None  # set while a step is under way
@@ -72,8 +84,9 @@ class Loop:
         self.started = False
         self.ended: str | None = None  # why the run finishes short of its length
         self.observers: list[Callable[[], None]] = []  # called after each step
-        self.facts_read: set[str] = set()  # by the user's code: step, epoch
+        self.facts_read: set[str] = set()  # by the user's code: step, epoch, scores
         self.batch_size = self._epoch_stage = 0
+        self._epoch_scores: dict[str, float] = {}
         self._opened = False
         if self._saved:
             self._restore(self._saved)
@@ -99,6 +112,14 @@ class Loop:
         if self.replaying and self.started and self.job.mode == "train":
             return Clock(clock.step - clock.offset, clock.epoch).position
         return clock.position
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """As the user's code sees them, like `position`."""
+        self.facts_read.add("scores")
+        if self.replaying and self.started and self.job.mode == "train":
+            return self._epoch_scores
+        return self.boundary.scores
 
     @property
     def wants_epoch(self) -> bool:
@@ -143,7 +164,7 @@ class Loop:
         if self.job.mode == "eval" and not self.clock.in_epoch:
             self.clock.epoch = max(0, self.clock.epoch - 1)  # the epoch that made these weights
         if not self.clock.in_epoch:
-            self._epoch_stage = self.stages.index
+            self._epoch_stage, self._epoch_scores = self.stages.index, self.boundary.scores
         self.clock.in_epoch, self._opened = True, False
         self.seed("epoch", self.clock.epoch)
 
@@ -162,6 +183,7 @@ class Loop:
         if self._saved:
             self._catch_up()
         elif self.clock.step == 0:
+            self._watch_for_unkept_state()
             older = self.session.older_parameters
             self.guards.needs_a_checkpoint = any(each in older for each in self.state.parameters.values())
             self.boundary.before_first_step()
@@ -172,6 +194,7 @@ class Loop:
         self.attempted_step = self.clock.step + 1
         self.pulse.enter(Phase.LOADING_DATA)
         self.share, self.stepped = (share := self.feed.take()), False
+        self.updated.clear()
         self.group.weight, self.log_weight = share.size / share.total, share.size
         if usage := self.session.recorder.usage:
             usage.samples += share.size
@@ -231,6 +254,7 @@ class Loop:
             self.feed = None
 
     def log(self, values: dict[str, Any]) -> None:
+        self.pulse.tick()
         if self.replaying or self.job.mode != "train":
             return
         step = self.clock.step + (self.share is not None)
@@ -255,13 +279,15 @@ class Loop:
     def snapshot(self) -> dict[str, Item]:
         own = {
             "clock": dataclasses.asdict(self.clock),
-            "cursor": dict(vars(self.cursor)),
+            "cursor": intake.cursor_to_save(self),
             "stage": self.stages.index,
             "epoch_stage": self._epoch_stage,
+            "epoch_scores": self._epoch_scores,
             "reads": sorted(self.stages.live.reads, key=repr) if self.settings.stages else [],
             "batch_size": self.batch_size,
             "length": str(self.settings.train.length),
             "ended": self.ended,
+            "calls_train": True,
             "on_gpu": self.group.device.is_gpu,
             "module_order": self.averagers.habits.module_order,
             "built": self.inheritance.built,
@@ -277,6 +303,14 @@ class Loop:
             self.stages.enter(stage)
         self.state.go_back_to(items, self._is_from_cpu(items[OWN_STATE].state))
 
+    def _gradients_in_use(self) -> list[tuple[Tensor, bool]]:
+        """run.update begins by clearing its gradients. What a loop does with its own cannot be known."""
+        uses = gradient_uses(self.state.optimizers.values(), cleared=self.updated)
+        if self.averagers.current:
+            return uses
+        optimized = {parameter for parameter, _ in uses}
+        return uses + [(each, True) for each in self.state.parameters.values() if each not in optimized]
+
     def _is_from_cpu(self, saved: dict[str, Any] | None) -> bool:
         """Whether state that was saved on a CPU is to go on on a GPU."""
         return saved is not None and self.group.device.is_gpu and not saved.get("on_gpu")
@@ -284,7 +318,12 @@ class Loop:
     def _restore(self, saved: dict[str, Any]) -> None:
         self.clock, self.cursor = Clock(**saved["clock"]), Cursor(**saved["cursor"])
         self.batch_size, self._epoch_stage = saved["batch_size"], saved["epoch_stage"]
+        self._epoch_scores = saved.get("epoch_scores", {})
         self.ended = saved["ended"] if saved["length"] == str(self.settings.train.length) else None
+        if self.ended and "guards.patience" in self.ended:
+            patience = self.settings.guards.patience
+            if not patience or patience > saved["boundary"]["scoreboard"]["stale"]:
+                self.ended = None
         self.guards.load_state_dict(saved["guards"])
         self.meter.load_state_dict(saved["meter"])
         intake.fit_cursor_to_workers(self)
@@ -296,12 +335,24 @@ class Loop:
         self.state.reload(reshape=last)
 
     def _catch_up(self) -> None:
+        assert self._saved
+        if self.boundary.validations and not self._saved.get("calls_train"):
+            modes.warn_of_new_bits(self.state.modules.values())
         self._saved = None
         self.state.catch_up()
         if self.inheritance.inherited:  # this time after the state, which is the donor's
             self.stages.enter(self.stages.index)
+        if self.state.schedules:
+            self.state.schedules.follow(self.clock.position, self.pulse.tick)
+            self.state.schedules = None
+        self._watch_for_unkept_state()
         self.boundary.after_restore()
         self._advance_stage()
+
+    def _watch_for_unkept_state(self) -> None:
+        if self.settings.checkpoint.every and self.unkept.after_step not in self.observers:
+            self.unkept.look()
+            self.observers.append(self.unkept.after_step)
 
     def _advance_stage(self) -> None:
         if not self.over and self.stages.advance(self.clock.position):

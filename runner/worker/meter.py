@@ -17,7 +17,7 @@ from runner.worker.group import Group
 class Entry(NamedTuple):
     step: int
     value: Any
-    weight: float
+    weight: Any  # a count of tokens stays on the device, as the value does
 
 
 Rows = dict[int, dict[str, Any]]
@@ -29,9 +29,9 @@ class Meter:
         self.windows: dict[str, list[Entry]] = defaultdict(list)  # logged during steps: one row a period
         self.points: dict[str, list[Entry]] = defaultdict(list)  # logged between steps: one row each
 
-    def average(self, key: str, value: Any, step: int, weight: float) -> None:
+    def average(self, key: str, value: Any, step: int, weight: Any) -> None:
         """The period's row gets the mean over its steps."""
-        self.windows[key].append(Entry(step, scalar(key, value), weight))
+        self.windows[key].append(Entry(step, scalar(key, value), weight.clone() if torch.is_tensor(weight) else weight))
 
     def latest(self, key: str, value: Any, step: int, weight: float) -> None:
         """The period's row gets the value of the last step that logged one."""
@@ -69,7 +69,8 @@ class Meter:
         all_windows, all_points = zip(*self.group.exchange("logging", mine), strict=True)
         rows: Rows = defaultdict(dict)
         for key, entries in _joined(all_windows).items():
-            rows[max(entry.step for entry in entries)][key] = mean(entries, skip_nonfinite=True)
+            if counted := [entry for entry in entries if entry.weight]:
+                rows[max(entry.step for entry in entries)][key] = mean(counted, skip_nonfinite=True)
         for key, entries in _joined(all_points).items():
             by_step = defaultdict(list)
             for entry in entries:
@@ -101,6 +102,11 @@ def scalar(key: str, value: Any) -> torch.Tensor | float:
             "Log one number, or a runner.Image, Video or Histogram."
         )
     return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def pair(value: Any) -> tuple[Any, Any] | None:
+    """The sum and the count, if the value is such a pair."""
+    return (value[0], value[1]) if isinstance(value, tuple | list) and len(value) == 2 else None
 
 
 def scores_in(output: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,8 +144,8 @@ def mean(entries: list[Entry], *, skip_nonfinite: bool = False) -> Any:
 
 
 def _read_back(entries: dict[str, list[Entry]]) -> dict[str, list[Entry]]:
-    values = iter(to_numbers([entry.value for each in entries.values() for entry in each]))
-    return {key: [entry._replace(value=next(values)) for entry in each] for key, each in entries.items() if each}
+    read = iter(to_numbers([part for each in entries.values() for entry in each for part in entry[1:]]))
+    return {key: [Entry(entry.step, next(read), next(read)) for entry in each] for key, each in entries.items() if each}
 
 
 def _joined(ranks: Iterable[dict[str, list[Entry]]]) -> dict[str, list[Entry]]:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from runner.core.messages import warn
+
 
 @contextlib.contextmanager
 def evaluating(modules: Iterable[nn.Module], wrappers: Iterable[Any]) -> Iterator[None]:
@@ -27,3 +29,14 @@ def set_modes(modes: Mapping[nn.Module, bool]) -> None:
     for layer, training in modes.items():
         if layer.training != training:
             layer.train(training)
+
+
+def warn_of_new_bits(modules: Iterable[nn.Module]) -> None:
+    """For a checkpoint from the release that only set each layer's flag after a validation."""
+    for layer in (layer for module in modules for layer in module.modules()):
+        if type(layer).train is not nn.Module.train and not type(layer).__module__.startswith("torch."):
+            warn(
+                f"This checkpoint is from a release that did not call {type(layer).__name__}.train() after a "
+                "validation. It is called from now on, so the bits may differ from that release's."
+            )
+            return

@@ -1,6 +1,7 @@
 """`run`: the handle that an experiment's `main` receives."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,10 +12,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from runner.core.errors import ConfigError
+from runner.core.messages import warn
 from runner.core.periods import Period
 from runner.core.rundir import RunDir
 from runner.watchdog.pulse import Phase
-from runner.worker import batches
+from runner.worker import batches, intake, outer_loop
 from runner.worker.evaluation import Evaluation
 from runner.worker.loop import Loop
 from runner.worker.sharding import OWN_STEP
@@ -31,6 +33,7 @@ class Run:
         self._own_steps = register_optimizer_step_pre_hook(self._update.before_own_step)
         cleanup.callback(self._own_steps.remove)
         self._in_epochs = False
+        self._site: outer_loop.Site = []  # of the call of `batches` that trains the whole run
 
     def keep(self, /, **named: Any) -> None:
         """Name state to save: anything with `state_dict`, a random generator or a tensor.
@@ -41,6 +44,12 @@ class Run:
 
     def epochs(self) -> Iterator[int]:
         """Epoch numbers from 0. An epoch is validated and saved when the next one is requested."""
+        was_spent = any(each.message.startswith(outer_loop.SPENT) for each in self._loop.session.lessons)
+        if was_spent and self._loop.replaying and self._loop.job.mode == "train":
+            raise ConfigError(f"{outer_loop.SPENT} Those steps cannot be mended, so start again with --fresh.")
+        return self._epochs()
+
+    def _epochs(self) -> Iterator[int]:
         loop = self._loop
         loop.start()
         self._in_epochs = True
@@ -60,11 +69,25 @@ class Run:
         It goes on until `train.length`, or inside `epochs()` until the epoch ends. `data` is a Dataset, a
         DataLoader or a tuple of tensors.
         """
+        is_whole_run = not self._in_epochs and self._loop.job.mode != "eval"
+        if not is_whole_run:
+            return self._batches(data, None, [])
+        # Looked for now, since a stream that is made once may rightly be drawn from inside other loops.
+        return self._batches(data, outer_loop.around_the_caller(), outer_loop.call_site())
+
+    def _batches(self, data: Any, around: outer_loop.OuterLoop | None, site: outer_loop.Site) -> Iterator[Any]:
         if self._in_epochs:
             yield from self._epoch(data)
-        else:
-            for _ in self.epochs():
-                yield from self._epoch(data)
+            return
+        if site and site == self._site:
+            raise ConfigError(f"{outer_loop.SPENT} {outer_loop.ADVICE} Then start again with --fresh.")
+        self._site = site
+        if around and around.is_certain:
+            raise ConfigError(str(around))
+        if around:
+            warn(str(around))
+        for _ in self._epochs():
+            yield from self._epoch(data)
 
     def _epoch(self, data: Any) -> Iterator[Any]:
         loop = self._loop
@@ -84,7 +107,7 @@ class Run:
         loop.seed("after the epoch", loop.clock.epoch)
 
     def update(self, opt: Optimizer | Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
-        """One optimizer step on `loss_fn(batch)`, which is a mean loss or a dict with "loss" and more to log.
+        """One optimizer step on `loss_fn(batch)`: a mean, a `(sum, count)` pair, or a dict with "loss" and more to log.
 
         A list of optimizers shares one backward pass and one clip. Returns this worker's loss, detached.
         """
@@ -123,6 +146,33 @@ class Run:
             self._loop.boundary.periodic.append((Period.parse(period), fn))
         except ValueError as error:
             raise ConfigError(f"run.every({period!r}, ...): {error}.") from None
+
+    def after_validation(self, fn: Callable[[dict[str, float]], object]) -> None:
+        """Call `fn(scores)` on every rank after each validation, before the save. A plateau scheduler steps here."""
+        if not callable(fn):
+            raise ConfigError("run.after_validation takes a function, which is called with the scores.")
+        self._loop.boundary.after_validation.append(fn)
+
+    def total_steps(self, data: Any = None) -> int:
+        """The steps in `train.length`, for a schedule. A length in epochs needs the training data."""
+        loop, train = self._loop, self._loop.settings.train
+        if train.length.unit == "steps":
+            return int(train.length.amount)
+        if data is None and not train.epoch_steps:
+            raise ConfigError(
+                f"train.length is {train.length}, so run.total_steps needs the training data: run.total_steps(data)."
+            )
+        steps = train.epoch_steps or intake.steps_in_epoch(loop, data)
+        if steps is None:
+            raise ConfigError(
+                f"run.total_steps cannot count the steps in {train.length}, because the data has no length. "
+                "Give train.length in steps, or set train.epoch_steps."
+            )
+        return math.ceil(train.length.amount * steps)
+
+    def alive(self) -> None:
+        """Tell the watchdog that long work is progressing. `log` does so too."""
+        self._loop.pulse.tick()
 
     def on_change(self, fn: Callable[..., object]) -> None:
         """Call `fn()`, or `fn(cfg)`, after a stage changes `cfg` and after a restore."""
@@ -174,6 +224,11 @@ class Run:
     def progress(self) -> float:
         """The finished fraction of `train.length`, from 0 to 1."""
         return min(1.0, float(self._loop.settings.train.length.count(self._loop.position)))
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The latest validation values by key, the same on all ranks and after a resume. Empty before the first."""
+        return dict(self._loop.scores)
 
     @property
     def device(self) -> torch.device:

@@ -62,12 +62,12 @@ class Snapshot:
             self._seen[id(value)] = value
             measures = list(_measures(value))
             self._measures += measures
-            places = list(_places(name, value))
+            inside = list(places(name, value))
             # What is made anew at each step means the same if its parts do.
-            kind = value.__code__ if isinstance(value, types.FunctionType) else type(value) if places else id(value)
+            kind = value.__code__ if isinstance(value, types.FunctionType) else type(value) if inside else id(value)
             self._meaning.append((name, (kind, *_call(measures))))
             self.tensors += [value] * isinstance(value, torch.Tensor)
-            yield from places
+            yield from inside
 
 
 def _call(reads: list[Read]) -> list[Any]:
@@ -97,7 +97,7 @@ def _measures(value: Any) -> Iterator[Read]:
         yield functools.partial(pickle.dumps, value)
 
 
-def _places(name: str, value: Any) -> Iterator[tuple[str, Read]]:
+def places(name: str, value: Any) -> Iterator[tuple[str, Read]]:
     if isinstance(value, types.FunctionType):
         yield from _variables(value)
     elif isinstance(value, types.MethodType | functools.partial):
@@ -115,7 +115,7 @@ def _places(name: str, value: Any) -> Iterator[tuple[str, Read]]:
     elif isinstance(value, list | tuple | deque) and len(value) <= _MOST_ITEMS:
         yield from ((f"{name}[{at}]", functools.partial(operator.getitem, value, at)) for at in range(len(value)))
     elif isinstance(value, type):
-        if _is_users(value.__module__):
+        if is_users(value.__module__):
             yield from _attributes(
                 name, vars(value), [key for key in vars(value) if key == "__call__" or key[:2] != "__"]
             )
@@ -123,7 +123,7 @@ def _places(name: str, value: Any) -> Iterator[tuple[str, Read]]:
     elif not isinstance(value, torch.Tensor | types.ModuleType) and not type(value).__module__.startswith("runner."):
         own = getattr(value, "__dict__", {})
         yield from _attributes(name, own, [key for key in own if key not in _PLUMBING])
-        if _is_users(type(value).__module__):
+        if is_users(type(value).__module__):
             yield name, _constant(type(value))
 
 
@@ -132,11 +132,11 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Read]]:
         yield name, functools.partial(_contents, cell)
     for name in ("__defaults__", "__kwdefaults__"):
         yield "a default argument", functools.partial(getattr, function, name)
-    if _is_users_file(function.__code__.co_filename):
+    if is_users_file(function.__code__.co_filename):
         names = list(dict.fromkeys(_names(function.__code__)))
         for name in filter(function.__globals__.__contains__, names):
             yield name, functools.partial(function.__globals__.get, name)
-            if isinstance(module := function.__globals__[name], types.ModuleType) and _is_users(module.__name__):
+            if isinstance(module := function.__globals__[name], types.ModuleType) and is_users(module.__name__):
                 yield from _attributes(name, vars(module), [each for each in names if each in vars(module)])
 
 
@@ -161,10 +161,10 @@ def _constant(value: Any) -> Read:
     return lambda: value
 
 
-def _is_users(module: str) -> bool:
-    return _is_users_file(getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or "<none>")
+def is_users(module: str) -> bool:
+    return is_users_file(getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or "<none>")
 
 
 @functools.cache
-def _is_users_file(file: str) -> bool:
+def is_users_file(file: str) -> bool:
     return targets.is_users(Path(file), [Path("/")])

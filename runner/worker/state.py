@@ -12,11 +12,13 @@ from torch.optim import Optimizer
 from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.core.tree import Key
-from runner.worker import accessors, compiling, restoring, serial, structure
+from runner.worker import accessors, compiling, restoring, serial, structure, variables
 from runner.worker.attributes import Attributes
 from runner.worker.checkpoint_files import WEIGHT_KINDS, Item
 from runner.worker.inheritance import Inheritance
+from runner.worker.schedules import Schedules
 from runner.worker.sharding import Sharding, fitted
+from runner.worker.unkept import Copies
 from runner.worker.warm_start import WarmStart
 
 _WRAPPERS = {"DistributedDataParallel": "module", "Parallel": "module", "OptimizedModule": "_orig_mod"}
@@ -58,6 +60,9 @@ class State:
         self.saved = saved  # a checkpoint's items, until the run has caught up with it
         self._resuming = bool(saved)
         self._training = False
+        self.schedules: Schedules | None = None  # on a resume at another length
+        self.cfg: Any = None  # which a module may hold, and the stages set
+        self._copies = Copies()
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -75,6 +80,11 @@ class State:
     def holds(self, target: Any) -> bool:
         return any(kept.target is target for kept in self.kept.values())
 
+    def outside(self) -> list[Any]:
+        """What a module may hold without having to save it."""
+        of_cfg = variables.walk([("cfg", self.cfg)], variables.is_users_object)
+        return [*(kept.target for kept in self.kept.values()), *self.parameters.values(), *(v for _, v in of_cfg)]
+
     def keep(self, named: dict[str, Any]) -> None:
         # Weights first: an optimizer's state follows its parameters to their device.
         for name, target in sorted(named.items(), key=lambda item: not isinstance(item[1], nn.Module | nn.Parameter)):
@@ -89,8 +99,10 @@ class State:
             if self.sharding and isinstance(target, Optimizer):
                 self.sharding.rebind(target)
             if isinstance(target, nn.Module):
-                self.add_module(name, Kept(target, *pair, "module"), Attributes(target))
+                self.add_module(name, Kept(target, *pair, "module"), Attributes(target, outside=self.outside))
             elif isinstance(target, nn.Parameter):
+                if self.warm_start:
+                    self.warm_start.fill(target, name)
                 target.data = target.data.to(self.device)
                 self.add(name, Kept(target, *pair, "parameter"))
             else:
@@ -132,6 +144,8 @@ class State:
             )
 
     def add_module(self, name: str, kept: Kept, attributes: Attributes) -> None:
+        if not self._training and name not in self.kept:
+            self._copies.note(name, kept.target)
         if self.warm_start:
             self.warm_start.apply(kept.target, "" if kept.kind == "lightning" else f"{name}.")
         if self.sharding:
@@ -152,6 +166,8 @@ class State:
 
     def add(self, name: str, kept: Kept) -> None:
         self.kept[name] = kept
+        if self.schedules and kept.kind == "other" and _has_settings(kept):
+            self.schedules.note(name, kept.target)
         if name in self.saved:
             if self._restore(name, self.saved[name], reshape=not self._resuming) and not self._resuming:
                 del self.saved[name]
@@ -169,6 +185,17 @@ class State:
         if self.warm_start:
             self.warm_start.finish()
             self.warm_start = None
+
+    def check_copies(self) -> None:
+        others = [kept.get() for kept in self.kept.values() if kept.kind in ("optimizer", "other")]
+        buffers = [each for module in self.modules.values() for each in module.buffers()]
+        self._copies.check(self.modules, [*self._saved_tensors(), *buffers, *restoring.tensors_in(others)])
+
+    def _saved_tensors(self) -> list[torch.Tensor]:
+        targets = [kept.target for kept in self.kept.values()]
+        held = [thing for each in targets if isinstance(each, Attributes) for thing in each.held().values()]
+        inner = [each for module in held if isinstance(module, nn.Module) for each in module.parameters()]
+        return [*self.parameters.values(), *inner, *filter(torch.is_tensor, [*targets, *held])]
 
     def check_storable(self) -> None:
         """Better now than at the first save."""
@@ -192,6 +219,9 @@ class State:
     def catch_up(self) -> None:
         """Hold on only to what nothing has claimed yet, for a later `keep` and for later checkpoints."""
         self._resuming = False
+        for kept in self.kept.values():
+            if isinstance(kept.target, Attributes):
+                kept.target.report_missing()
         self.saved = {
             name: Item(item.kind, item.copy(self.device))  # its file will not last
             for name, item in self.saved.items()
@@ -207,10 +237,7 @@ class State:
                     "so after a resume too: write `if epoch >= N`, not `if epoch == N`."
                 )
             warn(f"The checkpoint holds '{name}', which this run has not kept.")
-        parameters = {
-            *self.parameters.values(),
-            *(kept.target for kept in self.kept.values() if torch.is_tensor(kept.target)),
-        }
+        parameters = set(self._saved_tensors())
         for name, optimizer in self.optimizers.items():
             if any(each not in parameters for group in optimizer.param_groups for each in group["params"]):
                 warn(f"'{name}' trains parameters that were not given to run.keep, so no checkpoint will have them.")

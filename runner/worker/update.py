@@ -10,11 +10,17 @@ from torch.optim import Optimizer
 from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.worker import averaging, graphs
+from runner.worker.counting import Counter, Kinds, Pair
 from runner.worker.guards import StepVerdict
 from runner.worker.loop import Loop
-from runner.worker.meter import scores_in
+from runner.worker.meter import pair, scores_in
 from runner.worker.sharding import OWN_STEP
 from runner.worker.torch_setup import autocast
+
+_MIXED_LOSSES = (
+    "loss_fn returned a (sum, count) pair for some batches and one number for others. Return the pair every time: "
+    "its count may be zero."
+)
 
 
 @dataclass
@@ -27,6 +33,7 @@ class Update:
     optimizers: Sequence[Optimizer]
     parameters: list[torch.nn.Parameter]
     scaler: torch.amp.GradScaler | None
+    kinds: Kinds
 
     def run(self, loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
         loss, verdict = self.gradients(loss_fn, batch)
@@ -37,20 +44,21 @@ class Update:
         loop, scaler, clip = self.loop, self.scaler, self.loop.settings.train.clip
         for optimizer in self.optimizers:
             optimizer.zero_grad(set_to_none=True)
-        loss, scale = self._backward(loss_fn, batch), None
+        loss, empty = self._backward(loss_fn, batch)
+        scale = None
         if scaler:
             for optimizer in self.optimizers:
                 scaler.unscale_(optimizer)
             scale = scaler.scale(torch.ones((), device=loop.group.device.torch))
             scaler.update()
-        norm, verdict = loop.guards.judge(self.optimizers, scale, bool(clip))
+        norm, verdict = loop.guards.judge(self.optimizers, scale, bool(clip), empty)
         if clip:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, clip, torch.as_tensor(norm))
             loop.meter.average(f"{self.prefix}grad_norm", norm, loop.clock.step + 1, 1)
         return loss, verdict
 
     def finish(self, verdict: StepVerdict | None) -> None:
-        self.loop.guards.note(self.optimizers, verdict)
+        self.loop.guards.note(verdict)
         self.step(verdict)
 
     def step(self, verdict: StepVerdict | None) -> None:
@@ -58,7 +66,8 @@ class Update:
         for optimizer in self.optimizers:
             optimizer.step()
 
-    def _backward(self, loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
+    def _backward(self, loss_fn: Callable[[Any], Any], batch: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Returns this worker's loss and, for a `(sum, count)` loss, whether the global count is zero."""
         loop, name, parameters, scaler = self.loop, self.name, self.parameters, self.scaler
         if loop.sharding:
             loop.sharding.check(name, parameters)
@@ -68,13 +77,31 @@ class Update:
         if loop.sharding and loop.micro.is_split:
             # Each pass is a collective, so a rank with a smaller share may need an idle one.
             parts += [(parts[-1][0], 0)] * (max(loop.group.exchange("counting micro-batches", len(parts))) - len(parts))
+        counter, is_lost = None, False
         for index, (part, size) in enumerate(parts, 1):
-            loss = self._forward(loss_fn, part, size)
-            prepared = averager.prepare(loss, size / share, last=index == len(parts))
+            loss: Any = self._forward(loss_fn, part, size)
+            weight = size / share
+            if index == 1 and self.kinds.is_pair((name, loop.stages.index), loss):
+                counter = Counter(loop.group, loss if isinstance(loss, Pair) else None, weight)
+            is_lost = is_lost or loss is None
+            if is_lost:  # the step will be skipped, so the weight does not matter
+                loss = loss.mean if isinstance(loss, Pair) else loss
+            elif isinstance(loss, Pair) != (counter is not None):
+                raise ConfigError(_MIXED_LOSSES)
+            elif counter and size:
+                loss, weight = counter.add(loss, parameters[0]), 1 / loop.group.weight  # which averaging undoes
+            elif counter:
+                loss = loss.mean
+            prepared = averager.prepare(loss, weight, last=index == len(parts))
             self._differentiate(scaler.scale(prepared) if scaler else prepared)
             total = prepared.detach() if total is None else total + prepared.detach()
         assert total is not None
-        return total
+        if counter is None:
+            return total, None
+        if is_lost:
+            counter.lose()
+        empty = counter.settle(parameters, was_split=loop.micro.is_split)
+        return total if is_lost else counter.own_mean, empty
 
     def _differentiate(self, loss: torch.Tensor) -> None:
         """A GAN's generator loss should not touch the discriminator's gradients: its DDP would take note."""
@@ -87,7 +114,7 @@ class Update:
         else:
             loss.backward(inputs=self.parameters)
 
-    def _forward(self, loss_fn: Callable[[Any], Any], part: Any, size: int) -> torch.Tensor | None:
+    def _forward(self, loss_fn: Callable[[Any], Any], part: Any, size: int) -> torch.Tensor | Pair | None:
         loop = self.loop
         try:
             # We average; a run.parallel module must not do so too.
@@ -101,18 +128,33 @@ class Update:
         values = scores_in(output) if isinstance(output, Mapping) else {"loss": output}
         if "loss" not in values:
             raise ConfigError(f"loss_fn returned a dict with no 'loss'. It has: {', '.join(map(str, values))}.")
+        for key, value in values.items():
+            if halves := pair(value):
+                values[key] = Pair.of(key, *halves, loop.group.device.torch)
         loss = values.pop("loss")
-        if isinstance(loss, tuple | list) or getattr(loss, "numel", lambda: 1)() != 1:
+        if not isinstance(loss, Pair) and (isinstance(loss, tuple | list) or getattr(loss, "numel", lambda: 1)() != 1):
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise ConfigError(
-                f"loss_fn must return the batch's mean loss as one number, or a dict with 'loss', not {found}."
+                "loss_fn must return the batch's mean loss as one number, a (sum, count) pair, or a dict with "
+                f"'loss', not {found}."
             )
         if loss is not None:
             values[f"{self.prefix}loss"] = loss
-        for key, value in values.items() if size and not loop.guards.spoiled else ():
+        if size and not loop.guards.spoiled:
+            self._log(values, size)
+        if isinstance(loss, torch.Tensor):
+            return loss.reshape(()) if loss.ndim else loss
+        return loss if isinstance(loss, Pair) else None
+
+    def _log(self, values: dict[str, Any], size: int) -> None:
+        loop = self.loop
+        for key, value in values.items():
+            weight: Any = size
+            if isinstance(value, Pair):
+                weight = value.number
+                value = value.mean
             is_number = loop.guards.reads_freely and isinstance(value, torch.Tensor) and value.numel() == 1
-            loop.meter.average(key, value.item() if is_number else value, loop.clock.step + 1, size)
-        return (loss.reshape(()) if loss.ndim else loss) if isinstance(loss, torch.Tensor) else None
+            loop.meter.average(key, value.item() if is_number else value, loop.clock.step + 1, weight)
 
 
 class Updater:
@@ -122,6 +164,7 @@ class Updater:
         self.loop, self.train = loop, loop.settings.train
         self.active = False
         self._scalers: dict[str, torch.amp.GradScaler] = {}
+        self._kinds = Kinds(loop.group)
         self._seen: set[str] = set()
         self._unkept: dict[Optimizer, str] = {}
         self._replayers: dict[Any, graphs.Replayer] = {}
@@ -131,6 +174,7 @@ class Updater:
         if loop.share is None or self.active:
             raise ConfigError("run.update belongs in the body of `for batch in run.batches(...)`, outside any loss_fn.")
         loop.stepped = True
+        loop.updated.update(optimizers)
         for optimizer in optimizers if loop.sharding else ():  # it may have a new group
             loop.sharding.rebind(optimizer)  # type: ignore[union-attr]
         if not (parameters := averaging.trainable(optimizers)):
@@ -138,7 +182,7 @@ class Updater:
         if name not in self._seen:
             self._seen.add(name)
             self._check_modes(parameters)
-        update = Update(loop, name, self._prefix(name), optimizers, parameters, self._scaler(name))
+        update = Update(loop, name, self._prefix(name), optimizers, parameters, self._scaler(name), self._kinds)
         self.active = True
         try:
             replayer = self.train.graph and self._replayer(name, loss_fn)
@@ -168,7 +212,8 @@ class Updater:
             raise ConfigError(
                 "run.update cannot step LBFGS, which needs a closure. Call opt.step(closure) in the loop."
             )
-        if any(each not in names for each in optimizers):
+        if unkept := [each for each in optimizers if each not in names]:
+            self.loop.unkept.named.update(unkept)
             warn("run.update was given an optimizer that run.keep was not, so a resume will lose its state.")
         return "+".join(names.get(each) or self._stand_in(each) for each in optimizers)
 
@@ -194,13 +239,13 @@ class Updater:
         loop.stepped = True
         if not loop.state.holds(optimizer):
             if not loop.state.optimizers:  # otherwise it may be a part of a kept one, or a throwaway
+                loop.unkept.named.add(optimizer)
                 warn(
                     f"The loop's {type(optimizer).__name__} was not given to run.keep, so a resume will lose its state."
                 )
             return
         if loop.sharding:
             raise ConfigError(OWN_STEP)
-        loop.guards.stepped.add(optimizer)
         unused = {
             "clip": self.train.clip,
             "micro_batch": self.train.micro_batch,

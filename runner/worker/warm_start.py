@@ -1,7 +1,10 @@
 """Starting from another run's weights, or a file's, by name and shape."""
 
+import contextlib
 import fnmatch
 import pickle
+from collections.abc import Iterable
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -28,25 +31,61 @@ class WarmStart:
         self.used: set[str] = set()
 
     def apply(self, module: nn.Module, prefix: str) -> None:
-        # A file of one module's weights has no kept name in its keys.
-        own = {key: value for key, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
-        their_prefix = prefix if any(prefix + key in self.weights for key in own) else ""
-        chosen = {}
-        for key, tensor in own.items():
-            name, theirs = prefix + key, self.weights.get(their_prefix + key)
-            self.used.add(their_prefix + key)
-            if any(_matches(name, pattern) for pattern in self.init.skip):
-                self.skipped[name] = "init.skip"
-            elif self.init.into and not _matches(name, self.init.into):
-                continue
-            elif theirs is None:
-                self.skipped[name] = "not in the source"
-            elif not nn.parameter.is_lazy(tensor) and theirs.shape != tensor.shape:
-                self.skipped[name] = f"shape {tuple(theirs.shape)} there, {tuple(tensor.shape)} here"
-            else:
-                chosen[key] = theirs
-                self.loaded.append(name)
-        module.load_state_dict(chosen, strict=False)
+        """Through `load_state_dict`, whose hooks may rename what the source has."""
+        own = {key: each for key, each in module.state_dict(keep_vars=True).items() if isinstance(each, torch.Tensor)}
+        their_prefix = self._their_prefix(own, prefix)
+        theirs = {key.removeprefix(their_prefix): v for key, v in self.weights.items() if key.startswith(their_prefix)}
+        taken = {key: self._takes(prefix + key, own[key], theirs[key]) for key in own if key in theirs}
+
+        def screen(layer: nn.Module, state: dict[str, Any], path: str, *_: Any) -> None:
+            """After the layer's other hooks, when each tensor has the name that it will be loaded under."""
+            for name, tensor in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
+                key, given = path + name, state.get(path + name)
+                # BatchNorm's hook makes up for a missing count with the layer's own.
+                if key in own and key not in taken and isinstance(given, torch.Tensor) and given is not tensor:
+                    taken[key] = self._takes(prefix + key, tensor, given)
+                if not taken.get(key, True):
+                    state.pop(key, None)
+
+        with contextlib.ExitStack() as hooks:
+            for layer in module.modules():
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    hooks.enter_context(layer.register_load_state_dict_pre_hook(screen))
+            offered = {key: each for key, each in theirs.items() if taken.get(key, True)}
+            result = module.load_state_dict(offered, strict=False)
+        unexpected = set(getattr(result, "unexpected_keys", theirs))
+        self.used |= {their_prefix + key for key in theirs if key in own or key not in unexpected}
+        for key in own:
+            if key not in taken:
+                self._takes(prefix + key, own[key], None)
+
+    def fill(self, parameter: nn.Parameter, name: str) -> None:
+        """A kept Parameter. A source that lacks it still matches exactly, since many hold only a network."""
+        if name in self.weights:
+            self.used.add(name)
+            if self._takes(name, parameter, self.weights[name]):
+                parameter.detach().copy_(self.weights[name])
+
+    def _their_prefix(self, own: Iterable[str], prefix: str) -> str:
+        """A file of one module's weights has no kept name in its keys."""
+        if any(prefix + key in self.weights for key in own):
+            return prefix
+        is_renamed = not any(key in self.weights for key in own) and any(key.startswith(prefix) for key in self.weights)
+        return prefix if is_renamed else ""
+
+    def _takes(self, name: str, ours: torch.Tensor, theirs: torch.Tensor | None) -> bool:
+        """Decides about one tensor, and notes it for the report."""
+        if any(_matches(name, pattern) for pattern in self.init.skip):
+            self.skipped[name] = "init.skip"
+        elif self.init.into and not _matches(name, self.init.into):
+            return False
+        elif theirs is None:
+            self.skipped[name] = "not in the source"
+        elif not nn.parameter.is_lazy(ours) and theirs.shape != ours.shape:
+            self.skipped[name] = f"shape {tuple(theirs.shape)} there, {tuple(ours.shape)} here"
+        else:
+            self.loaded.append(name)
+        return name not in self.skipped
 
     def finish(self) -> None:
         unused = [name for name in self.weights if name not in self.used]
