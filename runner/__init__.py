@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from runner.driver.sweep import sweep as sweep
     from runner.worker.export import read_checkpoint as read_checkpoint
     from runner.worker.run import Run as Run
+    from runner.worker.stream import Stream as Stream
     from runner.worker.warm_data import cached as cached
 
 # Imported on first use, so that `runner --help` and a config error wait for neither torch nor Ray.
@@ -34,6 +35,7 @@ _HOMES = {
     "Config": "core.config",
     "Params": "core.params",
     "Run": "worker.run",
+    "Stream": "worker.stream",
     "RunDir": "core.rundir",
     "SweepDir": "core.sweepdir",
     "Image": "core.media",

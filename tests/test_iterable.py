@@ -120,7 +120,8 @@ def test_resuming_from_every_step_is_exact(lab, main, kind, loaders, overrides, 
         lab.plan("kill", step=step)
     assert_same_run(lab.train(main, overrides, ranks=2, params=params(kind, loaders=loaders)), twin)
     output = capfd.readouterr()
-    assert ("Replaying the data" in output.out) == ("has no state_dict" in output.err) == (kind == "Stateless")
+    assert ("Replaying the data" in output.out) == ("again from the start" in output.out) == (kind == "Stateless")
+    assert f"warning: {kind}" not in output.err
 
 
 def test_a_stateful_set_is_not_read_again(lab):

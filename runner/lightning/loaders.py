@@ -1,5 +1,6 @@
 """What Lightning is given in place of the user's loaders."""
 
+from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -9,36 +10,43 @@ from runner.core import order
 from runner.core.errors import ConfigError
 from runner.core.messages import say_once, warn
 from runner.worker import feed
-from runner.worker.evaluation import Batches
 from runner.worker.loop import Loop
-from runner.worker.source import Source
+from runner.worker.scoring_batches import Batches, HeldOut
+from runner.worker.source import Source, has_state
+from runner.worker.stream import Stream
 
 
 def adopt(loader: Any, loop: Loop) -> int | None:
     """Take in the training loader. Returns an epoch's steps, where they are known."""
-    if not isinstance(loader, torch.utils.data.DataLoader):
+    if not isinstance(loader, torch.utils.data.DataLoader | Stream):
         raise ConfigError(f"The training data must be one DataLoader, not a {type(loader).__name__}.")
     source = Source.of(loader)
     if source.stateful and not source.iterable and not loop.state.holds(source.dataset):
         loop.state.track("lightning.data", source.dataset)
+    samplers = [each for each in source.samplers if has_state(each)]
+    if samplers and not any(map(loop.state.holds, samplers)):
+        loop.state.track("lightning.sampler", samplers[0])
     size, workers = feed.batch_size(source, loop.settings), loop.group.world_size
     if size and loop.feed is None:
-        say_once(
-            f"The global batch is {size}, which is {size / workers:g} per device. "
-            f"The loader's batch_size is {source.batch_size}."
-        )
+        loaders = f" The loader's batch_size is {source.batch_size}." if source.batch_size else ""
+        say_once(f"The global batch is {size}, which is {size / workers:g} per device.{loaders}")
         if workers > 1 and not loop.settings.train.batch_size:
             warn(
                 f"train.batch_size is not set, so the loader's {size} is the global batch. "
                 f"Plain Lightning would use {size * workers}."
             )
-    return feed.expected_steps(source, loop.settings)
+    steps = feed.expected_steps(source, loop.settings, loop.group)
+    if steps is None and loop.cursor.has_first_rules and not source.stated:
+        next(iter(loader), None)  # as that release let Lightning do, which may have moved the stream's generators
+    return steps
 
 
 def for_evaluation(loader: Any, loop: Loop) -> Any:
     """What Lightning reads in place of a validation or test loader."""
-    is_loader = isinstance(loader, torch.utils.data.DataLoader) and loader.batch_sampler is not None
-    return WholeSet(loader, loop) if is_loader else loader
+    is_ours = isinstance(loader, Stream)
+    if isinstance(loader, torch.utils.data.DataLoader):
+        is_ours = loader.batch_sampler is not None or isinstance(loader.dataset, Stream)
+    return WholeSet(loader, loop) if is_ours else loader
 
 
 class StandIn:
@@ -46,6 +54,7 @@ class StandIn:
 
     def __init__(self, loader: Any, length: int | None) -> None:
         self.loader, self._length = loader, length
+        self._is_set_up = False
 
     def __len__(self) -> int:
         if self._length is None:
@@ -53,8 +62,9 @@ class StandIn:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, because Lightning makes an iterator that it never uses.
-        yield from self.loader
+        # The first is Lightning's own, whose batches the runner's replace. From a stream it would take one ahead.
+        was_set_up, self._is_set_up = self._is_set_up, True
+        return iter(self.loader if was_set_up else ())
 
     def __getattr__(self, name: str) -> Any:
         if name in ("loader", "state_dict", "load_state_dict", "sampler", "batch_sampler"):
@@ -67,16 +77,25 @@ class WholeSet(StandIn):
 
     def __init__(self, loader: Any, loop: Loop) -> None:
         source = Source.of(loader)
-        size = loop.settings.validate.batch_size or source.batch_size or 1
-        self._batches = Batches(source, size, order.derive(loop.settings.seed, "evaluation"), loop.group, divide=False)
+        size = loop.settings.validate.batch_size or source.batch_size or loop.settings.train.batch_size or 1
+        seed = order.derive(loop.settings.seed, "evaluation")
+        self._batches = Batches(HeldOut(source, loop), size, seed, divide=False)
         self._open: list[Generator[Any, None, None]] = []
-        super().__init__(loader, None if self._batches.plan is None else len(self._batches.plan))
+        self.sizes: deque[int] = deque()  # of the batches that Lightning has fetched and not yet begun
+        super().__init__(loader, self._batches.length)
 
     def __iter__(self) -> Iterator[Any]:
+        self.close()
         self._open.append(batches := iter(self._batches))
-        return (loaded.batch for loaded in batches)
+        return self._noting_sizes(batches)
+
+    def _noting_sizes(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for loaded in batches:
+            self.sizes.append(loaded.size)
+            yield loaded.batch
 
     def close(self) -> None:
         """Lightning stops at the length, so it never runs an iterator to its end."""
         while self._open:
             self._open.pop().close()
+        self.sizes.clear()

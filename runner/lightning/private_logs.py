@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import _pytree as pytree
 
-from runner.core.messages import warn
+from runner.core.messages import say_once, warn
+from runner.lightning.loaders import WholeSet
+from runner.worker import batches
 from runner.worker.meter import Entry, mean, to_numbers
 
 if TYPE_CHECKING:
@@ -52,6 +55,24 @@ def numbers_logged_without_a_wait(pl: Any) -> Iterator[None]:
 
 class _Results(_Base):
     bridge: "Bridge"
+    batch_size: int | None
+    samples: int | None = None  # in the evaluation batch under way
+
+    def _extract_batch_size(self, value: Any, batch_size: int | None, meta: Any) -> int:
+        """A batch's weight in a mean. Lightning takes its first tensor's length, which may be a picture's channels."""
+        loop = self.bridge.loop
+        samples = loop.log_weight if self.training and loop.share is not None else self.samples
+        is_needed = self.batch is not None and value.is_tensor and meta.on_epoch and meta.is_mean_reduction
+        if samples and is_needed and batch_size is None and self.batch_size is None:
+            # Rows that all fields agree on, as packed tokens are, stay the weight that they are in a stock Trainer.
+            self.batch_size = batches.rows_of_fields(self.batch, samples) or samples
+            first = next(filter(torch.is_tensor, pytree.tree_leaves(self.batch)), None)
+            if first is not None and first.ndim and len(first) != self.batch_size:
+                say_once(
+                    "A logged mean weighs each batch by its samples. A stock Trainer, like the runner's first release, "
+                    "would use the length of the batch's first tensor."
+                )
+        return super()._extract_batch_size(value, batch_size, meta)
 
     def log_unshared(self, *args: Any, **options: Any) -> None:
         super().log(*args, **options)
@@ -94,6 +115,15 @@ class _Results(_Base):
 
 class _Connector(_Base):
     bridge: "Bridge"
+
+    def on_batch_start(self, batch: Any, dataloader_idx: int | None = None) -> None:
+        super().on_batch_start(batch, dataloader_idx)
+        results = self.trainer._results
+        if not results.training:
+            loop = self.trainer._evaluation_loop
+            loader = loop._combined_loader.flattened[dataloader_idx or 0]
+            is_known = loop._is_sequential and isinstance(loader, WholeSet) and loader.sizes
+            results.samples = loader.sizes.popleft() if is_known else None
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         bridge = self.bridge

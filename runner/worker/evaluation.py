@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +13,8 @@ import torch
 from runner.core import order
 from runner.core.errors import ConfigError
 from runner.worker import batches, loading, modes
-from runner.worker.group import Group
-from runner.worker.iterable_feed import shards_itself
-from runner.worker.meter import scalar, scores_in, to_numbers
-from runner.worker.seeding import seed_all, seed_cpu
+from runner.worker.meter import pair, scalar, scores_in, to_numbers
+from runner.worker.scoring_batches import Batches, HeldOut
 from runner.worker.source import Source
 from runner.worker.torch_setup import autocast
 
@@ -24,57 +22,6 @@ if TYPE_CHECKING:
     from runner.worker.loop import Loop
 
 DEBUG_BATCHES = 2
-
-
-class Batches:
-    """A whole set in order, as the same batches at any worker count. Ranks take turns unless each reads it all."""
-
-    def __init__(self, source: Source, batch_size: int, seed: int, group: Group, *, divide: bool) -> None:
-        self.source, self.batch_size, self.seed, self.group = source, batch_size, seed, group
-        self.plan = None if source.iterable else self._plan()
-        # A rank with no batch would have nothing to bring to a whole-set metric.
-        self.divided = divide and (self.plan is None or len(self.plan) >= group.world_size)
-
-    def __iter__(self) -> Generator[loading.Loaded, None, None]:
-        turns = (self.group.rank, None, self.group.world_size) if self.divided else (0, None, 1)
-        numbers = itertools.count(turns[0], turns[2])
-        if self.plan is None:
-            loaded = self._stream(*turns)
-        else:
-            starts = itertools.accumulate(map(len, self.plan), initial=0)
-            requests = [
-                loading.Request(indices, self.seed, start) for indices, start in zip(self.plan, starts, strict=False)
-            ]
-            loaded = loading.load(self.source, requests[slice(*turns)])
-        with contextlib.closing(loaded):
-            for number, each in zip(numbers, loaded, strict=False):
-                seed_all(self.group.device, self.seed, "batch", number)
-                self.group.pulse.tick()
-                yield each
-
-    def _plan(self) -> list[list[int]]:
-        source = self.source
-        if source.batch_sampler is not None:
-            return source.draw(0, self.seed)
-        indices = list(range(len(source.dataset))) if source.sampler is None else source.draw(0, self.seed)
-        return [indices[start : start + self.batch_size] for start in range(0, len(indices), self.batch_size)]
-
-    def _stream(self, first: int, stop: None, stride: int) -> Generator[loading.Loaded, None, None]:
-        with contextlib.closing(loading.stream(self.source, self.seed, self.batch_size)) as samples:
-            for number in itertools.count():
-                seed_cpu(self.seed, "stream", number)
-                chunk = list(itertools.islice(samples, self.batch_size))
-                if number == 0 and shards_itself(self.group, chunk):
-                    if not self.divided:
-                        raise ConfigError(
-                            "Under Lightning or train.shard, every rank validates the whole set, "
-                            "so an iterable validation set must not shard itself by rank."
-                        )
-                    first, stride = 0, 1
-                if not chunk:
-                    return
-                if number % stride == first:
-                    yield loading.Loaded(self.source.collate(chunk), len(chunk))
 
 
 @dataclass
@@ -87,19 +34,21 @@ class Evaluation:
     fn: Callable[[Any], Mapping[str, Any] | None]
     metrics: Mapping[str, Any]
 
+    def __post_init__(self) -> None:
+        self._held_out = HeldOut(self.source, self.loop)
+
     def __call__(self) -> dict[str, float]:
         loop, group = self.loop, self.loop.group
         size = loop.settings.validate.batch_size or self.source.batch_size or loop.evaluation_batch_size()
         # Sharded ranks must all make as many passes. An idle one would reach a metric, or an unknown end.
         divide = not loop.sharding or not (self.metrics or self.source.iterable)
-        data = Batches(
-            self.source, size, order.derive(loop.settings.seed, "evaluation", self.name), group, divide=divide
-        )
-        passes = -(-len(data.plan) // group.world_size) if loop.sharding and data.plan and data.divided else 0
+        data = Batches(self._held_out, size, order.derive(loop.settings.seed, "evaluation", self.name), divide=divide)
+        passes = data.most if loop.sharding and data.divided else 0
         for metric in self.metrics.values():
             metric.to(group.device.torch).reset()
         with torch.no_grad(), modes.evaluating(loop.state.modules.values(), loop.averagers.wrappers):
-            sums, count = self._sums(itertools.islice(data, DEBUG_BATCHES if loop.job.debug else None), passes)
+            with contextlib.closing(iter(data)) as loaded:
+                sums, count = self._sums(itertools.islice(loaded, DEBUG_BATCHES if loop.job.debug else None), passes)
             ranks = group.exchange(f"scoring '{self.name}'", (sums, count))[: None if data.divided else 1]
             if not any(count for _, count in ranks):
                 raise ConfigError(f"The data set of '{self.name}' is empty.")
@@ -126,15 +75,15 @@ class Evaluation:
                     f"{type(output).__name__}."
                 )
             for key, value in scores_in(output).items() if isinstance(output, Mapping) else ():
-                is_pair = isinstance(value, tuple | list) and len(value) == 2
-                rows.append((key, 1 if is_pair else loaded.size))
-                numbers += [scalar(f"{self.name}/{key}", each) for each in (value if is_pair else (value, loaded.size))]
+                rows.append((key, 1 if pair(value) else loaded.size))
+                numbers += [scalar(f"{self.name}/{key}", each) for each in pair(value) or (value, loaded.size)]
             seen += 1
         for _ in range(seen, passes):
             self._score(loaded)
         numbers, sums = to_numbers(numbers), defaultdict(list)
         for (key, factor), value, count in zip(rows, numbers[::2], numbers[1::2], strict=True):
-            sums[key].append((value * factor, count))
+            # A mean over nothing, times its count, is NaN. It must not spoil the other batches' sum.
+            sums[key].append((0 if not count and math.isnan(value) else value * factor, count))
         return dict(sums), seen
 
 

@@ -35,24 +35,25 @@ def read(source: Source, dataset: Any, seed: int, **options: Any) -> Generator[A
 class Crew:
     """Loader processes that stay for later epochs, for as long as their copy of the data set is seen to be current."""
 
-    def __init__(self, source: Source, reader: Any) -> None:
-        self.parts = reader.dataset, reader.collate
-        self.snapshot, self.tolerant, self.busy = Snapshot(self.parts), reader.tolerant, False
+    def __init__(self, source: Source, reader: Any, seed: int) -> None:
+        assert source.loader is not None
+        self.parts = reader.dataset, source.loader.collate_fn
+        self.snapshot, self.manner, self.busy = Snapshot(self.parts), reader.manner, False
         self.requests: list[Iterable[Any]] = [()]
         sampler = _Latest(self.requests)
         self.loader = _loader(
-            source, reader, 0, sampler=sampler, batch_size=None, collate_fn=unchanged, persistent_workers=True
+            source, reader, seed, sampler=sampler, batch_size=None, collate_fn=unchanged, persistent_workers=True
         )
 
     @staticmethod
-    def of(source: Source, reader: Any) -> "Crew":
+    def of(source: Source, reader: Any, seed: int) -> "Crew":
         crew = _crews.get(source.loader)
-        if crew and (crew.busy or crew.tolerant != reader.tolerant):  # one loader for training and for validation
-            return Crew(source, reader)
+        if crew and (crew.busy or crew.manner != reader.manner):  # one loader for training and for validation
+            return Crew(source, reader, seed)
         if not crew or crew.parts[0] is not reader.dataset or crew.snapshot.change(crew.parts):
             if crew:
                 crew.dismiss()
-            crew = _crews[source.loader] = Crew(source, reader)
+            crew = _crews[source.loader] = Crew(source, reader, seed)
         return crew
 
     def serve(self, requests: Iterable[Any]) -> Generator[Any, None, None]:

@@ -26,4 +26,4 @@ class MicroBatching:
         limit, largest = self.limit(step), -(-share.total // self.world_size)
         self.size = min(limit or largest, largest)
         self.is_split = self.size < largest
-        return batches.split(batch, share.size, limit, source.stacked)
+        return batches.split(batch, share.size, limit, source.stacked, share.layout)

@@ -1,0 +1,41 @@
+"""The position in the training data, as each checkpoint stores it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+FIRST_RULES, PRESENT_RULES = 1, 2
+
+
+@dataclass
+class Cursor:
+    """A lap is one time through the data: an epoch, unless `train.epoch_steps` is set."""
+
+    lap: int = 0
+    offset: int = 0  # global batches handed out in this lap
+    drawn: list[Any] | None = None  # a custom sampler's lap, which a later draw might not repeat
+    state: Any = None  # a stateful iterable's, after the last batch handed out
+    sharded: bool | None = None  # whether each rank has data of its own
+    # The first release stored only the fields above.
+    rules: int | None = None  # of seeding, which a run keeps for life
+    own_seeds: bool = False  # a stream that was found to shard itself is read with each rank's own seeds
+    lap_state: Any = None  # `state` as this lap began
+    next_batch: int | None = None  # a stream's fingerprint, by which a resume knows that it is in the right place
+    lap_generators: dict[str, Any] = field(default_factory=dict)  # a stream's own, as this lap began
+    state_generators: dict[str, Any] = field(default_factory=dict)  # and when `state` was taken
+    generators: dict[str, Any] = field(default_factory=dict)  # the data's own, as `carried.py` describes them
+    sampler_changes: dict[str, Any] = field(default_factory=dict)  # the attributes that drawing has changed
+    lengths: list[int] = field(default_factory=list)  # an indexed set's, as the epoch began and at the save
+    columns: list[int] = field(default_factory=list)  # fingerprints of its rows: as the run began, and at those times
+
+    @property
+    def has_first_rules(self) -> bool:
+        return self.rules == FIRST_RULES
+
+    def next_lap(self) -> None:
+        self.lap, self.offset, self.drawn = self.lap + 1, 0, None
+
+    def restart_lap(self) -> None:
+        """For data that is divided in another way than it was."""
+        self.offset, self.drawn, self.state, self.lap_state, self.next_batch = 0, None, None, None, None
+        self.sharded, self.own_seeds = None, False
+        self.lengths, self.columns = [], []
