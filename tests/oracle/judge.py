@@ -8,8 +8,8 @@ import math
 import multiprocessing
 import os
 import pickle
+import re
 import signal
-import sys
 import traceback
 import warnings
 from pathlib import Path
@@ -31,6 +31,8 @@ SAME_SUMS = 1e-12
 JOINED_SUMS = 2e-6
 # Scoring again is exact unless a layer folds something into its weights for it, and takes it out afterwards.
 SCORED_AGAIN = 1e-5
+
+_RESTART = re.compile(r"warning: Attempt \d ended. The process of rank \d died. Restarting.")  # the trial's own doing
 
 
 @dataclasses.dataclass
@@ -117,7 +119,6 @@ def _without_the_runner(trial, recorded):
 def _join_group(trial, rank):
     # LOCAL_RANK tells Lightning that the processes exist. The port is only read: the ranks meet through a file.
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
-    os.dup2(sys.stderr.fileno(), 2)  # DDP's advice comes from C++
     backend = "nccl" if trial.gpus else "gloo"
     dist.init_process_group(backend, f"file://{os.getcwd()}/rendezvous", rank=rank, world_size=trial.workers)
 
@@ -166,6 +167,7 @@ def _output_to(file):
         contextlib.redirect_stdout(stream),
         contextlib.redirect_stderr(stream),
     ):
+        os.dup2(stream.fileno(), 2)  # for what C++ prints
         yield
 
 
@@ -232,4 +234,5 @@ def _of_cells(title, expected, got, within):
 
 def _warnings(lab):
     files = [lab.folder / "output.txt", *lab.folder.glob("runs/run/**/rank-*.log")]
-    return sorted({line for file in files for line in file.read_text().splitlines() if line.startswith("warning: ")})
+    lines = {line for file in files for line in file.read_text().splitlines() if line.startswith("warning: ")}
+    return sorted(line for line in lines if not _RESTART.fullmatch(line))

@@ -174,7 +174,8 @@ class Module(Recipe, pl.LightningModule):
 
     @property
     def steps_done(self):
-        return self.trainer.fit_loop.epoch_loop._batches_that_stepped  # global_step counts each optimizer
+        # global_step counts each optimizer. This counter moves on only after the step's validation.
+        return self.trainer.fit_loop.epoch_loop._batches_that_stepped + self.trainer.validating
 
     @property
     def the_optimizer(self):

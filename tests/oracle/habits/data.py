@@ -309,13 +309,34 @@ class InProcesses:
 
 
 @stream_habit("processes")
-class StreamInLoaderProcesses(InProcesses, StreamReadAgain):
-    pass
+class StreamInLoaderProcesses(InProcesses, Streamed):
+    def training_set(self):
+        return Divided()
 
 
 def with_noise(sample, noise):
     """The judge looks for repeats in the last feature."""
     return torch.cat([sample[0][:-1], torch.tensor([noise], dtype=torch.float32)]), sample[1]
+
+
+class OwnsAGenerator(Rows):
+    def __init__(self, rank):
+        super().__init__("train")
+        self.rng = np.random.default_rng(rank)
+
+    def __getitem__(self, index):
+        return with_noise(super().__getitem__(index), self.rng.normal())
+
+
+@habit("dataset")
+class GeneratorInTheDataSet(ForTraining):
+    def training_set(self):
+        return OwnsAGenerator(self.run.rank)
+
+
+@habit("dataset collate processes", recorded=True, needs=WHOLE_BATCHES)
+class GeneratorInLoaderProcesses(InProcesses, GeneratorInTheDataSet):
+    """In plain PyTorch each process would draw the same from its copy, and again in each epoch."""
 
 
 @stream_habit("collate", recorded=True, needs=WHOLE_BATCHES)
