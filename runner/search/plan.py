@@ -98,8 +98,7 @@ class Plan:
         draft, written = self.trial_draft(point, repeat), Draft.read(self.draft.file).document.value
         apart = is_uri(store.location) or unpacked.root(draft.file)
         base = os.path.relpath(draft.file, folder := draft.launch if apart else Path(store.location))
-        changes = {"extends": [str(base)], "name": name} | _changes(written, draft.document.value)
-        changes["name"] = name
+        changes: dict[Any, Any] = {"extends": [str(base)]} | _changes(written, draft.document.value) | {"name": name}
         if "main" in changes:
             changes["main"] = targets.relative_main(changes["main"], draft.home, folder)
         return changes
