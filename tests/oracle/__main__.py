@@ -21,9 +21,14 @@ def main():
     single = commands.add_parser("alone", help="habits one at a time, in each trainer")
     single.add_argument("habits", nargs="*", default=list(plans.HABITS), help="default: all")
     single.add_argument("--when", action="append", choices=plans.CIRCUMSTANCES, help="default: all but gpu")
+    commands.add_parser("groups", help="the tests' programs, each in both trainers").add_argument(
+        "when", choices=plans.CIRCUMSTANCES
+    )
     given = parser.parse_args()
     if given.command == "combinations":
         trials = {f"seed {seed}": plans.combination(seed) for seed in range(given.first, given.stop)}
+    elif given.command == "groups":
+        trials = {f"group {at}": each for at, each in enumerate(plans.grouped(given.when))}
     else:
         chosen = plans.alone(given.habits, given.when or [each for each in plans.CIRCUMSTANCES if each != "gpu"])
         trials = {f"trial {at}": each for at, each in enumerate(chosen)}

@@ -69,4 +69,5 @@ def _serve(pipe):
         except EOFError:
             return
         pipe.send(judge.differences(trial, folder))
+        gc.collect()
         gc.freeze()  # or a collection in a fork would copy every page that it shares

@@ -8,7 +8,7 @@ from oracle.table import HABITS, can_join, fitted
 from oracle.trial import BATCH, SAMPLES, Trial, period
 
 TRAINERS = ("raw", "lightning")
-_LARGEST_GROUP = 5
+_LARGEST_GROUP = 6
 
 # Steps count from 0, four to an epoch. The first kill resumes inside an epoch, and the second between two.
 _TWO_KILLS = (("step", 6, 0), ("step", 8, 0))

@@ -15,6 +15,7 @@ class Habit:
     name: str
     code: type
     changes: frozenset[str]  # two habits that change the same part cannot be combined
+    uses: frozenset[str] = frozenset()  # parts that it adds to, as others may, but that none may replace
     trainers: tuple[str, ...] = ("raw", "lightning")
     needs: dict = field(default_factory=dict)  # settings without which the program would be wrong or refused
     imports: tuple[str, ...] = ()  # too slow for the processes of other tests
@@ -48,7 +49,11 @@ def habits_of(trial):
 
 def can_join(habit, others):
     agree = all(other.needs.get(key, value) == value for other in others for key, value in habit.needs.items())
-    return agree and not any(habit is other or habit.changes & other.changes for other in others)
+    return agree and not any(habit is other or _clash(habit, other) or _clash(other, habit) for other in others)
+
+
+def _clash(habit, other):
+    return habit.changes & (other.changes | other.uses)
 
 
 def fitted(trial):

@@ -14,33 +14,46 @@ from oracle.table import habit
 ONE_WORKER = {"workers": 1}
 
 
+def layer_habit(changes="", **facts):
+    """Its `layer` joins the middle of the plain network, after those of other such habits."""
+
+    def register(code):
+        code.middle = lambda self: nn.Sequential(super(code, self).middle(), code.layer())
+        return habit(changes, uses=frozenset({"net"}), **facts)(code)
+
+    return register
+
+
 def square():
     return nn.Linear(WIDTH, WIDTH)
 
 
-@habit("net")
+@layer_habit()
 class Dropout:
-    def middle(self):
+    @classmethod
+    def layer(cls):
         return nn.Sequential(square(), nn.Dropout(0.3))
 
 
-@habit("net", repeatable=False)
+@layer_habit(repeatable=False)
 class DropoutInValidation:
     class Layer(nn.Linear):
         def forward(self, x):
             return F.dropout(super().forward(x), 0.2, training=True)
 
-    def middle(self):
-        return self.Layer(WIDTH, WIDTH)
+    @classmethod
+    def layer(cls):
+        return cls.Layer(WIDTH, WIDTH)
 
 
-@habit("net", any_device=True)
+@layer_habit(any_device=True)
 class BatchNorm:
-    def middle(self):
+    @classmethod
+    def layer(cls):
         return nn.Sequential(square(), nn.BatchNorm1d(WIDTH), nn.BatchNorm1d(WIDTH, momentum=None))
 
 
-@habit("net")
+@layer_habit()
 class BatchNormFrozenByTrain:
     """As detectors do for their backbones."""
 
@@ -50,8 +63,9 @@ class BatchNormFrozenByTrain:
             self[1].eval()
             return self
 
-    def middle(self):
-        return self.Layer(square(), nn.BatchNorm1d(WIDTH), nn.Dropout(0.2)).train()
+    @classmethod
+    def layer(cls):
+        return cls.Layer(square(), nn.BatchNorm1d(WIDTH), nn.Dropout(0.2)).train()
 
 
 @habit("net")
@@ -72,7 +86,7 @@ class CallsTrain:
         self.net.train()
 
 
-@habit("net", any_device=True, needs={"precision": "fp32"})
+@layer_habit(any_device=True, needs={"precision": "fp32"})
 class AdapterMergedByEval(CallsTrain):
     """As in loralib: the change is folded into the frozen weight for inference."""
 
@@ -91,11 +105,12 @@ class AdapterMergedByEval(CallsTrain):
         def forward(self, x):
             return F.linear(x, self.weight if self.merged else self.weight + self.change, self.bias)
 
-    def middle(self):
-        return self.Layer()
+    @classmethod
+    def layer(cls):
+        return cls.Layer()
 
 
-@habit("net")
+@layer_habit()
 class WeightCachedUntilTrain(CallsTrain):
     class Layer(nn.Linear):
         cache = None
@@ -109,53 +124,61 @@ class WeightCachedUntilTrain(CallsTrain):
                 self.cache = self.weight.tanh()
             return F.linear(x, self.weight.tanh() if self.cache is None else self.cache, self.bias)
 
-    def middle(self):
-        return self.Layer(WIDTH, WIDTH)
+    @classmethod
+    def layer(cls):
+        return cls.Layer(WIDTH, WIDTH)
 
 
-@habit("net")
+@layer_habit()
 class WeightNorm:
-    def middle(self):
+    @classmethod
+    def layer(cls):
         return parametrizations.weight_norm(square())
 
 
-@habit("net copies")  # such a layer cannot be deep-copied
+@layer_habit("copies")  # such a layer cannot be deep-copied
 class WeightNormByHook:
-    def middle(self):
+    @classmethod
+    def layer(cls):
         return nn.utils.weight_norm(square())
 
 
-@habit("net", any_device=True)
+@layer_habit(any_device=True)
 class SpectralNorm:
-    def middle(self):
+    @classmethod
+    def layer(cls):
         return parametrizations.spectral_norm(square())
 
 
-@habit("net copies")
+@layer_habit("copies")
 class SpectralNormByHook:
-    def middle(self):
+    @classmethod
+    def layer(cls):
         return nn.utils.spectral_norm(square())
 
 
-@habit("net", needs={"precision": "fp32"})
+@layer_habit(needs={"precision": "fp32"})
 class Orthogonal:
-    def middle(self):
+    @classmethod
+    def layer(cls):
         return parametrizations.orthogonal(square(), orthogonal_map="cayley")
 
 
-@habit("net")
+@layer_habit()
 class OwnParametrization:
     class Symmetric(nn.Module):
         def forward(self, weight):
             return weight.triu() + weight.triu(1).T
 
-    def middle(self):
-        return parametrize.register_parametrization(square(), "weight", self.Symmetric())
+    @classmethod
+    def layer(cls):
+        return parametrize.register_parametrization(square(), "weight", cls.Symmetric())
 
 
-@habit("net")
+@layer_habit()
 class TiedWeights:
-    def middle(self):
+    @classmethod
+    def layer(cls):
         first, second = square(), square()
         second.weight = first.weight
         return nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), first)
@@ -178,9 +201,10 @@ class Recomputed(nn.Sequential):
         return checkpoint(super().forward, x, use_reentrant=self.reentrant)
 
 
-@habit("net")
+@layer_habit()
 class ActivationCheckpoint:
-    def middle(self):
+    @classmethod
+    def layer(cls):
         return Recomputed(reentrant=False)
 
 
@@ -190,7 +214,7 @@ class ReentrantCheckpoint:
         return Recomputed(reentrant=True)
 
 
-@habit("net")
+@layer_habit()
 class StochasticDepth:
     """Some steps, and some ranks, leave a layer without a gradient."""
 
@@ -198,25 +222,28 @@ class StochasticDepth:
         def forward(self, x):
             return x if self.training and random.random() < 0.4 else x + super().forward(x)
 
-    def middle(self):
-        return self.Layer(WIDTH, WIDTH)
+    @classmethod
+    def layer(cls):
+        return cls.Layer(WIDTH, WIDTH)
 
 
-@habit("net", needs={"precision": "fp32"})
+@layer_habit(needs={"precision": "fp32"})
 class Recurrent:
     class Layer(nn.LSTM):
         def forward(self, x):
             return super().forward(x.view(len(x), 2, -1))[0][:, -1]
 
-    def middle(self):
-        return self.Layer(WIDTH // 2, WIDTH, num_layers=2, dropout=0.2, batch_first=True)
+    @classmethod
+    def layer(cls):
+        return cls.Layer(WIDTH // 2, WIDTH, num_layers=2, dropout=0.2, batch_first=True)
 
 
-@habit("net", needs={"precision": "fp32"})
+@layer_habit(needs={"precision": "fp32"})
 class Attention:
     """It takes a fused path in eval mode without gradients."""
 
-    def middle(self):
+    @classmethod
+    def layer(cls):
         layer = nn.TransformerEncoderLayer(WIDTH // 2, 2, WIDTH, batch_first=True)
         return nn.Sequential(nn.Unflatten(1, (2, -1)), layer, nn.Flatten())
 
@@ -254,7 +281,7 @@ class SparseEmbedding:
         return torch.optim.SparseAdam(self.trained(), lr=0.05)
 
 
-@habit("net")
+@layer_habit()
 class CounterInAttribute:
     class Layer(nn.Linear):
         calls = 0
@@ -263,11 +290,12 @@ class CounterInAttribute:
             self.calls += self.training
             return super().forward(x) * min(1, 0.3 + self.calls / 20)
 
-    def middle(self):
-        return self.Layer(WIDTH, WIDTH)
+    @classmethod
+    def layer(cls):
+        return cls.Layer(WIDTH, WIDTH)
 
 
-@habit("net")
+@layer_habit()
 class ExtraState:
     class Layer(nn.Linear):
         class Gain:
@@ -287,11 +315,12 @@ class ExtraState:
         def set_extra_state(self, state):
             self.gain.value = state["gain"]
 
-    def middle(self):
-        return self.Layer()
+    @classmethod
+    def layer(cls):
+        return cls.Layer()
 
 
-@habit("net")
+@layer_habit()
 class QueueInUnsavedBuffer:
     """As MoCo's, and replaced at each step where that is written in place."""
 
@@ -306,11 +335,12 @@ class QueueInUnsavedBuffer:
                 self.queue = torch.cat([self.queue, x.detach().float()])[-10:]
             return output
 
-    def middle(self):
-        return self.Layer()
+    @classmethod
+    def layer(cls):
+        return cls.Layer()
 
 
-@habit("net")
+@layer_habit()
 class GeneratorInLayer:
     class Layer(nn.Linear):
         def __init__(self):
@@ -321,11 +351,12 @@ class GeneratorInLayer:
             noise = torch.randn(x.shape, generator=self.generator).to(x) if self.training else 0
             return super().forward(x) + 0.1 * noise
 
-    def middle(self):
-        return self.Layer()
+    @classmethod
+    def layer(cls):
+        return cls.Layer()
 
 
-@habit("net", needs=ONE_WORKER)  # ranks would each take their own first batch
+@layer_habit(needs=ONE_WORKER)  # ranks would each take their own first batch
 class InitialisedFromFirstBatch:
     """As the ActNorm of normalizing flows."""
 
@@ -338,15 +369,17 @@ class InitialisedFromFirstBatch:
                 self.ready = True
             return super().forward(x)
 
-    def middle(self):
-        return self.Layer(WIDTH, WIDTH)
+    @classmethod
+    def layer(cls):
+        return cls.Layer(WIDTH, WIDTH)
 
 
-@habit("net average", repeatable=False, needs={"precision": "fp32", "workers": 1})  # it observes validation too
+@layer_habit("average", repeatable=False, needs={"precision": "fp32", "workers": 1})  # it observes validation too
 class FakeQuantization:
     """Its buffers change their shape at the first batch."""
 
-    def middle(self):
+    @classmethod
+    def layer(cls):
         observer = torch.ao.quantization.MovingAveragePerChannelMinMaxObserver
         return nn.Sequential(square(), torch.ao.quantization.FakeQuantize(observer, 0, 255, ch_axis=1))
 
