@@ -170,6 +170,25 @@ def test_a_generator_in_the_worker_itself_draws_as_in_a_plain_loop_across_resume
     assert train(lab, lambda run: loop(run, "raw", Noise(make(3))), stops=[2, 4, 6]) == expected
 
 
+class Counting(IterableDataset):
+    laps = 0
+
+    def __init__(self):
+        self.order = list(range(12))
+
+    def __iter__(self):
+        self.laps += 1
+        random.Random(self.laps).shuffle(self.order)
+        return iter(self.order)
+
+
+def test_a_stream_that_counts_its_laps_reads_as_in_a_plain_loop_across_resumes(lab, train, trainer, capfd):
+    plain = DataLoader(Counting(), batch_size=4)
+    expected = [batch.tolist() for _ in range(3) for batch in plain]
+    assert train(lab, lambda run: loop(run, trainer, DataLoader(Counting())), "train.length=3ep", [4, 5, 8]) == expected
+    assert warnings(capfd) == []
+
+
 def test_a_generator_that_is_made_too_late_to_restore_is_named(lab, train, capfd):
     train(lab, lambda run: loop(run, "raw", Noise()))
     assert "Make the generator in __init__" in warnings(capfd)[0]
@@ -248,6 +267,12 @@ def test_a_sampler_that_training_steers_is_named_unless_its_weights_are_kept(lab
 
     train(lab, main)
     assert ["WeightedRandomSampler.weights changes" in each for each in warnings(capfd)] == ([] if keeps else [True])
+
+
+def test_a_set_with_state_inside_a_subset_is_named(lab, train, capfd):
+    inner = type("Remembering", (list,), {"state_dict": dict, "load_state_dict": dict})(range(12))
+    train(lab, lambda run: loop(run, "raw", torch.utils.data.Subset(inner, range(8))))
+    assert "Remembering has a state_dict, but was not given to run.keep" in warnings(capfd)[0]
 
 
 def test_an_index_beyond_the_set_is_an_error_and_a_negative_one_counts_from_its_end(lab, train, trainer):
@@ -441,6 +466,39 @@ def test_the_steps_in_an_epoch_are_counted_through_a_stream(lab, train):
         loop(run, "raw", DataLoader(runner.Stream((torch.arange(8),)), shuffle=True))
 
     assert sorted(flat(flat(train(lab, main, "train.length=1ep")))) == list(range(8))
+
+
+@pytest.fixture
+def first_release(monkeypatch):
+    """Trains up to a step by the first release's rules, and stores the cursor as that release did."""
+
+    def first_release(lab, train, main, step):
+        def stored(loop):
+            return {name: getattr(loop.cursor, name) for name in ("lap", "offset", "drawn", "state", "sharded")}
+
+        with monkeypatch.context() as patch, pytest.raises(runner.RunFailed):
+            patch.setattr(intake, "PRESENT_RULES", intake.FIRST_RULES)
+            patch.setattr(intake, "cursor_to_save", stored)
+            lab.plan("bug", step=step)
+            train(lab, main)
+
+    return first_release
+
+
+def test_a_stored_run_keeps_the_seeds_of_its_loader_processes_and_says_so(lab, train, first_release, capfd):
+    def main(run):
+        loop(run, "raw", DataLoader(Noise(), num_workers=1, worker_init_fn=seed_process))
+
+    first_release(lab, train, main, 4)
+    capfd.readouterr()
+    seen = train(lab, main)
+    assert seen[:3] == seen[3:] and "keeps the seeds of the release that began it" in capfd.readouterr().out
+
+
+def test_a_stored_run_whose_shuffle_buffer_would_be_lost_says_that_its_bits_change(lab, train, first_release, capfd):
+    first_release(lab, train, lambda run: loop(run, "raw", hugging_face()), 3)
+    seen = train(lab, lambda run: loop(run, "raw", hugging_face()))
+    assert sorted(flat(seen[:5])) == list(range(20)) and "so the bits differ" in capfd.readouterr().out
 
 
 def test_a_stream_of_something_that_is_not_data_is_refused():

@@ -185,6 +185,36 @@ def test_unequal_shares_weigh_by_their_samples(lab):
     assert lab.notes("weight") == pytest.approx([-sum(range(6)) / 6 - sum(range(6, 11)) / 5] * 3)
 
 
+def shares(run, cfg):
+    net = torch.nn.Linear(1, 1)
+    run.keep(net=net)
+    run.keep(opt=(opt := torch.optim.SGD(net.parameters())))
+
+    def scores(batch):
+        return {"mean": batch.double().mean() + 0 * net(batch.float()[:, None]).sum()}
+
+    mine = range(run.rank, 13, run.world_size)
+    run.validate("val", Stream(mine, per_rank=True), scores)
+    run.test("test", Stream(Numbers(mine), per_rank=True), scores)
+    for batch in run.batches(Stream(range(run.rank, 24, run.world_size), per_rank=True)):
+        kit.fault(run.step + 1)
+        kit.note("seen", [run.epoch, run.step, batch.tolist()])
+        run.update(opt, lambda batch: net(batch.float()[:, None]).mean(), batch)
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_shares_start_their_lap_again_at_another_worker_count_and_score_alike(lab, shard):
+    options = f"train.batch_size=6 train.length=1ep train.shard={shard}"
+    lab.plan("bug", step=2)
+    with pytest.raises(runner.RunFailed):
+        lab.train(shares, options, ranks=3)
+    lab.write("notes-seen.jsonl", "")
+    lab.plan("kill", step=4)
+    run = lab.train(shares, options, ranks=2)
+    assert sorted(epochs(lab)[0]) == list(range(24))
+    assert column(run, "val/mean") == column(run, "test/mean") == {5: pytest.approx(6)}
+
+
 HELD_OUT = dict.fromkeys([*RIGHT, "unseeded"], False) | {kind: True for kind in DOUBTFUL if kind != "header"}
 HELD_OUT_SETS = [*HELD_OUT.items(), ("unseeded", False)]
 

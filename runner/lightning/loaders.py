@@ -45,7 +45,7 @@ def for_evaluation(loader: Any, loop: Loop) -> Any:
     """What Lightning reads in place of a validation or test loader."""
     is_ours = isinstance(loader, Stream)
     if isinstance(loader, torch.utils.data.DataLoader):
-        is_ours = loader.batch_sampler is not None or isinstance(loader.dataset, Stream)
+        is_ours = loader.batch_sampler is not None or isinstance(loader.dataset, Stream) or has_state(loader.dataset)
     return WholeSet(loader, loop) if is_ours else loader
 
 

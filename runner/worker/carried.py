@@ -1,4 +1,4 @@
-"""What training data carries from one lap to the next without a `state_dict`: generators, and a sampler's counters.
+"""What training data carries from one lap to the next without a `state_dict`: generators, and plain attributes.
 
 A checkpoint between two epochs holds them as the last epoch left them. That is right only for an object that
 outlives its epoch, so one that the epoch's own code has built or seeded is left alone.
@@ -7,9 +7,9 @@ outlives its epoch, so one that the epoch's own code has built or seeded is left
 import contextlib
 import copy
 import gc
-import pickle
-import zlib
+import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,9 @@ from runner.core.messages import warn
 from runner.worker import contents, own_generators, serial
 from runner.worker.cursor import Cursor
 from runner.worker.source import Source, has_state
+
+_PLAIN = (type(None), int, float, str, list, tuple, dict, np.generic, np.ndarray, torch.Tensor)
+_MOST_STORED = 1 << 16  # items of one of a stream's attributes
 
 
 def begin_epoch(source: Source, cursor: Cursor) -> None:
@@ -42,12 +45,13 @@ def note_generators(source: Source, cursor: Cursor, is_kept: Callable[[Any], boo
 
 def forget_what_epochs_build(cursor: Cursor) -> None:
     """At the end of set-up, on a resume between two epochs."""
-    owners = {record.get("owner") for record in [*cursor.generators.values(), *cursor.sampler_changes.values()]}
-    if owners - {None}:
+    tables = cursor.generators, cursor.sampler_changes, cursor.stream_changes
+    if any(record.get("owner") for table in tables for record in table.values()):
         gc.collect()  # an earlier attempt in this process may have left some
         built = {type(each).__qualname__ for each in gc.get_objects()} | {None}
-        cursor.generators = {name: each for name, each in cursor.generators.items() if each.get("owner") in built}
-        cursor.sampler_changes = {name: each for name, each in cursor.sampler_changes.items() if each["owner"] in built}
+        for table in tables:
+            for name in [name for name, record in table.items() if record.get("owner") not in built]:
+                del table[name]
 
 
 def restore(source: Source, cursor: Cursor, *, mid_epoch: bool) -> None:
@@ -61,6 +65,47 @@ def restore(source: Source, cursor: Cursor, *, mid_epoch: bool) -> None:
         record = cursor.sampler_changes.get(key)
         if record and record["owner"] == type(sampler).__qualname__:
             setattr(sampler, name, copy.deepcopy(record["value"]))
+    for name, record in cursor.stream_changes.items():
+        if record["owner"] == type(source.dataset).__qualname__:
+            setattr(source.dataset, name, copy.deepcopy(record["value"]))
+
+
+class StreamLap:
+    """Notes the attributes that a lap has changed in a stream with no `state_dict`, such as a count of its laps."""
+
+    def __init__(self, source: Source, cursor: Cursor) -> None:
+        self.source, self.cursor = source, cursor
+        self._before = {name: (id(value), contents.fingerprint(value)) for name, value in self._attributes().items()}
+
+    def end(self) -> None:
+        changes = self.cursor.stream_changes
+        for name, value in self._attributes().items():
+            identity, before = self._before.get(name, (None, None))
+            if before in (None, contents.fingerprint(value)) and name not in changes:
+                continue
+            if _is_small(value):
+                changes[name] = {"owner": type(self.source.dataset).__qualname__, "value": copy.deepcopy(value)}
+            elif self.cursor.lap and identity == id(value):  # otherwise it is a cache, or is made anew for each lap
+                warn(
+                    f"{self.source.name}.{name} changes from lap to lap, and a resume will lose that. Give the data "
+                    "set state_dict and load_state_dict, or leave the attribute as it is and work on a copy."
+                )
+
+    def _attributes(self) -> dict[str, Any]:
+        if self.source.stateful:
+            return {}
+        attributes = getattr(self.source.dataset, "__dict__", {})
+        # A counter may begin as an attribute of the class.
+        defaults = {name: value for name, value in vars(type(self.source.dataset)).items() if type(value) is int}
+        return {name: value for name, value in (defaults | attributes).items() if isinstance(value, _PLAIN)}
+
+
+def _is_small(value: Any) -> bool:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return math.prod(value.shape) <= _MOST_STORED and value.dtype != object
+    if isinstance(value, list | tuple):
+        return len(value) <= _MOST_STORED and all(isinstance(each, int | float | str | Path) for each in value)
+    return not isinstance(value, dict)
 
 
 class LateGenerators:
@@ -89,17 +134,17 @@ class Samplers:
 
     def __init__(self, source: Source, cursor: Cursor) -> None:
         self.source, self.cursor = source, cursor
-        self._since_draw = self._sums(contents.fingerprint)
+        self._since_draw = self._sums()
 
     @contextlib.contextmanager
     def drawing(self) -> Iterator[None]:
-        before = self._sums(_exact_sum)
+        before = self._sums()
         yield
-        for key, total in self._sums(_exact_sum).items():
+        for key, total in self._sums().items():
             # One that drawing has made is a cache, which the next draw will make again.
             if before.get(key, total) != total:
                 self.cursor.sampler_changes.setdefault(key, {"owner": None})
-        self._since_draw = self._sums(contents.fingerprint)
+        self._since_draw = self._sums()
 
     def note(self) -> None:
         records = {}
@@ -110,36 +155,26 @@ class Samplers:
                     records[key] = {"owner": type(sampler).__qualname__, "value": vars(sampler)[name]}
         self.cursor.sampler_changes = records
 
-    def changed_from_outside(self) -> dict[str, Any]:
+    def changed_from_outside(self) -> list[tuple[Any, str]]:
         """By the training code since the last draw, and so lost on a resume."""
-        now, changed = self._sums(contents.fingerprint), {}
+        now, changed = self._sums(), []
         for key, (sampler, name) in _places(self.source).items():
             # The runner calls set_epoch again before it draws.
             is_epoch = "epoch" in name and hasattr(sampler, "set_epoch")
             if now[key] != self._since_draw.get(key) and key not in self.cursor.sampler_changes and not is_epoch:
-                changed[f"{type(sampler).__name__}.{name}"] = vars(sampler)[name]
+                changed.append((sampler, name))
         return changed
 
-    def _sums(self, total: Callable[[Any], int]) -> dict[str, int]:
-        return {key: total(vars(sampler)[name]) for key, (sampler, name) in _places(self.source).items()}
+    def _sums(self) -> dict[str, int]:
+        return {key: contents.fingerprint(vars(sampler)[name]) for key, (sampler, name) in _places(self.source).items()}
 
 
 def _places(source: Source) -> dict[str, tuple[Any, str]]:
     if any(map(has_state, source.samplers)):
         return {}
-    plain = (type(None), int, float, str, list, tuple, dict, np.generic, np.ndarray, torch.Tensor)
     return {
         f"{at}.{name}": (sampler, name)
         for at, sampler in enumerate(source.samplers)
         for name, value in getattr(sampler, "__dict__", {}).items()
-        if isinstance(value, plain) and value is not source.dataset
+        if isinstance(value, _PLAIN) and value is not source.dataset
     }
-
-
-def _exact_sum(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return serial.checksum(value)
-    try:
-        return zlib.crc32(pickle.dumps(value))
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return 0

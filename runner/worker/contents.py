@@ -5,6 +5,7 @@ import math
 import random
 import re
 import types
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from runner.worker import snapshot
+from runner.worker.stream import Stream
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic)
@@ -23,6 +25,7 @@ _MOST_PARTS = 4096  # of one data set
 _MOST_ITEMS = 32  # of one sequence
 _MOST_ELEMENTS = 1 << 16  # of one array
 _DEEPEST = 5
+_TRAINING = ("runner.core.", "runner.worker.run", "pytorch_lightning.trainer.", "lightning.pytorch.trainer.")
 _RANK = re.compile(r"(?i)(^|_)(rank|procid|process_index|split_by_node)($|_)")
 
 
@@ -40,6 +43,8 @@ def parts(root: Any) -> Iterator[Part]:
         if not waiting:
             return
         part = waiting.popleft()
+        if _is_closed(part.value):
+            continue
         if isinstance(part.value, _SCALARS):
             yield part
         elif id(part.value) not in seen:
@@ -48,10 +53,24 @@ def parts(root: Any) -> Iterator[Part]:
             waiting.extend(_inside(part))
 
 
+def _is_closed(value: Any) -> bool:
+    """The run and the Trainer, which a data module leads to, and tensors that have no plain elements."""
+    kind = type(value)
+    if kind in weakref.ProxyTypes or str(kind.__module__).startswith(_TRAINING):
+        return True
+    if not issubclass(kind, torch.Tensor):
+        return False
+    if torch.nn.parameter.is_lazy(value) or hasattr(kind, "placements"):
+        return True
+    return value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta
+
+
 def _inside(part: Part) -> Iterator[Part]:
     name, value, owner = part
     if isinstance(value, GENERATORS + _ARRAYS):
         return
+    if isinstance(value, Stream):
+        yield Part(name, value.data, owner)
     if isinstance(value, type | types.FunctionType):
         owner = None
     elif not isinstance(value, (dict, *_SEQUENCES)):
@@ -107,6 +126,8 @@ def fingerprint(value: Any, crc: int = 0, *, depth: int = 0, folders: bool = Tru
 
     Without `folders`, a path counts by its file's name, since the same data may lie elsewhere on another machine.
     """
+    if _is_closed(value):
+        return crc
     if isinstance(value, str) and not folders:
         value = value.rpartition("/")[2]
     if isinstance(value, bytes):
@@ -137,13 +158,10 @@ def _items(value: Any) -> list[Any]:
 
 def _elements(array: Any) -> bytes:
     if isinstance(array, torch.Tensor):
-        is_plain = type(array) in (torch.Tensor, torch.nn.Parameter) and array.layout == torch.strided
-        if not is_plain or array.is_quantized or array.is_nested or array.is_meta:
-            return b""
-        array = array.detach()
+        array = array.detach().as_subclass(torch.Tensor)
     size = math.prod(array.shape)
     if size > _MOST_ELEMENTS:  # by index, since flattening could copy it, or read a whole mapped file
-        array = array[np.unravel_index(np.linspace(0, size - 1, 1024).astype(np.int64), tuple(array.shape))]
+        array = array[np.unravel_index(np.linspace(0, size - 1, 509).astype(np.int64), tuple(array.shape))]
     if isinstance(array, np.ndarray):
         return array.tobytes()
     flat = torch.empty(array.shape, dtype=array.dtype, device="cpu").copy_(array).view(-1)

@@ -24,6 +24,7 @@ class Cursor:
     state_generators: dict[str, Any] = field(default_factory=dict)  # and when `state` was taken
     generators: dict[str, Any] = field(default_factory=dict)  # the data's own, as `carried.py` describes them
     sampler_changes: dict[str, Any] = field(default_factory=dict)  # the attributes that drawing has changed
+    stream_changes: dict[str, Any] = field(default_factory=dict)  # those that reading had, as the last lap ended
     lengths: list[int] = field(default_factory=list)  # an indexed set's, as the epoch began and at the save
     columns: list[int] = field(default_factory=list)  # fingerprints of its rows: as the run began, and at those times
 
@@ -38,4 +39,4 @@ class Cursor:
         """For data that is divided in another way than it was."""
         self.offset, self.drawn, self.state, self.lap_state, self.next_batch = 0, None, None, None, None
         self.sharded, self.own_seeds = None, False
-        self.lengths, self.columns = [], []
+        self.lengths, self.columns, self.stream_changes = [], [], {}

@@ -144,7 +144,7 @@ class IndexedFeed(Feed):
         super().__init__(source, cursor, settings, group)
         self._loaded: Generator[loading.Loaded, None, None] | None = None
         self._own = (group.rank,) if source.per_rank and group.world_size > 1 else ()  # a further part of each seed
-        self._samplers = carried.Samplers(source, cursor)
+        self.samplers = carried.Samplers(source, cursor)
         self._late = carried.LateGenerators(source) if not (cursor.lap or source.workers) else None
         cursor.sharded = source.per_rank or None
         self._plan()
@@ -180,17 +180,14 @@ class IndexedFeed(Feed):
     close = pause
 
     def before_save(self) -> None:
-        self._samplers.note()
-
-    def changed_in_sampler(self) -> dict[str, Any]:
-        return self._samplers.changed_from_outside()
+        self.samplers.note()
 
     def _plan(self) -> None:
         source, cursor, seed = self.source, self.cursor, self.settings.seed
         if cursor.drawn is None and source.samplers:
             # A sampler may shuffle the whole set before it takes its rank's part, so its seed has no rank in it.
             sampling.prepare(source, cursor.lap, seed, "sampler")
-            with self._samplers.drawing():
+            with self.samplers.drawing():
                 cursor.drawn = sampling.draw(source, self.group)
         if source.batch_sampler is not None:
             self._order = np.array([index for batch in cursor.drawn or [] for index in batch])

@@ -2,16 +2,18 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from runner.core.errors import ConfigError
 from runner.core.messages import say_once, warn
 from runner.worker import carried, data_changes, division, feed
+from runner.worker.attributes import Attributes
 from runner.worker.cursor import FIRST_RULES, PRESENT_RULES
 from runner.worker.feed import IndexedFeed
 from runner.worker.iterable_feed import IterableFeed
-from runner.worker.source import Source
+from runner.worker.source import Source, has_state
 
 if TYPE_CHECKING:
     from runner.worker.loop import Loop
@@ -21,7 +23,7 @@ DEBUG_STEPS = 5
 
 def connect(loop: "Loop", data: Any) -> None:
     source, clock, cursor, earlier = Source.of(data, loop.residence), loop.clock, loop.cursor, loop.feed
-    source.settle_state(loop.state.holds)
+    source.settle_state(lambda thing: _is_in_state(loop, thing))
     cursor.rules = cursor.rules or PRESENT_RULES
     resumes = earlier is None and loop.session.resumed is not None and loop.job.mode == "train"
     if resumes:
@@ -37,7 +39,7 @@ def connect(loop: "Loop", data: Any) -> None:
         if earlier and not cursor.offset:
             cursor.state = None
             if not is_same:  # another stream is judged by itself
-                cursor.sharded, cursor.own_seeds = None, False
+                cursor.sharded, cursor.own_seeds, cursor.stream_changes = None, False, {}
         loop.close()
         loop.feed = (IterableFeed if source.iterable else IndexedFeed)(source, cursor, loop.settings, loop.group)
     assert loop.feed
@@ -161,25 +163,35 @@ def cursor_to_save(loop: "Loop") -> dict[str, Any]:
         carried.note_generators(source, loop.cursor, loop.state.holds)
         if isinstance(loop.feed, IndexedFeed):
             data_changes.before_save(source, loop.cursor)
-            _warn_of_sampler(loop, loop.feed.changed_in_sampler())
+            _warn_of_sampler(loop, loop.feed.samplers.changed_from_outside())
     return dict(vars(loop.cursor))
 
 
-def _warn_of_sampler(loop: "Loop", changed: dict[str, Any]) -> None:
-    for name, value in changed.items():
-        if not _is_in_state(loop, value):
+def _warn_of_sampler(loop: "Loop", changed: list[tuple[Any, str]]) -> None:
+    if loop.stages.listeners:  # on_change may have set it, and will again
+        return
+    for sampler, name in changed:
+        value = getattr(sampler, name)
+        is_shared = not isinstance(value, int | float | str | None) and _is_in_state(loop, value)
+        if not is_shared and not _is_in_state(loop, sampler):
             warn(
-                f"{name} changes during training, and a resume will lose that. Give the sampler state_dict and "
-                "load_state_dict, and pass it to run.keep."
+                f"{type(sampler).__name__}.{name} changes during training, and a resume will lose that. Give the "
+                "sampler state_dict and load_state_dict, and pass it to run.keep."
             )
 
 
 def _is_in_state(loop: "Loop", value: Any) -> bool:
-    """Whether it is kept, or is part of something that is."""
+    """Whether it is kept, or belongs to something that has the means to save it."""
     for kept in loop.state.kept.values():
-        held = [kept.target, *getattr(kept.target, "__dict__", {}).values()]
+        owners = [kept.target]
         if isinstance(kept.target, torch.nn.Module):
-            held += kept.target.buffers()
-        if not isinstance(value, int | float | str | None) and any(value is each for each in held):
-            return True
+            if not has_state(value) and not isinstance(value, torch.Tensor | list | dict | np.ndarray):
+                continue
+            if any(value is each for each in kept.target.buffers()):
+                return True
+        elif isinstance(kept.target, Attributes):  # a data module or a callback
+            owners = [each for each in kept.target.managed() if has_state(each) and each.state_dict()]
+        for owner in owners:
+            if any(value is each for each in (owner, *getattr(owner, "__dict__", {}).values())):
+                return True
     return False

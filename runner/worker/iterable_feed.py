@@ -13,14 +13,14 @@ from torch.utils import _pytree as pytree
 from runner.core import order
 from runner.core.errors import ConfigError
 from runner.core.messages import say, say_once, warn
-from runner.worker import batches, contents, division, loading, own_generators
+from runner.worker import batches, carried, contents, division, loading, own_generators
 from runner.worker.division import Verdict
 from runner.worker.feed import UNEVEN, Feed, Share
 from runner.worker.seeding import seed_cpu
 from runner.worker.source import Source
 
 _REPORT_SECONDS = 3.0
-_ALWAYS_COMPARED, _THEN_EVERY = 64, 16  # of a lap's batches, between ranks that are taken to read the same
+_ALWAYS_COMPARED, _THEN_EVERY = 64, 16  # of the first lap's batches, between ranks that are taken to read the same
 
 
 class _Ahead(NamedTuple):
@@ -36,6 +36,7 @@ class IterableFeed(Feed):
     _overlap: division.Overlap | None = None
     _follows_main = False  # ranks that have the whole in different orders all train on rank 0's
     _description = 0
+    _lap: carried.StreamLap
     _generators: dict[str, contents.Part]  # the stream's own
 
     def take(self) -> Share:
@@ -50,6 +51,7 @@ class IterableFeed(Feed):
         self.spent = self._ahead is None
         if self.spent:
             self._remember()
+            self._lap.end()
             cursor.next_lap()
         return share
 
@@ -88,7 +90,9 @@ class IterableFeed(Feed):
         elif cursor.sharded is None and self.group.world_size > 1:
             self._description = contents.description(source.dataset)
         if cursor.offset:
-            self._resume()
+            # The checkpoint has put the generators where its step left them, if it knew of them.
+            with own_generators.left_as_found(source.generators.values() if cursor.next_batch else ()):
+                self._resume()
         else:
             cursor.lap_state = cursor.state
             self._start_lap(cursor.state if self._samples is None else None)
@@ -105,6 +109,8 @@ class IterableFeed(Feed):
             division.announce(source, bool(cursor.sharded))
         if not source.stateful:
             say_once(f"A resume reads {source.name} again from the start of its lap.")
+        if loading.stays(source):
+            say_once(f"The loader processes of {source.name} start again in each lap, each with a fresh copy of it.")
         if source.loader is None and not source.stated:
             _warn_if_batched(source, self._ahead.items[0], self.batch_size)
 
@@ -114,6 +120,7 @@ class IterableFeed(Feed):
         if state is not None and self.source.stateful:
             self.source.dataset.load_state_dict(copy.deepcopy(state))
             self._set_epoch()
+        self._lap = carried.StreamLap(self.source, self.cursor)
         self._start_reading()
 
     def _set_epoch(self) -> None:
@@ -180,6 +187,7 @@ class IterableFeed(Feed):
         self._set_epoch()
         self.source.dataset.load_state_dict(copy.deepcopy(self.cursor.state))
         self._restore_generators(self.cursor.state_generators)
+        self._lap = carried.StreamLap(self.source, self.cursor)
         self._start_reading()
         self._ahead = self._read(self.cursor.offset)
 
@@ -265,7 +273,7 @@ class IterableFeed(Feed):
         """What ranks that read the same stream have in common."""
         if self.cursor.sharded or self.group.world_size == 1 or self._follows_main:
             return None
-        if offset < _ALWAYS_COMPARED:
+        if offset < (1 if self.cursor.lap else _ALWAYS_COMPARED):
             return contents.fingerprint(items)
         return contents.fingerprint(items[-1:]) if offset % _THEN_EVERY == 0 else None
 

@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import random
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from runner.core.order import derive
 from runner.worker import accessors, contents, serial
 from runner.worker.contents import Part
 
+T = TypeVar("T")
 _GLOBAL = (torch.default_generator, np.random.rand.__self__, random.seed.__self__)  # type: ignore[attr-defined]
 
 
@@ -72,10 +73,23 @@ def seed(generator: Any, *parts: int | str) -> None:
 
 
 @contextlib.contextmanager
-def left_as_found(found: Iterable[Part], but: Callable[[Any], bool] = lambda generator: False) -> Iterator[None]:
-    before = [(part.value, state(part.value)) for part in found if not but(part.value)]
+def left_as_found(found: Iterable[Part]) -> Iterator[None]:
+    before = [(part.value, state(part.value)) for part in found]
     try:
         yield
     finally:
         for generator, saved in before:
             put(generator, saved)
+
+
+def drawn_aside(items: Iterator[T], found: dict[str, Part]) -> Iterator[T]:
+    """What making the items draws leaves no trace in the generators. What their user draws in between does."""
+    aside = states(found)
+    while True:
+        with left_as_found(found.values()):
+            restore(found, aside)
+            item = next(items, None)
+            aside = states(found)
+        if item is None:
+            return
+        yield item

@@ -32,29 +32,32 @@ class HeldOut:
     @contextlib.contextmanager
     def from_its_beginning(self) -> Iterator[None]:
         """Afterwards the set is as it was, however much of it was read."""
+        if self._beginning is None:
+            yield
+            return
         dataset = self.source.dataset
-        with own_generators.left_as_found(self.source.generators.values(), but=self._is_saved):
-            if self._beginning is None:
-                yield
-                return
-            before = copy.deepcopy(dataset.state_dict())
-            dataset.load_state_dict(copy.deepcopy(self._beginning))
-            try:
-                yield
-            finally:
-                has_moved = contents.fingerprint(dataset.state_dict()) != contents.fingerprint(self._beginning)
-                if has_moved and not is_hugging_face(dataset):
-                    self._note_change()
-                dataset.load_state_dict(before)
+        before = copy.deepcopy(dataset.state_dict())
+        dataset.load_state_dict(copy.deepcopy(self._beginning))
+        try:
+            yield
+        finally:
+            has_moved = contents.fingerprint(dataset.state_dict()) != contents.fingerprint(self._beginning)
+            if has_moved and not is_hugging_face(dataset):
+                self._note_change()
+            dataset.load_state_dict(before)
 
-    def _is_saved(self, generator: Any) -> bool:
-        """Such a generator goes on from one use to the next, since a resume can follow it."""
-        feed = self.loop.feed
-        trains = feed is not None and any(generator is part.value for part in feed.source.generators.values())
-        is_saved = trains or self.loop.state.holds(generator)
-        if not is_saved and not self.source.workers:
+    def unsaved_generators(self) -> dict[str, contents.Part]:
+        """Those that are kept, or that training shares, go on from one use to the next, since a resume can follow."""
+        feed, state = self.loop.feed, self.loop.state
+        shared = {id(part.value) for part in feed.source.generators.values()} if feed else set()
+        found = {
+            name: part
+            for name, part in self.source.generators.items()
+            if id(part.value) not in shared and not state.holds(part.value)
+        }
+        if found and not self.source.workers:
             self._note_change()
-        return is_saved
+        return found
 
     def _note_change(self) -> None:
         if self.loop.cursor.has_first_rules:
@@ -91,7 +94,7 @@ class Batches:
         with self.held_out.from_its_beginning():
             numbered = self._stream() if self.plan is None else self._indexed(self.plan)
             with contextlib.closing(numbered):
-                for number, loaded in numbered:
+                for number, loaded in own_generators.drawn_aside(numbered, self.held_out.unsaved_generators()):
                     seed_all(self.group.device, self.seed, "batch", number)
                     self.group.pulse.tick()
                     yield loaded
@@ -103,7 +106,7 @@ class Batches:
             self.held_out.checked = True
         indices = list(range(len(source.dataset)))
         if source.samplers:
-            with self.held_out.from_its_beginning():
+            with own_generators.left_as_found(self.held_out.unsaved_generators().values()):
                 sampling.prepare(source, 0, self.seed)
                 indices = sampling.draw(source, self.group)
         if source.batch_sampler is not None:

@@ -111,7 +111,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        return "The tuple of tensors" if isinstance(self.dataset, Tensors) else type(self.dataset).__name__
+        return "The set of tensors" if isinstance(self.dataset, Tensors) else type(self.dataset).__name__
 
     @property
     def iterable(self) -> bool:
@@ -193,7 +193,7 @@ class Source:
                 f"worker itself. {remedy}."
             )
             self.workers = 0
-        unkept = [self.dataset] if self.stateful and not self.iterable and not is_kept(self.dataset) else []
+        unkept = [] if self.iterable else [each for each in _outermost_with_state(self.dataset) if not is_kept(each)]
         with_state = [each for each in self.samplers if has_state(each)]
         if not any(map(is_kept, with_state)):  # a batch sampler's state holds that of the sampler inside it
             unkept += with_state[:1]
@@ -206,6 +206,17 @@ class Source:
 
 def has_state(thing: Any) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def _outermost_with_state(dataset: Any) -> list[Any]:
+    if has_state(dataset):
+        return [dataset]
+    if isinstance(dataset, torch_data.Subset):
+        return _outermost_with_state(dataset.dataset)
+    if isinstance(dataset, torch_data.ConcatDataset | torch_data.StackDataset):
+        inner = dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
+        return [each for part in inner for each in _outermost_with_state(part)]
+    return []
 
 
 def _batches(loader: torch_data.DataLoader[Any]) -> bool:

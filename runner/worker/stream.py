@@ -1,6 +1,6 @@
 """`runner.Stream`: what the user states about their data, so that the runner need not guess it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -18,9 +18,11 @@ class Stream:
 
     def __new__(cls, data: Any = None, *statements: bool, **named: bool) -> "Stream":
         # A DataLoader goes by the class, and takes neither a sampler nor `shuffle` for an IterableDataset.
-        if cls is Stream:
-            return super().__new__(_IndexedStream if is_indexed(data) else _IterableStream)
-        return super().__new__(cls)
+        if cls is not Stream:
+            return super().__new__(cls)
+        if is_indexed(data):
+            return super().__new__(_IndexedStream)
+        return super().__new__(_SizedStream if isinstance(data, Sized) else _IterableStream)
 
     def __init__(self, data: Any, per_rank: bool = False, batched: bool = False, replay: bool = False) -> None:
         if not (is_indexed(data) or isinstance(data, Iterable)) or isinstance(data, str | bytes):
@@ -46,6 +48,14 @@ class Stream:
 class _IterableStream(Stream, IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         yield from self.data
+
+
+class _SizedStream(_IterableStream):
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __bool__(self) -> bool:
+        return True  # a DataLoader has __len__ even where it has no length
 
 
 class _IndexedStream(Stream):
