@@ -32,7 +32,7 @@ JOINED_SUMS = 2e-6
 # Scoring again is exact unless a layer folds something into its weights for it, and takes it out afterwards.
 SCORED_AGAIN = 1e-5
 
-_RESTART = re.compile(r"warning: Attempt \d ended. The process of rank \d died. Restarting.")  # the trial's own doing
+_RESTART = re.compile(r"warning: Attempt \d ended. (The process of rank \d died|ConnectionResetError).*")  # planned
 
 
 @dataclasses.dataclass
@@ -75,7 +75,7 @@ def _judge(trial, lab):
 
 def _train(trial, lab):
     for where, step, rank in trial.kills:
-        kit.plan(lab.folder, "kill", where=where, step=step, rank=rank)
+        kit.plan(lab.folder, trial.fault, where=where, step=step, rank=rank)
     batch_size = "null" if any("batches" in each.changes for each in table.habits_of(trial)) else BATCH
     overrides = f"{trial.overrides} main=oracle.table:main train.batch_size={batch_size}"
 
@@ -86,7 +86,7 @@ def _train(trial, lab):
     if trial.workers > 1:
         train()  # its driver restarts the ranks
         return lab.run
-    while trial.gpus or any(lab.folder.glob("fault-*")):
+    while trial.gpus or (trial.fault == "kill" and any(lab.folder.glob("fault-*"))):
         if _in_forks([train]) != [KILLED]:
             return lab.run
     train()

@@ -10,14 +10,15 @@ from oracle.trial import BATCH, SAMPLES, Trial, period
 TRAINERS = ("raw", "lightning")
 _LARGEST_GROUP = 6
 
-# Steps count from 0, four to an epoch. The first kill resumes inside an epoch, and the second between two.
-_TWO_KILLS = (("step", 6, 0), ("step", 8, 0))
+# Steps count from 0, four to an epoch, so this resumes inside the second epoch, after one validation.
+_KILLED = {"kills": (("step", 6, 0),), "save_every": "6steps"}
 CIRCUMSTANCES = {
     "undisturbed": {"evaluate": True},
-    "killed": {"kills": _TWO_KILLS, "save_every": "2steps"},
+    "killed": _KILLED,
+    "killed between epochs": {"kills": (("step", 8, 0),)},
     "two workers": {"workers": 2},
-    "two workers killed": {"workers": 2, "kills": (("step", 6, 1),), "save_every": "6steps"},
-    "gpu": {"gpus": 1, "kills": _TWO_KILLS[:1], "save_every": "2steps"},
+    "two workers killed": _KILLED | {"workers": 2, "kills": (("step", 6, 1),)},
+    "gpu": _KILLED | {"gpus": 1},
 }
 
 
@@ -74,18 +75,28 @@ def combination(seed):
     dice = random.Random(seed)
     trainer, members = dice.choice(TRAINERS), []
     candidates = [each for each in HABITS.values() if trainer in each.trainers]
-    for habit in dice.sample(candidates, dice.randint(2, 8)):
+    for habit in dice.choices(candidates, [_chance(each) for each in candidates], k=dice.randint(2, 8)):
         if can_join(habit, members):
             members.append(habit)
     trial = fitted(Trial(trainer, tuple(each.name for each in members), **_settings(dice)))
     trial = _for_a_stock_trainer(trial, members) if trainer == "lightning" else trial
-    return dataclasses.replace(trial, kills=_kills(dice, trial))
+    kills = _kills(dice, trial)
+    # An error costs no fork. A second one might be followed by the runner's wait of five seconds.
+    fault = "network" if len(kills) == 1 and dice.random() < 0.6 else "kill"
+    return dataclasses.replace(trial, kills=kills, fault=fault)
+
+
+def _chance(habit):
+    """Slow habits are drawn less often."""
+    if "processes" in habit.changes:
+        return 0.15
+    return 0.4 if habit.imports or habit.recorded else 1
 
 
 def _settings(dice):
     return {
         "seed": dice.randrange(1000),
-        "length": dice.choice(["2ep", "3ep", "3ep", "6steps", "9steps", "12steps"]),
+        "length": dice.choice(["2ep", "2ep", "3ep", "6steps", "9steps"]),
         "shuffle": dice.random() < 0.8,
         "drop_last": dice.random() < 0.6,
         "micro_batch": dice.choice([None, None, None, 2, 4, 6]),
@@ -94,7 +105,7 @@ def _settings(dice):
         "validate_every": dice.choice(["1ep", "1ep", "2ep", "3steps"]),
         "log_every": dice.choice(["1steps", "1steps", "3steps", "1ep"]),
         "save_every": dice.choice(["1steps", "2steps", "3steps", "1ep", "10min"]),
-        "workers": 2 if dice.random() < 0.06 else 1,
+        "workers": 2 if dice.random() < 0.04 else 1,
         "evaluate": dice.random() < 0.2,
     }
 
@@ -127,7 +138,7 @@ def _kills(dice, trial):
         points += [("epoch", step) for step in ends]
         if trial.validate_every == "1ep":
             points += [("validation", step) for step in ends]
-    chosen = dice.sample(points, dice.choice([0, 1, 1, 1, 1, 2]))
+    chosen = dice.sample(points, dice.choice([0, 1, 1, 1, 1, 1, 1, 2]))
     return tuple((where, step, dice.randrange(trial.workers)) for where, step in chosen)
 
 

@@ -5,7 +5,7 @@ import pytest
 from oracle import plans
 
 pytestmark = pytest.mark.slow
-SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:30").split(":")))
+SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", "0:20").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

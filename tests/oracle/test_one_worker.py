@@ -11,7 +11,7 @@ def test_a_program_trains_scores_and_logs_as_it_does_without_the_runner(check, t
 
 
 @pytest.mark.parametrize("trial", plans.grouped("killed"), ids=plans.title)
-def test_a_program_that_is_killed_twice_ends_as_it_does_without_the_runner(check, trial):
+def test_a_program_that_is_killed_ends_as_it_does_without_the_runner(check, trial):
     check(trial)
 
 

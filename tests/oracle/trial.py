@@ -23,6 +23,7 @@ class Trial:
     workers: int = 1
     gpus: int = 0
     kills: tuple[tuple[str, int, int], ...] = ()  # where, after how many steps, and which rank
+    fault: str = "kill"  # a real SIGKILL, or "network": an error after which the same process starts again
     evaluate: bool = False  # `runner eval` afterwards
 
     @property
