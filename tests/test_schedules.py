@@ -243,3 +243,23 @@ def test_a_run_that_another_loop_has_spent_is_not_passed_off_as_finished(lab):
 def test_loops_that_never_ask_for_a_second_stream_still_run(lab, capfd, form, epochs, warns):
     assert math.isclose(weights(decayed(lab, form, epochs))["weight"], 0.8**8, rel_tol=1e-5)
     assert ("would train the whole run" in capfd.readouterr().err) == warns
+
+
+def logs_twice(run, cfg):
+    opt = torch.optim.SGD([weight := torch.nn.Parameter(torch.ones(()))], 0.1)
+    run.keep(weight=weight, opt=opt)
+
+    def loss(batch):
+        run.log(size=0)
+        run.log(size=len(batch[0]))
+        return weight.square()
+
+    for batch in run.batches((X,)):
+        run.log(value=1)
+        run.update(opt, loss, batch)
+        run.log(value=2)
+
+
+def test_a_key_that_is_logged_twice_in_a_step_has_each_micro_batchs_last_value(lab):
+    run = lab.train(logs_twice, "train.length=1steps train.micro_batch=7 train.batch_size=13")
+    assert column(run, "value") == {1: 2} and column(run, "size") == {1: pytest.approx((7 * 7 + 6 * 6) / 13)}

@@ -139,7 +139,8 @@ def select(store: Store, which: str, metric: str | None, mode: str | None) -> Ma
         choices = manifests[::-1]
     elif not (choices := [each for each in manifests[::-1] if which.isdecimal() and each.step == int(which)]):
         steps = ", ".join(dict.fromkeys(f"@{each.step}" for each in manifests))
-        raise ConfigError(f"Run '{store.name}' has no checkpoint @{which}. It has @best, @last, {steps}.")
+        names = "@best, @last" if ranked(manifests, metric, mode) else "@last"
+        raise ConfigError(f"Run '{store.name}' has no checkpoint @{which}. It has {names}, {steps}.")
     if not (manifest := first_sound(store, choices)):
         raise StorageError(f"Run '{store.name}' has no sound checkpoint @{which}.")
     return manifest

@@ -1,8 +1,10 @@
 """Where a run came from: the commit, the uncommitted changes and the installed packages."""
 
+import functools
 import importlib.metadata
 import platform
 import subprocess
+import sys
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,13 @@ def collect(folder: Path) -> dict[str, Any]:
 
 
 def packages() -> dict[str, str]:
+    """Read again only once one has been installed or removed, since it takes longer than a small run."""
+    found = (Path(each or ".").absolute() for each in sys.path)
+    return dict(_packages(tuple(str(info) for folder in found for info in folder.glob("*-info"))))
+
+
+@functools.lru_cache(1)
+def _packages(installed: tuple[str, ...]) -> dict[str, str]:
     records = (dist.metadata for dist in importlib.metadata.distributions())  # each use of it parses a file
     versions = {record["Name"]: record["Version"] for record in records if "Name" in record}
     return dict(sorted(versions.items(), key=lambda item: item[0].lower()))

@@ -11,7 +11,8 @@ from runner.core.errors import ConfigError
 from runner.core.messages import warn
 from runner.lightning import hparams, private
 from runner.lightning.quiet import quiet
-from runner.worker import averaging, batches, restoring
+from runner.lightning.strategy import GROUPS
+from runner.worker import averaging, batches, restoring, structure
 from runner.worker.accessors import Gradients, InnerOptimizers, gradient_uses
 from runner.worker.attributes import Attributes
 from runner.worker.checkpoint_files import Item
@@ -55,6 +56,7 @@ class Bridge:
         self.muted = False  # Lightning is passing its loggers what the history already has
         self.micro_weight, self.last_micro = 1.0, True
         self._averager: averaging.Averager | None = None
+        self.reshapes = False  # no hook will run again that might itself prune a layer or add a parameter group
         self.origin = restoring.Origin()  # of the checkpoint that Lightning is loading
 
     def fit(self) -> None:
@@ -170,13 +172,16 @@ class Bridge:
 
     def _dump(self) -> dict[str, Any]:
         checkpoint = hparams.made_plain(private.dump_checkpoint(self.trainer), self.loop.job.config.secret_values)
+        parameters = dict(self.module.named_parameters())
+        checkpoint[GROUPS] = [structure.group_names(each, parameters) for each in self.trainer.optimizers]
         leaves = pytree.tree_leaves_with_path(checkpoint.get("callbacks"))
         on_gpu = [pytree.keystr(path) for path, each in leaves if torch.is_tensor(each) and not each.is_cpu]
         return checkpoint | {_ON_GPU: on_gpu} if on_gpu else checkpoint
 
-    def _restore(self, item: Item) -> None:
+    def _restore(self, item: Item, reshape: bool) -> None:
         """The first restore is Lightning's own. This one undoes the hooks that have run again since."""
         if self.loop.started:
+            self.reshapes = reshape
             training = self.fitting and self.loop.job.mode == "train"
             private.restore_again(self.trainer, self._loadable(item), fitting=self.fitting, training=training)
             self.origin = restoring.Origin()  # or the checkpoint's files would stay open

@@ -222,6 +222,7 @@ class _MicroBatches(_Base):
                     index == len(parts),
                     size,
                 )
+                bridge.loop.part = index
                 results.batch, results.batch_size = part, None
                 result = self._training_step(kwargs | {"batch": part})
                 total = total + result.loss * bridge.micro_weight
@@ -229,7 +230,7 @@ class _MicroBatches(_Base):
                     closure._backward_fn(result.closure_loss)
                     # Or a second micro-batch of an epoch's first step would clear the running sums.
                     self.trainer._logger_connector._first_loop_iter = False
-            result.loss, bridge.loop.log_weight = total, share
+            result.loss, bridge.loop.log_weight, bridge.loop.part = total, share, 0
             return result
 
         closure._step_fn = step

@@ -8,10 +8,12 @@ import torch
 
 from runner.lightning import private
 from runner.lightning.loaders import StandIn, adopt, for_evaluation
-from runner.worker import restoring
+from runner.worker import restoring, structure
 
 if TYPE_CHECKING:
     from runner.lightning.bridge import Bridge
+
+GROUPS = "runner_parameter_groups"  # a checkpoint's key for the names of each optimizer's parameters
 
 
 def make_strategy(bridge: "Bridge") -> Any:
@@ -52,11 +54,20 @@ class _OnRunner(_Strategy):
         return self.bridge.saved_checkpoint()
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+        if not structure.is_pruned_alike(self.lightning_module, checkpoint["state_dict"]):
+            if not self.bridge.reshapes:
+                return
+            structure.prune_alike(self.lightning_module, checkpoint["state_dict"])
         with restoring.streaming(self.bridge.origin):
             super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+        groups = dict(enumerate(checkpoint.get(GROUPS, [])))
+        for at, (optimizer, state) in enumerate(zip(self.optimizers, checkpoint["optimizer_states"], strict=False)):
+            if at in groups and not structure.has_groups(optimizer, groups[at]):
+                if not self.bridge.reshapes:
+                    continue
+                structure.regroup(optimizer, groups[at], dict(self.lightning_module.named_parameters()))
             restoring.make_room(optimizer)
             restoring.load_optimizer(optimizer, state, self.bridge.origin)
         private.move_optimizers(self)

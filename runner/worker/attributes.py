@@ -103,6 +103,7 @@ class Attributes:
         return {
             "changed": changed,
             "in_place": [key for key in changed if key in self._originals and self._originals[key]() is changed[key]],
+            "trackers": {path: len(tracker) for path, tracker in self._trackers().items()},
             "members": {key: member.name for key, member in contents.members.items()},
             "held": {key: _accessors(thing)[0]() for key, thing in self._worth_saving(contents).items()},
             "frozen": [name for name, parameter in self.module.named_parameters() if not parameter.requires_grad],
@@ -112,6 +113,8 @@ class Attributes:
         """`gpu` where the state is from a run on a CPU, so that it says nothing of where its tensors belong."""
         if self.initial is None:
             return
+        for path, tracker in self._trackers().items():
+            _resize(tracker, state.get("trackers", {}).get(path, len(tracker)))
         frozen, contents = set(state["frozen"]), self._contents()
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(name not in frozen)
@@ -151,6 +154,11 @@ class Attributes:
             if key in state.get("in_place", ()) and key in self._originals:
                 value = _filled(self._originals[key](), value)
             _assign(owners[path], name, value)
+
+    def _trackers(self) -> dict[str, Any]:
+        """torchmetrics' MetricTracker gains a metric in each epoch."""
+        layers = self.module.named_modules()
+        return {path: each for path, each in layers if isinstance(each, nn.ModuleList) and hasattr(each, "increment")}
 
     def _worth_saving(self, contents: _Contents) -> dict[str, Any]:
         return {
@@ -212,8 +220,17 @@ class Attributes:
             if kind.__module__ not in ("abc", "typing")
         )
         for name, value in (own | loose).items():
-            if name not in self.ignore and (not stock or type(value) in _SCALARS):
+            # A further pruning goes by the masked weight as the last forward pass left it.
+            is_pruned = f"{name}_mask" in own.get("_buffers", ())
+            if name not in self.ignore and (not stock or is_pruned or type(value) in _SCALARS):
                 yield name, value
+
+
+def _resize(tracker: Any, length: int) -> None:
+    for name, _ in list(tracker.named_children())[length:]:
+        delattr(tracker, name)
+    for _ in range(len(tracker), length):
+        tracker.increment()
 
 
 def _label(key: str) -> str:
@@ -221,7 +238,10 @@ def _label(key: str) -> str:
 
 
 def _warn_of_missing(key: str) -> None:
-    warn(f"'{_label(key)}' does not exist yet, so it cannot be restored and the resume may not be exact.")
+    warn(
+        f"'{_label(key)}' does not exist yet, so it cannot be restored and the resume may not be exact. "
+        "Make it during set-up."
+    )
 
 
 def _accessors(thing: Any) -> accessors.Accessors:
@@ -257,6 +277,8 @@ def _filled(original: Any, value: Any) -> Any:
 
 def _assign(owner: Any, name: str, value: Any) -> None:
     current = vars(owner).get(name)
+    if name in getattr(owner, "_parameters", ()):  # a weight that is not pruned yet
+        return
     if name in getattr(owner, "_buffers", ()):
         owner._buffers[name] = value
     elif isinstance(current, list) and isinstance(value, list):

@@ -98,7 +98,7 @@ def _out_of_memory(scene: Scene, at: str, trace: str) -> Failure:
     hints = {0: "For validation, lower validate.batch_size", 1: "Even one sample at a time does not fit"}
     message = f"Out of memory {at}. {hints.get(size, 'Set train.micro_batch=auto')}."
     if scene.deterministic:
-        message += " Some kernels also need less memory with train.deterministic=false."
+        message += " Some kernels also need less memory with train.deterministic=false, in a new run."
     return Failure("oom", message, scene.rank, scene.step, trace)
 
 

@@ -79,6 +79,7 @@ class Loop:
         self.share: Share | None = None  # set while a step is under way
         self.stepped = False  # an optimizer has stepped on it
         self.log_weight = 1
+        self.part = 0  # the micro-batch under way, from 1
         self.micro = MicroBatching(self.settings.train.micro_batch, session.lessons, self.group.world_size)
         self.on_start: list[Callable[[], object]] = []
         self.started = False
@@ -195,6 +196,7 @@ class Loop:
         self.pulse.enter(Phase.LOADING_DATA)
         self.share, self.stepped = (share := self.feed.take()), False
         self.updated.clear()
+        self.part = 0
         self.group.weight, self.log_weight = share.size / share.total, share.size
         if usage := self.session.recorder.usage:
             usage.samples += share.size
@@ -263,7 +265,7 @@ class Loop:
                 if self.group.is_main:
                     self.meter.point(key, self.session.recorder.store_media(value.encode()), step)
             elif self.share is not None:
-                self.meter.latest(key, value, step, self.log_weight)
+                self.meter.latest(key, value, step, self.log_weight, part=self.part)
             else:
                 self.meter.point(key, scalar(key, value), step)
 

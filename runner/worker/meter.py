@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 from collections import defaultdict
@@ -28,16 +29,20 @@ class Meter:
         self.group = group
         self.windows: dict[str, list[Entry]] = defaultdict(list)  # logged during steps: one row a period
         self.points: dict[str, list[Entry]] = defaultdict(list)  # logged between steps: one row each
+        self._parts: dict[str, int] = {}  # the micro-batch that last logged each key
 
     def average(self, key: str, value: Any, step: int, weight: Any) -> None:
         """The period's row gets the mean over its steps."""
         self.windows[key].append(Entry(step, scalar(key, value), weight.clone() if torch.is_tensor(weight) else weight))
 
-    def latest(self, key: str, value: Any, step: int, weight: float) -> None:
-        """The period's row gets the value of the last step that logged one."""
-        window = self.windows[key]
-        if window and window[-1].step != step:
+    def latest(self, key: str, value: Any, step: int, weight: float, part: int = 0) -> None:
+        """The period's row gets the last value, or the mean of the last from each micro-batch. Those count from 1."""
+        window, before = self.windows[key], self._parts.get(key, 0)
+        if window and (window[-1].step != step or not 0 < before <= part):
             window.clear()
+        elif window and before == part:
+            window.pop()
+        self._parts[key] = part
         window.append(Entry(step, scalar(key, value), weight))
 
     def point(self, key: str, value: Any, step: int) -> None:
@@ -51,11 +56,12 @@ class Meter:
     def diverted(self) -> Iterator[list[tuple[Callable[..., None], str, Any, float]]]:
         """What a step logs meanwhile is only listed, to be logged at each step that repeats it."""
         calls: list[tuple[Callable[..., None], str, Any, float]] = []
+
+        def listed(log: Callable[..., None], key: str, value: Any, step: int, weight: Any, **options: int) -> None:
+            calls.append((functools.partial(log, **options), key, scalar(key, value), weight))
+
         for name in ("average", "latest"):
-            log = getattr(self, name)
-            setattr(
-                self, name, lambda key, value, _, weight, log=log: calls.append((log, key, scalar(key, value), weight))
-            )
+            setattr(self, name, functools.partial(listed, getattr(self, name)))
         try:
             yield calls
         finally:

@@ -109,7 +109,7 @@ class Saver:
             self.store.delete(manifest.folder)
             last = "" if intact is None else f"The checkpoint of step {intact} is intact. "
             raise StorageError(
-                f"{error} {last}Once that is mended, the same command continues.", error.may_pass
+                f"{error} {last}Once that is mended, the same command continues, without --fresh.", error.may_pass
             ) from None
         if group.is_main and kept:
             checkpoints.prune(self.store, kept, self.attempt.number)

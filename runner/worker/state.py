@@ -29,7 +29,7 @@ _LAYOUT = "_layout"
 class Kept:
     target: Any
     get: Callable[[], Any]  # None means that there is nothing to save
-    put: Callable[[Any], object]  # takes a state, or for a LightningModule the whole Item
+    put: Callable[..., object]  # takes a state, or for a LightningModule the whole Item and whether to reshape
     kind: str = "other"
 
 
@@ -281,14 +281,14 @@ class State:
                 return False
             structure.prune_alike(kept.target, item.state)
         try:
-            self._put(kept, item)
+            self._put(kept, item, reshape)
         except (RuntimeError, ValueError, KeyError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise ConfigError(f"'{name}' no longer fits its checkpoint. Has its code changed?\n{error}") from None
         return True
 
-    def _put(self, kept: Kept, item: Item) -> None:
+    def _put(self, kept: Kept, item: Item, reshape: bool) -> None:
         target, origin = kept.target, item.origin
         with restoring.streaming(origin):
             if kept.kind == "optimizer":
@@ -297,7 +297,7 @@ class State:
                 state = origin.fill(item.state | {"state": {}} if skips else item.state, None)
                 restoring.load_optimizer(target, fitted(target, state) if self.sharding else state, origin)
             elif kept.kind == "lightning":
-                kept.put(item)
+                kept.put(item, reshape)
             elif kept.kind == "module" or torch.is_tensor(target):  # which copy what they load
                 state = origin.fill(item.state, kept.get() if kept.kind == "module" else None)
                 kept.put(fitted(target, state) if self.sharding else state)

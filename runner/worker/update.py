@@ -79,6 +79,7 @@ class Update:
             parts += [(parts[-1][0], 0)] * (max(loop.group.exchange("counting micro-batches", len(parts))) - len(parts))
         counter, is_lost = None, False
         for index, (part, size) in enumerate(parts, 1):
+            loop.part = index
             loss: Any = self._forward(loss_fn, part, size)
             weight = size / share
             if index == 1 and self.kinds.is_pair((name, loop.stages.index), loss):
@@ -95,6 +96,7 @@ class Update:
             prepared = averager.prepare(loss, weight, last=index == len(parts))
             self._differentiate(scaler.scale(prepared) if scaler else prepared)
             total = prepared.detach() if total is None else total + prepared.detach()
+        loop.part, loop.log_weight = 0, share
         assert total is not None
         if counter is None:
             return total, None
