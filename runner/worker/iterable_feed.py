@@ -35,6 +35,7 @@ class IterableFeed(Feed):
     _ahead: _Ahead | None = None
     _overlap: division.Overlap | None = None
     _follows_main = False  # ranks that have the whole in different orders all train on rank 0's
+    _has_lapped = False
     _description = 0
     _lap: carried.StreamLap
     _generators: dict[str, contents.Part]  # the stream's own
@@ -52,6 +53,7 @@ class IterableFeed(Feed):
         if self.spent:
             self._remember()
             self._lap.end()
+            self._has_lapped = True
             cursor.next_lap()
         return share
 
@@ -273,7 +275,7 @@ class IterableFeed(Feed):
         """What ranks that read the same stream have in common."""
         if self.cursor.sharded or self.group.world_size == 1 or self._follows_main:
             return None
-        if offset < (1 if self.cursor.lap else _ALWAYS_COMPARED):
+        if offset < (1 if self._has_lapped else _ALWAYS_COMPARED):
             return contents.fingerprint(items)
         return contents.fingerprint(items[-1:]) if offset % _THEN_EVERY == 0 else None
 
