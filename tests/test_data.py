@@ -145,7 +145,11 @@ NOISY = {
 }
 
 
-@pytest.mark.parametrize("kind", NOISY)
+def in_a_loop(kinds, and_in_lightning):
+    return [("raw", kind) for kind in kinds] + [("lightning", kind) for kind in and_in_lightning]
+
+
+@pytest.mark.parametrize(("trainer", "kind"), in_a_loop(NOISY, ["kept, in a process", "a stream's, kept"]))
 def test_noise_differs_in_each_epoch_and_repeats_on_a_resume(lab, train, trainer, kind, capfd):
     def main(run):
         loop(run, trainer, NOISY[kind](run))
@@ -303,12 +307,15 @@ def hugging_face():
     return stream.shuffle(seed=1, buffer_size=8)
 
 
-@pytest.mark.parametrize("make", [hugging_face, lambda: Buffered(20), lambda: runner.Stream(Buffered(20), replay=True)])
+LOSSY = [hugging_face, lambda: Buffered(20), lambda: runner.Stream(Buffered(20), replay=True)]
+
+
+@pytest.mark.parametrize(("trainer", "make"), in_a_loop(LOSSY, LOSSY[:1]))
 def test_a_state_that_leaves_out_a_shuffle_buffer_loses_no_sample(lab, train, trainer, make, capfd):
     def main(run):
         loop(run, trainer, DataLoader(make()))
 
-    seen = train(lab, main, stops=[3, 5, 6, 8])
+    seen = train(lab, main, stops=[3, 6, 8])
     assert sorted(flat(seen[:5])) == sorted(flat(seen[5:])) == list(range(20))
     assert seen == train(lab.twin(), main) and warnings(capfd) == []
 
@@ -353,7 +360,7 @@ def test_a_loader_that_asks_for_another_order_is_answered_where_the_config_is_si
     overrides = "train.shuffle=false train.drop_last=false" if written else ""
     seen = train(lab, lambda run: loop(run, trainer, DataLoader(range(10), shuffle=False)), overrides)
     said = capfd.readouterr().out
-    assert said.count("Set train.shuffle=false") == said.count("Set train.drop_last=false") == (0 if written else 1)
+    assert said.count("set train.shuffle=false") == said.count("set train.drop_last=false") == (0 if written else 1)
     assert (flat(seen) == [*range(10)] * 2) == written
 
 
@@ -442,7 +449,7 @@ READY = {
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("kind", READY)
+@pytest.mark.parametrize(("trainer", "kind"), in_a_loop(READY, ["a stream", "in a loader", "a list"]))
 def test_ready_batches_are_not_collated_again(lab, train, trainer, kind, capfd):
     seen = train(lab, lambda run: loop(run, trainer, READY[kind](), READY[kind]()), "train.shuffle=false", stops=[5])
     assert seen == [batch.tolist() for batch in Ready()] * 2

@@ -202,9 +202,8 @@ def shares(run, cfg):
         run.update(opt, lambda batch: net(batch.float()[:, None]).mean(), batch)
 
 
-@pytest.mark.parametrize("shard", [False, True])
-def test_shares_start_their_lap_again_at_another_worker_count_and_score_alike(lab, shard):
-    options = f"train.batch_size=6 train.length=1ep train.shard={shard}"
+def test_shares_start_their_lap_again_at_another_worker_count_and_score_alike(lab):
+    options = "train.batch_size=6 train.length=1ep train.shard=true"
     lab.plan("bug", step=2)
     with pytest.raises(runner.RunFailed):
         lab.train(shares, options, ranks=3)

@@ -87,7 +87,8 @@ def _announce_order(loop: "Loop", source: Source) -> None:
     in_order = type(sampler) is SequentialSampler or (type(sampler) is DistributedSampler and not sampler.shuffle)
     if in_order and source.sampler is None and train.shuffle and "shuffle" not in written:
         say_once(
-            "The loader does not shuffle, but train.shuffle decides and is on. Set train.shuffle=false for its order."
+            "The loader does not shuffle, but train.shuffle decides and is on. "
+            "For its order, set train.shuffle=false in a new run."
         )
     if source.loader is None or not size or source.loader.batch_sampler.drop_last:  # type: ignore[union-attr]
         return
@@ -95,7 +96,7 @@ def _announce_order(loop: "Loop", source: Source) -> None:
     if train.drop_last and "drop_last" not in written and (length is None or length % size or source.per_rank):
         say_once(
             "The loader keeps a short last batch, but train.drop_last decides and is on. "
-            "Set train.drop_last=false to keep it."
+            "To keep it, set train.drop_last=false in a new run."
         )
 
 
