@@ -34,10 +34,12 @@ def main():
         trials = {f"trial {at}": each for at, each in enumerate(chosen)}
     started, failed = time.monotonic(), 0
     with Bench() as bench:
-        for name, trial in trials.items():
+        for count, (name, trial) in enumerate(trials.items(), 1):
             if found := bench.differences(trial):
                 failed += 1
                 print(f"FAILED {name}: {trial}", *found, sep="\n    ", flush=True)
+            if count % 50 == 0:
+                print(f"{count} trials so far, in {time.monotonic() - started:.0f} seconds.", flush=True)
     print(f"{len(trials) - failed} of {len(trials)} trials agreed, in {time.monotonic() - started:.0f} seconds.")
     return bool(failed)
 

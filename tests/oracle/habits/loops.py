@@ -27,7 +27,7 @@ class OwnStep:
 
 def own_step(changes="", needs=None, **facts):
     # Stock DDP takes one forward pass for each backward pass, and only the parameters that it began with.
-    return raw_habit(f"step objective average extra {changes}", needs=OWN_STEP | (needs or {}), **facts)
+    return raw_habit(f"step loss objective average extra {changes}", needs=OWN_STEP | (needs or {}), **facts)
 
 
 @own_step()

@@ -10,7 +10,7 @@ from oracle.programs import CLASSES, WIDTH
 from oracle.table import habit, lightning_habit, raw_habit
 
 
-@habit("optimizer", any_device=True)
+@habit("optimizer", any_device=True, needs={"precision": "fp32"})  # a stock Trainer would refuse to clip
 class FusedAdamwWithGroups:
     def optimizer(self):
         matrices = [each for each in self.trained() if each.ndim > 1]
@@ -121,14 +121,15 @@ class MuonBesideAdam:
 
 @habit("optimizer net extra schedule")  # torch's schedulers cannot follow a new group
 class GroupAddedLater:
-    def set_up(self):
-        super().set_up()
-        self.net[0].requires_grad_(False)
+    """The layer is not frozen in set-up, since stock DDP would then never average its gradients."""
+
+    def trained(self):
+        return list(self.net[1:].parameters())
 
     def before_epoch(self, epoch):
         super().before_epoch(epoch)
+        self.net[0].requires_grad_(epoch > 0)
         if epoch == 1:
-            self.net[0].requires_grad_(True)
             self.the_optimizer.add_param_group({"params": list(self.net[0].parameters()), "lr": 0.05})
 
 
