@@ -42,13 +42,12 @@ def plain_loop(device):
 
 def tokens(run, cfg):
     data, net = build()
-    opt = torch.optim.SGD(net.parameters(), 0.5, momentum=0.9)
+    opt = torch.optim.SGD(net.parameters(), 0.5, momentum=0.9, fused=cfg.get("fused"))
     run.keep(net=net, opt=opt)
 
     def loss(batch):
         count = (batch[1] != -100).sum()
-        action = kit.fault(run.step + 1)
-        if action == "none":
+        if not cfg.get("fused") and kit.fault(run.step + 1) == "none":
             return None
         if cfg.form == "mean times count":  # NaN where there are no tokens
             return summed(net, batch, "mean") * count, count
@@ -92,6 +91,14 @@ def test_the_split_of_the_batch_changes_nothing(lab, device, overrides, form, ra
     run, (expected, losses) = train(lab, overrides, form, ranks=ranks), plain_loop(device)
     torch.testing.assert_close(weights(run), expected)
     assert column(run, "loss") == pytest.approx(losses, rel=1e-5) and column(run, "skipped") == {2: 1, 5: 1}
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_the_count_and_the_skipped_steps(lab, capsys):
+    options = {"params": {"form": "dict", "fused": True}}
+    run = lab.train(tokens, f"{ORDER} train.length=4ep train.graph=true", **options)
+    assert "now runs as a CUDA graph" in capsys.readouterr().out and list(column(run, "skipped")) == [2, 5, 8, 11]
+    assert_same_run(run, lab.twin().train(tokens, f"{ORDER} train.length=4ep", **options))
 
 
 def test_a_periods_row_is_the_mean_over_its_tokens(lab):

@@ -42,14 +42,22 @@ def test_it_resumes_exactly(lab, name, capsys, monkeypatch):
     assert "The resume is exact" in output.out and "was logged as" not in output.err
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_it_draws_no_warning(lab, name, capfd):
+    runner.train(config(lab, name, "workers.count=1", "train.length=6steps", "train.epoch_steps=2"))
+    assert [line for line in capfd.readouterr().err.splitlines() if line.startswith("warning:")] == []
+
+
 @pytest.mark.parametrize("name", ["detect", "depth"])
 @pytest.mark.slow
-def test_it_trains_on_two_workers_with_the_score_that_one_gives_its_weights(lab, name):
+def test_it_trains_on_two_workers_with_the_score_that_one_gives_its_weights(lab, name, capfd):
     launch = ForkedLaunch(config(lab, name, "workers.count=2", "train.length=20steps", "train.epoch_steps=10"))
     launch.on_ray = True
     with messages.scope():
         run = launch.run()
     assert run.best["value"] > 0 and evaluate(str(run.dir))[run.best["metric"]] == pytest.approx(run.best["value"])
+    assert "warning: " not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("file", sorted(each for each in EXPERIMENTS.glob("*/gpu.yaml")), ids=str)

@@ -22,6 +22,7 @@ SCHEDULES = {
     "warm-up": lambda opt, steps: schedules.SequentialLR(
         opt, [schedules.LinearLR(opt, 0.1, total_iters=2), schedules.CosineAnnealingLR(opt, steps - 2)], [2]
     ),
+    "written into a sequence": lambda opt, steps: SCHEDULES["warm-up"](opt, 8),
     "written in": lambda opt, steps: schedules.CosineAnnealingLR(opt, 8),
 }
 
@@ -86,7 +87,9 @@ def test_a_longer_length_reaches_the_schedule(lab, capfd, main, keeps_first, kin
     assert "warning:" not in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("params", [{"kind": "written in"}, {"kind": "milestones", "meddles": True}])
+@pytest.mark.parametrize(
+    "params", [{"kind": "written in"}, {"kind": "written into a sequence"}, {"kind": "milestones", "meddles": True}]
+)
 def test_a_schedule_that_cannot_follow_is_named_and_left_as_it_was(lab, capfd, params):
     lab.train(scheduled, params=params)
     rates = column(lab.train(scheduled, "train.length=3ep", params=params), "lr")
@@ -190,6 +193,10 @@ def one_epoch(run, opt, weight):
         run.update(opt, lambda _: weight.square(), batch)
 
 
+def prepared(run):
+    yield from run.batches((X,))
+
+
 def decaying(run, cfg):
     opt = torch.optim.SGD([weight := torch.nn.Parameter(torch.ones(()))], 0.1)
     decay = schedules.ExponentialLR(opt, 0.1)
@@ -205,7 +212,7 @@ def decaying(run, cfg):
             if run.progress == 1:
                 break
     elif form == "one stream":
-        stream = run.batches((X,))
+        stream = prepared(run)
         for _ in range(cfg.epochs):
             for _ in range(4):
                 run.update(opt, lambda _: weight.square(), next(stream))

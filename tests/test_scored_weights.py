@@ -106,6 +106,31 @@ def test_a_renamed_tensor_can_still_be_skipped_by_name_or_by_shape(lab, capsys):
     assert "original0: init.skip" in report and "original1: shape (1, 3) there, (1, 2) here" in report
 
 
+class Versioned(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) < 2:
+            state[f"{prefix}weight"] = state[f"{prefix}weight"] * 10
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def versioned(run, cfg):
+    run.keep(net=Versioned(1, 1))
+    for _ in run.batches((X,)):
+        pass
+
+
+def test_a_warm_start_converts_old_weights_only(lab):
+    state = Versioned(1, 1).state_dict()
+    torch.save(state, "new.pt")
+    state._metadata[""]["version"] = 1
+    torch.save(state, "old.pt")
+    for name, source, factor in [("new", "new.pt", 1), ("old", "old.pt", 10), ("heir", "runs/new@last", 1)]:
+        run = lab.train(versioned, f"name={name} init.from={source} train.length=1steps")
+        assert weights(run)["net.weight"] == state["weight"] * factor
+
+
 class Growing(pl.LightningModule):
     def __init__(self):
         super().__init__()
@@ -171,3 +196,24 @@ def test_statistics_that_change_after_the_loop_get_a_warning_whose_advice_works(
     assert "The weights changed after the last step, in 'net'" in capfd.readouterr().err
     run = lab.twin().train(worsening, params={"tests": True, "update": "inside"})
     assert column(run, "test/mean") == {8: pytest.approx(1)} and "warning:" not in capfd.readouterr().err
+
+
+def masking(run, cfg):
+    net = nn.Linear(1, 1)
+    net.register_buffer("mask", torch.ones(()), persistent=False)
+    net.scales = [1.0]
+    run.keep(net=net)
+    run.validate("val", (X,), lambda _: {"loss": float(run.step)})
+    run.test("test", (X,), lambda _: {"mask": net.mask, "scales": len(net.scales)})
+    for epoch in run.epochs():
+        if epoch:
+            net.mask *= 30
+            net.scales.append(2.0)
+        for _ in run.batches((X,)):
+            pass
+
+
+@pytest.mark.any_device
+def test_the_best_checkpoint_is_tested_with_attributes_that_changed_only_later(lab):
+    run = lab.train(masking, "validate.metric=val/loss")
+    assert column(run, "test/mask") == column(run, "test/scales") == {4: 1}

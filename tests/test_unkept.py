@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import enum
 import itertools
 import random
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader
 import runner
 
 X = torch.randn(48, 4, generator=torch.Generator().manual_seed(0))
+GENERATORS = ["torch generator", "numpy generator", "random"]
 IN_ORDER = "train.shuffle=false"
 
 
@@ -60,6 +62,8 @@ def extras(kind, net, opt):
         return (thing := torch.optim.Adam(net[0].parameters())), thing.step
     if kind == "average":
         return (thing := torch.optim.swa_utils.AveragedModel(net)), lambda: thing.update_parameters(net)
+    if kind == "statistics":
+        return (thing := nn.BatchNorm1d(4, affine=False)), lambda: thing(X.to(thing.running_mean.device))
     if kind == "object":
         return (thing := Counting()), lambda: setattr(thing, "steps", thing.steps + 1)
     if kind == "torch generator":
@@ -79,9 +83,7 @@ def forgetful(run, cfg):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize(
-    "kind", ["scheduler", "idle scheduler", "optimizer", "object", "torch generator", "numpy generator", "random"]
-)
+@pytest.mark.parametrize("kind", ["scheduler", "idle scheduler", "optimizer", "statistics", "object", *GENERATORS])
 def test_what_steers_training_and_is_not_kept_is_named_before_the_first_checkpoint(lab, capfd, kind):
     lab.plan("bug", step=3)
     with pytest.raises(runner.RunFailed, match="planted"):
@@ -101,13 +103,15 @@ def test_an_average_of_the_network_that_is_not_kept_is_named(lab, capfd):
 def careful(run, cfg):
     net, schedules = network(), torch.optim.lr_scheduler
     teacher, noise, fixed = copy.deepcopy(net).requires_grad_(False), torch.Generator(), torch.Generator()
-    opt = torch.optim.SGD(net.parameters(), 0.1)
+    opt, mixing = torch.optim.SGD(net.parameters(), 0.1), random.Random()
     parts = [schedules.LinearLR(opt), schedules.ExponentialLR(opt, 0.9)]
     schedule = schedules.SequentialLR(opt, parts, [2])
     run.keep(net=net, opt=opt, schedule=schedule)
     sums, first, total = [torch.zeros_like(each) for each in net.parameters()], net[0], torch.zeros(())
     for batch in run.batches((X,)):
         target = teacher(batch[0]) + torch.rand(1, generator=noise.manual_seed(run.step))
+        mixing.seed(run.step)
+        target += mixing.random()
         shift = torch.rand(4, generator=fixed.manual_seed(0)).requires_grad_()
         inner = torch.optim.Adam([shift])
         first(shift).sum().backward(inputs=[shift])
@@ -222,6 +226,17 @@ class Running:
         self.mean, self.inner = 0.0, types.SimpleNamespace(count=0)
 
 
+@dataclasses.dataclass(slots=True)
+class Bank:
+    count: int = 0
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, at):
+        return at
+
+
 class Cluttered(pl.LightningModule):
     """Each attribute steers the loss."""
 
@@ -231,7 +246,7 @@ class Cluttered(pl.LightningModule):
         self.table, self.array, self.tensor = {}, np.zeros(2), torch.zeros(2)
         table, array, view = self.table, self.array, self.tensor[:1]
         self.through_aliases = lambda: len(table) + array[0] + view.item()
-        self.running, self.phase = Running(), Phase.EARLY
+        self.running, self.phase, self.bank = Running(), Phase.EARLY, Bank()
         self.mixed = {"count": 0, "generators": [random.Random(0)]}
         self.hidden, self.frozen = [nn.Linear(1, 1).requires_grad_(False)], [nn.Linear(1, 1)]
         self.scale = torch.ones((), requires_grad=True)
@@ -247,11 +262,12 @@ class Cluttered(pl.LightningModule):
         self.running.mean += output.mean().item()
         self.running.inner.count += 1
         self.mixed["count"] += 1
+        self.bank.count += 1
         self.hidden[0].bias += 0.1
         self.phase = Phase.LATE if self.global_step == 2 else self.phase
         numbers = [self.through_aliases(), self.running.mean, self.running.inner.count, self.phase.value]
         numbers += [self.mixed["count"], self.mixed["generators"][0].random(), self.hidden[0].bias.item()]
-        return (output * self.scale.to(self.device) - 0.01 * sum(numbers)).square().mean()
+        return (output * self.scale.to(self.device) - 0.01 * sum(numbers, len(self.bank))).square().mean()
 
     def on_train_epoch_end(self):
         kit.note("auc", self.auc.compute().item())
@@ -285,9 +301,11 @@ class Unsavable(pl.LightningModule):
     def __init__(self):
         super().__init__()
         self.net, self.counter, self.records = network(), itertools.count(), []
+        self.constant = self.last = Record(0)
 
     def training_step(self, batch):
-        self.records.append(Record(next(self.counter)))
+        self.last = Record(next(self.counter))
+        self.records.append(self.last)
         return self.net(batch).square().mean()
 
     def configure_optimizers(self):
@@ -300,4 +318,4 @@ def unsavable(run, cfg):
 
 def test_an_attribute_that_cannot_be_saved_is_named(lab, capfd):
     lab.train(unsavable, IN_ORDER)
-    assert [line.split("'")[1] for line in warnings(capfd)] == ["counter", "records"]
+    assert [line.split("'")[1] for line in warnings(capfd)] == ["counter", "records", "last"]

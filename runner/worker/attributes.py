@@ -1,6 +1,7 @@
 """The state that `state_dict` leaves out: frozen layers, modes, counters, generators and running metrics."""
 
 import collections
+import copy
 import enum
 import io
 import itertools
@@ -24,6 +25,7 @@ _MAPPINGS = (dict, collections.OrderedDict, collections.Counter)
 _CONTAINERS = (list, set, dict, collections.deque)
 _ABSENT = object()
 _DEPTH, _MOST_ITEMS = 4, 1000
+_SMALL = 65_536  # numbers
 
 
 class _Table:
@@ -68,6 +70,8 @@ class Attributes:
         self._trained: dict[str, torch.Tensor] | None = None  # tensors that learn, but are no registered parameters
         self._tables: set[str] | None = None
         self._hidden: dict[str, str] = {}
+        self._records: dict[str, Any] = {}  # named tuples
+        self._copies: dict[str, Any] = {}  # of small values, for going back to a checkpoint from before they changed
         self._missing: list[str] = []
 
     def mark(self) -> None:
@@ -79,7 +83,10 @@ class Attributes:
         self._trained = {key: each for key, each in contents.held.items() if torch.is_tensor(each)}
         self._tables = {key for key, owner in contents.owners.items() if isinstance(owner, _Table)}
         self._hidden = {key: variables.sample(contents.held[key].parameters()) for key in contents.hidden}
+        self._records = {key: each for key, each in contents.opaque.items() if isinstance(each, tuple)}
         for key, value in contents.plain.items():
+            if type(value) not in _SCALARS and _is_small(value):
+                self._copies[key] = _copy(value)
             if isinstance(value, torch.Tensor | np.ndarray):
                 self._originals[key] = weakref.ref(value)
             elif isinstance(value, _CONTAINERS):
@@ -93,8 +100,9 @@ class Attributes:
         initial, contents = self.initial or {}, self._contents()
         changed = {key: value for key, value in contents.plain.items() if _summary(value) != initial.get(key, _ABSENT)}
         for key, value in contents.opaque.items():
-            is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
-            if is_iterator or (isinstance(value, _CONTAINERS) and key in self._originals):
+            is_iterator = isinstance(value, Iterator) and not isinstance(value, (io.IOBase, *variables.TORCH_DATA))
+            is_new_record = hasattr(type(value), "_fields") and self._records.get(key) is not value
+            if is_iterator or is_new_record or (isinstance(value, _CONTAINERS) and key in self._originals):
                 warn(
                     f"The attribute '{_label(key)}' ({type(value).__name__}) cannot be saved, so a resume would lose "
                     "it. Hold that state as tensors, numbers, text and plain containers, or in an object with "
@@ -133,12 +141,16 @@ class Attributes:
 
     def _load_plain(self, state: dict[str, Any], contents: _Contents, gpu: torch.device | None) -> None:
         owners, self._missing = contents.owners, []
-        values = {
-            key: value
-            for key, value in (self.initial or {}).items()
+        values, in_place = {}, set(state.get("in_place", ()))
+        for key, first in (self.initial or {}).items():
             # Format 1 may know nothing of the user's own objects.
-            if type(value) in _SCALARS and key not in contents.held and ("in_place" in state or key.count(":") == 1)
-        }
+            if key in state["changed"] or key in contents.held or ("in_place" not in state and key.count(":") > 1):
+                continue
+            if type(first) in _SCALARS:
+                values[key] = first
+            elif "in_place" in state and key in self._copies and _summary(contents.plain.get(key)) != first:
+                values[key] = _copy(self._copies[key])
+                in_place.add(key)
         for key, name in state.get("members", {}).items():
             if key in contents.members:
                 values[key] = type(contents.members[key])[name]
@@ -151,7 +163,7 @@ class Attributes:
                 continue
             if gpu:
                 value = _placed(value, owners[path], name, gpu)
-            if key in state.get("in_place", ()) and key in self._originals:
+            if key in in_place and key in self._originals:
                 value = _filled(self._originals[key](), value)
             _assign(owners[path], name, value)
 
@@ -183,7 +195,7 @@ class Attributes:
                 contents.held[key] = value
                 if depth and isinstance(value, nn.Module) and next(value.parameters(), None) is not None:
                     contents.hidden.add(key)
-            elif depth < _DEPTH and id(value) not in seen and not variables.is_data(value):
+            elif depth < _DEPTH and id(value) not in seen and not issubclass(type(value), variables.TORCH_DATA):
                 seen.add(id(value))
                 if _is_namespace(value) and (self._tables is None or key in self._tables):
                     value = _Table(value)
@@ -203,7 +215,7 @@ class Attributes:
                     contents.members[key] = value
                 else:
                     sort(key, value, depth)
-                    if key not in contents.held and not variables.is_users_object(value):
+                    if key not in contents.held and (isinstance(value, tuple) or key not in contents.owners):
                         contents.opaque[key] = value
 
         for path, owner in list(contents.owners.items()):
@@ -213,17 +225,22 @@ class Attributes:
     def _attributes(self, owner: Any) -> Iterator[tuple[str, Any]]:
         own = variables.own_attributes(owner)
         loose = {name: owner._buffers.get(name) for name in own.get("_non_persistent_buffers_set", ())}
-        # torch's own layers keep nothing but caches of their weights in other attributes.
-        stock = all(
+        is_torchs = all(
             kind.__module__.startswith("torch.")
             for kind in type(owner).__mro__[:-1]
             if kind.__module__ not in ("abc", "typing")
         )
         for name, value in (own | loose).items():
-            # A further pruning goes by the masked weight as the last forward pass left it.
-            is_pruned = f"{name}_mask" in own.get("_buffers", ())
-            if name not in self.ignore and (not stock or is_pruned or type(value) in _SCALARS):
+            is_cache = is_torchs and type(value) not in _SCALARS and _is_a_cache(name, own)
+            if name not in self.ignore and not is_cache:
                 yield name, value
+
+
+def _is_a_cache(name: str, layer: dict[str, Any]) -> bool:
+    """Of the weights, in one of torch's own layers. A pruned weight is not: the next pruning goes by it."""
+    parameters = layer.get("_parameters", ())
+    is_derived = f"{name}_g" in parameters or f"{name}_orig" in parameters
+    return name.startswith("_") or (is_derived and f"{name}_mask" not in layer["_buffers"])
 
 
 def _resize(tracker: Any, length: int) -> None:
@@ -276,15 +293,26 @@ def _filled(original: Any, value: Any) -> Any:
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:
-    current = vars(owner).get(name)
+    current = variables.own_attributes(owner).get(name)
     if name in getattr(owner, "_parameters", ()):  # a weight that is not pruned yet
         return
     if name in getattr(owner, "_buffers", ()):
         owner._buffers[name] = value
     elif isinstance(current, list) and isinstance(value, list):
         current[:] = value  # in place, since others may hold it
-    else:
+    elif type(owner).__dictoffset__:
         vars(owner)[name] = value
+    else:
+        object.__setattr__(owner, name, value)
+
+
+def _is_small(value: Any) -> bool:
+    sizes = (each.numel() if torch.is_tensor(each) else getattr(each, "size", 1) for each in pytree.tree_leaves(value))
+    return sum(sizes) <= _SMALL
+
+
+def _copy(value: Any) -> Any:
+    return copy.deepcopy(value, {id(each): each.detach().clone() for each in restoring.tensors_in(value)})
 
 
 def _summary(value: Any) -> Any:

@@ -137,6 +137,7 @@ class Guards:
             bad = ~(norm * math.nan if self.spoiled else norm).isfinite()
         counted: Any = True if scale is None else scale <= 1
         if empty is not None:
+            self._reason_to_wait = self._reason_to_wait or "a (sum, count) loss skips a step whose count is zero"
             counted = ~empty & counted
             bad = bad | empty if torch.is_tensor(bad) else bad or bool(empty)
         if bad is not False:

@@ -1,6 +1,7 @@
 """Noticing `for epoch in range(n)` around `run.batches`, whose first pass would spend the run's whole length."""
 
 import ast
+import inspect
 import linecache
 import types
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from runner.worker import variables
 SPENT = "The first pass of a loop around run.batches has trained the whole run, without the code between its epochs."
 ADVICE = "Write `for epoch in run.epochs():` in place of that loop, and give the number of epochs in train.length."
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-_CONDITIONS = (ast.If, ast.IfExp, ast.Try, ast.Match, ast.While)
+_CONDITIONS = (ast.If, ast.IfExp, ast.BoolOp, ast.Try, ast.Match, ast.While)
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
 _WRAPPERS = ("tqdm", "enumerate", "track")
 _HARMLESS = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.BinOp, ast.UnaryOp)
@@ -36,15 +37,17 @@ def call_site() -> Site:
 
 def around_the_caller() -> OuterLoop | None:
     """The nearest loop over a range of more than one number, in the calling function or in one that calls it."""
-    is_certain = True
     for frame in variables.user_frames():
         for node in _enclosing(frame):
             if isinstance(node, _FUNCTIONS):
                 break
-            is_certain = is_certain and not isinstance(node, _CONDITIONS)
+            if isinstance(node, _CONDITIONS):  # which may hold only once
+                return None
             if isinstance(node, ast.For) and node.body[0].lineno <= frame.f_lineno and _passes(node.iter, frame) > 1:
                 may_leave = any(isinstance(each, _EXITS) for each in ast.walk(node))
-                return OuterLoop(f"{frame.f_code.co_filename}:{node.lineno}", is_certain and not may_leave)
+                return OuterLoop(f"{frame.f_code.co_filename}:{node.lineno}", not may_leave)
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:  # a loop that draws from it does not start it again
+            return None
     return None
 
 

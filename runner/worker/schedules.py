@@ -46,7 +46,7 @@ class Schedules:
             elif changed or self._ends_early(scheduler, position):
                 warn(
                     f"train.length has changed from {self.old} to {self.new}, but the {label} keeps the old schedule. "
-                    "For one that spans the new length, build it from that length and start a run with a new name."
+                    "For a schedule of the new length, start a run with a new name, which builds it from that length."
                 )
 
     def _changed_settings(self, name: str, scheduler: Any, fresh: dict[str, Any]) -> dict[str, Any]:
@@ -88,9 +88,19 @@ class Schedules:
 
     def _ends_early(self, scheduler: Any, position: Position) -> bool:
         """For a schedule whose length is written into the code."""
-        end: Any = getattr(scheduler, "T_max", 0) or getattr(scheduler, "total_steps", 0)
+        end = _end(scheduler)
         done, old, new = getattr(scheduler, "last_epoch", 0), self.old.count(position), self.new.count(position)
         return bool(end and old and new) and done / old <= end < done / new
+
+
+def _end(scheduler: Any) -> int:
+    """The step after which it would rise again or fail, or zero."""
+    parts, milestones = getattr(scheduler, "_schedulers", []), getattr(scheduler, "_milestones", [])
+    if parts and milestones:
+        last = _end(parts[-1])
+        return milestones[-1] + last if last else 0
+    own = getattr(scheduler, "T_max", 0) or getattr(scheduler, "total_steps", 0)
+    return max([own, *map(_end, parts)])
 
 
 def _replay(scheduler: Any, state: dict[str, Any], rates: list[Any], steps: Any, tick: Callable[[], None]) -> bool:

@@ -1,6 +1,5 @@
 """Naming what steers training but would not come back as it was after a resume."""
 
-import itertools
 import pickle
 import random
 import weakref
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _FIRST_STEPS = 2  # of an attempt, after each of which it looks
-_MOST_TENSORS = 16
 
 
 class _Sighting(NamedTuple):
@@ -61,6 +59,8 @@ class Unkept:
             for name, thing in things
             if id(thing) not in kept and _has_state(thing) and not self._is_settled(thing)
         ]
+        inside = {id(p) for _, each in things if issubclass(type(each), nn.Module) for p in each.parameters()}
+        suspects = [(name, thing) for name, thing in suspects if id(thing) not in inside]
         earlier, self._sightings = self._sightings, {}
         tensors = self._kept_tensors() if suspects else set()
         for name, thing in suspects:
@@ -124,6 +124,9 @@ class Copies:
 
     def check(self, modules: dict[str, nn.Module], saved: Iterable[Any]) -> None:
         """At the end of set-up. `saved` are the tensors that a checkpoint has."""
+        # weight_norm and pruning compute a weight anew before each forward pass.
+        hooked = [layer for module in modules.values() for layer in module.modules() if layer._forward_pre_hooks]
+        saved = [*saved, *(each for layer in hooked for each in vars(layer).values())]
         safe = {each.untyped_storage().data_ptr() for each in saved if variables.is_dense(each)}
         found = [
             (label, each)
@@ -180,18 +183,24 @@ def _is_ours(thing: Any) -> bool:
 def _fingerprint(thing: Any, kept_tensors: set[int]) -> Any:
     if isinstance(thing, torch.Generator):
         return thing.initial_seed(), thing.get_state().numpy().tobytes()
+    # By its place in its table alone, which comes out the same in each step if the code seeds it for each.
+    if isinstance(thing, random.Random):
+        return thing.getstate()[1][-1]
+    if isinstance(thing, np.random.RandomState):
+        return dict(thing.get_state(legacy=False))["state"].get("pos")
     if isinstance(thing, _GENERATORS):
         return pickle.dumps(thing)
     numbers = []
     if isinstance(thing, nn.Module):
-        parts: Iterable[Any] = thing.parameters()
+        # A teacher that is left in training mode moves BatchNorm's statistics, and never uses them.
+        layers = [each for each in thing.modules() if not (each.training and getattr(each, "affine", False))]
+        parts: Iterable[Any] = [*thing.parameters(), *(b for each in layers for b in each.buffers(recurse=False))]
     elif isinstance(thing, Optimizer):
         parts = (each for state in thing.state.values() if isinstance(state, dict) for each in state.values())
     else:
         parts = (each for _, each in variables.walk([("", thing)], lambda value: value is thing))
         numbers = [repr(each) for each in variables.own_attributes(thing).values() if type(each) in (int, float)]
-    own = (each for each in parts if variables.is_dense(each) and id(each) not in kept_tensors)
-    return numbers, variables.sample(itertools.islice(own, _MOST_TENSORS))
+    return numbers, variables.sample(each for each in parts if id(each) not in kept_tensors)
 
 
 def _reference(thing: Any) -> Callable[[], Any]:

@@ -1,6 +1,7 @@
 """Finding what the user's running code holds in its variables, by the names that it has there."""
 
 import collections
+import contextlib
 import itertools
 import sys
 import types
@@ -14,6 +15,7 @@ from runner.worker import dtensors
 from runner.worker.snapshot import is_users, is_users_file
 
 Named = tuple[str, Any]
+TORCH_DATA = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.utils.data.Sampler)
 _ENTRY = "runner.worker.entry"
 _LEAVES = (type(None), bool, int, float, str, bytes)
 _MODULE_PLUMBING = set(vars(nn.Module())) - {"_modules"}
@@ -83,9 +85,17 @@ def _attributes(name: str, value: Any) -> Iterator[Named]:
 
 def own_attributes(value: Any) -> dict[str, Any]:
     """Read without running any of the object's code."""
-    if issubclass(type(value), type | types.ModuleType) or not type(value).__dictoffset__:
+    kind = type(value)
+    if issubclass(kind, type | types.ModuleType):
         return {}
-    return object.__getattribute__(value, "__dict__")
+    if kind.__dictoffset__:
+        return object.__getattribute__(value, "__dict__")
+    slots = {}
+    for name, slot in (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items()):
+        if isinstance(slot, types.MemberDescriptorType):
+            with contextlib.suppress(AttributeError):  # not set yet
+                slots[name] = slot.__get__(value)
+    return slots
 
 
 def is_users_object(value: Any) -> bool:
@@ -93,10 +103,10 @@ def is_users_object(value: Any) -> bool:
 
 
 def is_data(value: Any) -> bool:
-    kind, data = type(value), torch.utils.data
+    kind = type(value)
     is_indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not issubclass(kind, nn.Module)
     is_container = issubclass(kind, dict | list | tuple | collections.deque | torch.Tensor)
-    return issubclass(kind, data.Dataset | data.DataLoader | data.Sampler) or (is_indexed and not is_container)
+    return issubclass(kind, TORCH_DATA) or (is_indexed and not is_container)
 
 
 def is_dense(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import pickle
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,7 +24,12 @@ class WarmStart:
         assert init.source
         self.init, self.label = init, f"init.from={init.source.partition('?')[0]}"
         store, what = references.find(init.source)
-        self.weights = _read_file(store, what) if isinstance(what, str) else checkpoint_files.weights(store, what)
+        self._file: dict[str, Any] | None = None
+        if isinstance(what, str):
+            self._file = _read_file(store, what)
+            self.weights = _tensors(self._file)
+        else:
+            self.weights = checkpoint_files.weights(store, what)
         if init.into:
             self.weights = {f"{init.into}.{key}": value for key, value in self.weights.items()}
         self.loaded: list[str] = []
@@ -32,26 +38,30 @@ class WarmStart:
 
     def apply(self, module: nn.Module, prefix: str) -> None:
         """Through `load_state_dict`, whose hooks may rename what the source has."""
-        own = {key: each for key, each in module.state_dict(keep_vars=True).items() if isinstance(each, torch.Tensor)}
+        state = module.state_dict(keep_vars=True)
+        own = {key: each for key, each in state.items() if isinstance(each, torch.Tensor)}
         their_prefix = self._their_prefix(own, prefix)
         theirs = {key.removeprefix(their_prefix): v for key, v in self.weights.items() if key.startswith(their_prefix)}
         taken = {key: self._takes(prefix + key, own[key], theirs[key]) for key in own if key in theirs}
 
-        def screen(layer: nn.Module, state: dict[str, Any], path: str, *_: Any) -> None:
+        def screen(layer: nn.Module, given: dict[str, Any], path: str, *_: Any) -> None:
             """After the layer's other hooks, when each tensor has the name that it will be loaded under."""
             for name, tensor in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
-                key, given = path + name, state.get(path + name)
+                key = path + name
                 # BatchNorm's hook makes up for a missing count with the layer's own.
-                if key in own and key not in taken and isinstance(given, torch.Tensor) and given is not tensor:
-                    taken[key] = self._takes(prefix + key, tensor, given)
+                if key in own and key not in taken and torch.is_tensor(given.get(key)) and given[key] is not tensor:
+                    taken[key] = self._takes(prefix + key, tensor, given[key])
                 if not taken.get(key, True):
-                    state.pop(key, None)
+                    given.pop(key, None)
 
         with contextlib.ExitStack() as hooks:
             for layer in module.modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     hooks.enter_context(layer.register_load_state_dict_pre_hook(screen))
-            offered = {key: each for key, each in theirs.items() if taken.get(key, True)}
+            offered: Any = OrderedDict((key, each) for key, each in theirs.items() if taken.get(key, True))
+            # The layers' versions, which hooks go by. A file has them for its own names only.
+            is_whole_file = self._file is not None and theirs.keys() == self._file.keys()
+            offered._metadata = getattr(self._file if is_whole_file else state, "_metadata", None)
             result = module.load_state_dict(offered, strict=False)
         unexpected = set(getattr(result, "unexpected_keys", theirs))
         self.used |= {their_prefix + key for key in theirs if key in own or key not in unexpected}
@@ -108,7 +118,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
 
 
-def _read_file(folder: Store, name: str) -> dict[str, torch.Tensor]:
+def _read_file(folder: Store, name: str) -> dict[str, Any]:
     try:
         with folder.reader(name) as file:
             if name.endswith(".safetensors"):
@@ -121,7 +131,7 @@ def _read_file(folder: Store, name: str) -> dict[str, torch.Tensor]:
             else error
         )
         raise ConfigError(f"init.from cannot read weights from {folder.child(name).label}: {cause}.") from None
-    return _tensors(content.get("state_dict", content) if isinstance(content, dict) else {})
+    return content.get("state_dict", content) if isinstance(content, dict) else {}
 
 
 def _tensors(tree: dict[str, object], prefix: str = "") -> dict[str, torch.Tensor]:
