@@ -1,7 +1,6 @@
 """The state that `state_dict` leaves out: frozen layers, modes, counters, generators and running metrics."""
 
 import collections
-import copy
 import enum
 import io
 import itertools
@@ -16,16 +15,12 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from runner.core.messages import warn
-from runner.worker import accessors, restoring, serial, variables
+from runner.worker import accessors, plain_data, restoring, variables
+from runner.worker.plain_data import SCALARS
 
-_SCALARS = (type(None), bool, int, float, str)
-_OTHER_LEAVES = (bytes, complex, torch.Size, torch.dtype)
-_SEQUENCES = (list, tuple, set, collections.deque)
-_MAPPINGS = (dict, collections.OrderedDict, collections.Counter)
 _CONTAINERS = (list, set, dict, collections.deque)
 _ABSENT = object()
 _DEPTH, _MOST_ITEMS = 4, 1000
-_SMALL = 65_536  # numbers
 
 
 class _Table:
@@ -79,14 +74,14 @@ class Attributes:
         if self.initial is not None:
             return
         contents = self._contents()
-        self.initial = {key: _summary(value) for key, value in contents.plain.items()}
+        self.initial = {key: plain_data.summary(value) for key, value in contents.plain.items()}
         self._trained = {key: each for key, each in contents.held.items() if torch.is_tensor(each)}
         self._tables = {key for key, owner in contents.owners.items() if isinstance(owner, _Table)}
         self._hidden = {key: variables.sample(contents.held[key].parameters()) for key in contents.hidden}
         self._records = {key: each for key, each in contents.opaque.items() if isinstance(each, tuple)}
         for key, value in contents.plain.items():
-            if type(value) not in _SCALARS and _is_small(value):
-                self._copies[key] = _copy(value)
+            if type(value) not in SCALARS and plain_data.is_small(value):
+                self._copies[key] = plain_data.copied(value)
             if isinstance(value, torch.Tensor | np.ndarray):
                 self._originals[key] = weakref.ref(value)
             elif isinstance(value, _CONTAINERS):
@@ -98,7 +93,11 @@ class Attributes:
 
     def state_dict(self) -> dict[str, Any]:
         initial, contents = self.initial or {}, self._contents()
-        changed = {key: value for key, value in contents.plain.items() if _summary(value) != initial.get(key, _ABSENT)}
+        changed = {
+            key: value
+            for key, value in contents.plain.items()
+            if plain_data.summary(value) != initial.get(key, _ABSENT)
+        }
         for key, value in contents.opaque.items():
             is_iterator = isinstance(value, Iterator) and not isinstance(value, (io.IOBase, *variables.TORCH_DATA))
             is_new_record = hasattr(type(value), "_fields") and self._records.get(key) is not value
@@ -146,10 +145,10 @@ class Attributes:
             # Format 1 may know nothing of the user's own objects.
             if key in state["changed"] or key in contents.held or ("in_place" not in state and key.count(":") > 1):
                 continue
-            if type(first) in _SCALARS:
+            if type(first) in SCALARS:
                 values[key] = first
-            elif "in_place" in state and key in self._copies and _summary(contents.plain.get(key)) != first:
-                values[key] = _copy(self._copies[key])
+            elif "in_place" in state and key in self._copies and plain_data.summary(contents.plain.get(key)) != first:
+                values[key] = plain_data.copied(self._copies[key])
                 in_place.add(key)
         for key, name in state.get("members", {}).items():
             if key in contents.members:
@@ -164,7 +163,7 @@ class Attributes:
             if gpu:
                 value = _placed(value, owners[path], name, gpu)
             if key in in_place and key in self._originals:
-                value = _filled(self._originals[key](), value)
+                value = plain_data.filled(self._originals[key](), value)
             _assign(owners[path], name, value)
 
     def _trackers(self) -> dict[str, Any]:
@@ -187,7 +186,7 @@ class Attributes:
         def sort(key: str, value: Any, depth: int) -> None:
             if torch.is_tensor(value):
                 is_known = self._trained is None or self._trained.get(key) is value
-                if _is_trained(value) and is_known and id(value) not in seen:
+                if plain_data.is_trained(value) and is_known and id(value) not in seen:
                     contents.held[key] = value
             elif id(value) in (seen if depth else managed):
                 return
@@ -200,7 +199,7 @@ class Attributes:
                 if _is_namespace(value) and (self._tables is None or key in self._tables):
                     value = _Table(value)
                 for label, item in itertools.islice(variables.items(key, value), _MOST_ITEMS):
-                    if type(item) not in _SCALARS:
+                    if type(item) not in SCALARS:
                         sort(label, item, depth + 1)
                 if isinstance(value, _Table) or (variables.is_users_object(value) and not isinstance(value, enum.Enum)):
                     contents.owners[key] = value
@@ -209,7 +208,7 @@ class Attributes:
         def enter(path: str, owner: Any, depth: int) -> None:
             for name, value in self._attributes(owner):
                 key = f"{path}:{name}"
-                if _is_plain(value):
+                if plain_data.is_plain(value):
                     contents.plain[key] = value
                 elif isinstance(value, enum.Enum) and value.name in type(value).__members__:
                     contents.members[key] = value
@@ -231,7 +230,7 @@ class Attributes:
             if kind.__module__ not in ("abc", "typing")
         )
         for name, value in (own | loose).items():
-            is_cache = is_torchs and type(value) not in _SCALARS and _is_a_cache(name, own)
+            is_cache = is_torchs and type(value) not in SCALARS and _is_a_cache(name, own)
             if name not in self.ignore and not is_cache:
                 yield name, value
 
@@ -275,23 +274,6 @@ def _placed(value: Any, owner: Any, name: str, gpu: torch.device) -> Any:
     return value
 
 
-def _filled(original: Any, value: Any) -> Any:
-    """The original with the value's contents, or the value where they do not fit."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        if type(original) is not type(value) or (original.shape, original.dtype) != (value.shape, value.dtype):
-            return value
-        if serial.checksum(original) != serial.checksum(value):  # a view of the weights is right already
-            target: Any = original.detach() if torch.is_tensor(original) else original
-            target[...] = value
-    else:
-        original.clear()
-        if isinstance(original, list | collections.deque):
-            original.extend(value)
-        else:
-            original.update(value)
-    return original
-
-
 def _assign(owner: Any, name: str, value: Any) -> None:
     current = variables.own_attributes(owner).get(name)
     if name in getattr(owner, "_parameters", ()):  # a weight that is not pruned yet
@@ -306,41 +288,6 @@ def _assign(owner: Any, name: str, value: Any) -> None:
         object.__setattr__(owner, name, value)
 
 
-def _is_small(value: Any) -> bool:
-    sizes = (each.numel() if torch.is_tensor(each) else getattr(each, "size", 1) for each in pytree.tree_leaves(value))
-    return sum(sizes) <= _SMALL
-
-
-def _copy(value: Any) -> Any:
-    return copy.deepcopy(value, {id(each): each.detach().clone() for each in restoring.tensors_in(value)})
-
-
-def _summary(value: Any) -> Any:
-    return value if type(value) in _SCALARS else (serial.checksum(value),)
-
-
-def _is_trained(tensor: torch.Tensor) -> bool:
-    """A view that was made without gradients, as metrics make them, looks like a leaf too."""
-    return tensor.is_leaf and tensor.requires_grad and not tensor._is_view()
-
-
-def _is_plain(value: Any) -> bool:
-    kind = type(value)
-    if kind in _SCALARS or kind in _OTHER_LEAVES:
-        return True
-    if kind in _SEQUENCES:
-        return all(map(_is_key if kind is set else _is_plain, value))
-    if kind in _MAPPINGS or (kind is collections.defaultdict and serial.has_plain_default(value)):
-        return all(_is_key(key) and _is_plain(item) for key, item in value.items())
-    if issubclass(kind, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf" and kind is not np.memmap
-    return kind is torch.Tensor and not _is_trained(value)
-
-
 def _is_namespace(value: Any) -> bool:
     is_small = type(value) is dict and len(value) <= _MOST_ITEMS
     return is_small and all(type(key) is str and ":" not in key for key in value)
-
-
-def _is_key(value: Any) -> bool:
-    return type(value) in _SCALARS or (type(value) is tuple and all(type(part) in _SCALARS for part in value))
