@@ -202,8 +202,8 @@ def decaying(run, cfg):
     decay = schedules.ExponentialLR(opt, 0.1)
     run.keep(weight=weight, opt=opt, decay=decay)
     form = kit.notes("form")[-1]
-    if form == "range":
-        for _ in range(cfg.epochs):
+    if form in ("range", "mended range"):
+        for _ in range(cfg.epochs) if form == "range" else run.epochs():
             one_epoch(run, opt, weight)
             decay.step()
     elif form == "range with a way out":
@@ -234,7 +234,7 @@ def test_a_range_of_epochs_is_refused_before_any_step_and_the_advice_works(lab):
     with pytest.raises(runner.ConfigError, match=r"test_schedules.py:\d+ would train the whole run.*run.epochs"):
         decayed(lab, "range")
     assert lab.run.step == 0
-    assert weights(decayed(lab, "epochs"))["weight"] == BY_HAND
+    assert weights(decayed(lab, "mended range"))["weight"] == BY_HAND
 
 
 def test_a_run_that_another_loop_has_spent_is_not_passed_off_as_finished(lab):

@@ -5,7 +5,7 @@ import inspect
 import linecache
 import types
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runner.worker import variables
 
@@ -70,16 +70,26 @@ def _enclosing(frame: types.FrameType) -> Iterator[ast.AST]:
 
 def _passes(numbers: ast.expr, frame: types.FrameType) -> int:
     """Zero where that cannot be known without calling anything."""
-    if not isinstance(numbers, ast.Call) or not numbers.args:
-        return 0
-    name = ast.unparse(numbers.func).rpartition(".")[2]
-    if name in _WRAPPERS:
-        return _passes(numbers.args[0], frame)
-    parts = [each for argument in numbers.args for each in ast.walk(argument) if isinstance(each, ast.expr)]
-    if name not in ("range", "trange") or not all(isinstance(each, _HARMLESS) for each in parts):
-        return 0
-    scope = variables.locals_of(frame)
+    if isinstance(numbers, ast.IfExp):  # a branch that calls run.epochs was not the one taken
+        branches = [each for each in (numbers.body, numbers.orelse) if _called(each) != "epochs"]
+        return min((_passes(each, frame) for each in branches), default=0)
+    arguments = numbers.args if isinstance(numbers, ast.Call) else []
+    if arguments and _called(numbers) in _WRAPPERS:
+        return _passes(arguments[0], frame)
     try:
-        return len(range(*(eval(ast.unparse(each), frame.f_globals, scope) for each in numbers.args)))
-    except Exception:  # the loop's body may have changed those variables
+        if _called(numbers) in ("range", "trange"):
+            return len(range(*(_value(each, frame) for each in arguments)))
+        held = _value(numbers, frame)
+        return len(held) if isinstance(held, range) else 0
+    except Exception:  # it needs a call, or the loop's body has changed those variables
         return 0
+
+
+def _called(node: ast.expr) -> str | None:
+    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
+
+
+def _value(node: ast.expr, frame: types.FrameType) -> Any:
+    if not all(isinstance(each, _HARMLESS) for each in ast.walk(node) if isinstance(each, ast.expr)):
+        raise ValueError("It would run the user's code a second time.")
+    return eval(ast.unparse(node), frame.f_globals, variables.locals_of(frame))

@@ -31,7 +31,8 @@ def is_plain(value: Any) -> bool:
 
 
 def _is_key(value: Any) -> bool:
-    return type(value) in SCALARS or (type(value) is tuple and all(type(part) in SCALARS for part in value))
+    parts = value if type(value) is tuple else (value,)
+    return all(type(part) in (*SCALARS, torch.dtype, torch.device) for part in parts)
 
 
 def is_trained(tensor: torch.Tensor) -> bool:
