@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn
 from torch import nn
 from torch.utils import _pytree as pytree
 

@@ -279,8 +279,10 @@ class StreamWithAPosition(Streamed):
         return self.Stream("train")
 
 
-@habit("dataset")
+@habit("dataset luck")
 class ValidationStream:
+    """Lightning reads a batch ahead where there is no length, so a random layer would get the next batch's seed."""
+
     def dataset(self, split):
         return super().dataset(split) if split == "train" else Positioned(split)
 

@@ -35,7 +35,7 @@ class Dropout:
         return nn.Sequential(square(), nn.Dropout(0.3))
 
 
-@layer_habit(repeatable=False)
+@layer_habit("luck", repeatable=False)
 class DropoutInValidation:
     class Layer(nn.Linear):
         def forward(self, x):

@@ -85,7 +85,7 @@ class CollectionLoggedInValidation:
         self.log_dict(self.members)
 
 
-@lightning_habit("scoring")
+@lightning_habit("scoring step")
 class OutputsCollectedInLists:
     def set_up(self):
         super().set_up()

@@ -220,7 +220,7 @@ class MeanOverTokens:
         return self.scores(*self.unpack(batch))
 
 
-@raw_habit("objective step", needs={"micro_batch": None, "drop_last": True, "workers": 1})
+@raw_habit("objective step", needs={"micro_batch": None, "drop_last": True})
 class ContrastiveOverTheGlobalBatch:
     def objective(self, x, y):
         views = self.run.gather(self.predict(x)), self.run.gather(self.predict(x + 0.1))
