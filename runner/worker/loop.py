@@ -16,6 +16,7 @@ from runner.worker import intake, loader_processes, modes, warm_data
 from runner.worker.accessors import Gradients, InnerOptimizers, gradient_uses
 from runner.worker.averaging import Averagers, Habits
 from runner.worker.boundary import Boundary
+from runner.worker.carried import Carried
 from runner.worker.checkpoint_files import Item
 from runner.worker.feed import Cursor, Feed, Share
 from runner.worker.guards import Guards
@@ -82,6 +83,7 @@ class Loop:
         self.part = 0  # the micro-batch under way, from 1
         self.micro = MicroBatching(self.settings.train.micro_batch, session.lessons, self.group.world_size)
         self.on_start: list[Callable[[], object]] = []
+        self.carried = Carried(self)
         self.started = False
         self.ended: str | None = None  # why the run finishes short of its length
         self.observers: list[Callable[[], None]] = []  # called after each step
@@ -166,6 +168,7 @@ class Loop:
             self.clock.epoch = max(0, self.clock.epoch - 1)  # the epoch that made these weights
         if not self.clock.in_epoch:
             self._epoch_stage, self._epoch_scores = self.stages.index, self.boundary.scores
+            self.carried.begin_epoch()
         self.clock.in_epoch, self._opened = True, False
         self.seed("epoch", self.clock.epoch)
 

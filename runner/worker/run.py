@@ -86,6 +86,7 @@ class Run:
             raise ConfigError(str(around))
         if around:
             warn(str(around))
+        self._loop.carried.roots["data"] = data
         for _ in self._epochs():
             yield from self._epoch(data)
 
