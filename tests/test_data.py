@@ -1,5 +1,6 @@
 """Data on one worker: its randomness, its state, its place after a resume, and what the runner says about it."""
 
+import http
 import random
 
 import kit
@@ -261,16 +262,107 @@ def test_a_sampler_with_state_is_saved_or_named(lab, train, trainer, keeps, capf
         assert train(lab, main, stops=[3]) == seen and warnings(capfd) == []
 
 
-@pytest.mark.parametrize("keeps", [False, True])
-def test_a_sampler_that_training_steers_is_named_unless_its_weights_are_kept(lab, train, keeps, capfd):
+def test_a_sampler_that_training_steers_resumes_exactly(lab, train, capfd):
     def main(run):
-        sampler = torch.utils.data.WeightedRandomSampler(torch.ones(12), 12)
-        run.keep(**{"weights": sampler.weights} if keeps else {})
-        run.every("1steps", lambda: sampler.weights[0].add_(1))
+        weights = torch.ones(12).double()
+        sampler = torch.utils.data.WeightedRandomSampler(weights, 12)
+        run.every("1steps", lambda: weights[run.step].mul_(9))
         loop(run, "raw", DataLoader(range(12), sampler=sampler))
 
-    train(lab, main)
-    assert ["WeightedRandomSampler.weights changes" in each for each in warnings(capfd)] == ([] if keeps else [True])
+    assert train(lab, main, "train.length=3ep", [2, 4, 5]) == train(lab.twin(), main, "train.length=3ep")
+    assert warnings(capfd) == []
+
+
+class Wrapped(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        yield from self.inner
+
+
+class Resampled(Noise):
+    def resample(self):
+        self.values = self.rng.random(12)
+        return self
+
+    def __getitem__(self, index):
+        return self.values[index]
+
+
+class Opening(IterableDataset):
+    """Its flag must not be restored without what it stands for."""
+
+    is_open, phase = False, http.HTTPStatus.CONTINUE
+
+    def __iter__(self):
+        if not self.is_open:
+            self.is_open, self.read, self.phase = True, lambda: range(12), http.HTTPStatus.OK
+        return iter(self.read())
+
+
+def reordered(thing, epoch):
+    thing.order = [(n + epoch) % 12 for n in range(12)]
+    return thing
+
+
+# What set-up makes, and what each epoch makes of it.
+AT_THE_TOP = {
+    "a stream's list is set": (Counting, reordered),
+    "a sampler's list is set": (Rotating, lambda made, epoch: DataLoader(range(12), sampler=reordered(made, epoch))),
+    "another of its class is built": (Counting, lambda made, epoch: reordered(Counting(), epoch)),
+    "its generator is drawn from": (lambda: Resampled(np.random.default_rng(0)), lambda made, epoch: made.resample()),
+    "two sets take turns": (lambda: [Noise(random.Random(n)) for n in (0, 1)], lambda made, epoch: made[epoch % 2]),
+    "a counter is wrapped": (lambda: Wrapped(Counting()), lambda made, epoch: made),
+    "it opens a file once": (Opening, lambda made, epoch: made),
+}
+
+
+@pytest.mark.parametrize("habit", AT_THE_TOP)
+def test_a_resume_undoes_nothing_that_the_top_of_an_epoch_does_to_the_data(lab, train, habit, capfd):
+    def main(run):
+        made = AT_THE_TOP[habit][0]()
+        loop(run, "raw", None, each_epoch=lambda epoch: AT_THE_TOP[habit][1](made, epoch))
+
+    assert train(lab, main, "train.length=3ep", [4, 5, 7]) == train(lab.twin(), main, "train.length=3ep")
+    assert warnings(capfd) == []
+
+
+def test_a_loader_that_lightning_reloads_starts_afresh_after_a_resume(lab, train):
+    class Reloading(Module):
+        def train_dataloader(self):
+            return DataLoader(reordered(Counting(), self.current_epoch))
+
+    def main(run):
+        run.fit(Reloading(noted), reload_dataloaders_every_n_epochs=1)
+
+    assert train(lab, main, stops=[4]) == train(lab.twin(), main)
+
+
+def test_a_streams_count_of_laps_is_kept_when_each_epoch_is_left_early(lab, train):
+    def main(run):
+        module, stream = Module(noted), Counting()
+        run.keep(module=module, opt=(opt := module.configure_optimizers()))
+        for _ in run.epochs():
+            for batch in run.batches(stream):
+                run.update(opt, lambda batch: noted(run.step + 1, batch) or module.weight.square(), batch)
+                break
+
+    assert train(lab, main, stops=[2]) == train(lab.twin(), main)
+
+
+def test_an_iterator_that_a_stream_holds_across_laps_is_named(lab, train, capfd):
+    class Holding(Wrapped):
+        def __iter__(self):
+            return (next(self.inner) for _ in range(8))
+
+    train(lab, lambda run: loop(run, "raw", Holding(iter(range(99)))))
+    assert "Holding.inner is an iterator that goes on from lap to lap" in warnings(capfd)[0]
+
+
+def test_looking_through_a_data_set_runs_none_of_its_records_code():
+    record = type("Record", (), {"__getattr__": lambda self, name: {}[name]})()
+    assert contents.description([[record] * 40]) and contents.fingerprint([record])
 
 
 def test_a_set_with_state_inside_a_subset_is_named(lab, train, capfd):

@@ -30,11 +30,17 @@ class Unseeded(IterableDataset):
 
 
 class Asking(IterableDataset):
-    """Deals out a shuffled list with the global generator, and adds noise below 1."""
+    """Shuffles each file before it takes its share, with the global generator, and adds noise below 1."""
 
     def __iter__(self):
-        for number in random.sample(range(16), 16)[dist.get_rank() :: dist.get_world_size()]:
-            yield number + random.random() / 2
+        for file in random.sample([range(8), range(8, 16)], 2):
+            for number in random.sample(file, 8)[dist.get_rank() :: dist.get_world_size()]:
+                yield number + random.random() / 2
+
+
+class Drawn(IterableDataset):
+    def __iter__(self):
+        return (random.random() for _ in range(8))
 
 
 class Unordered(torch.utils.data.Sampler):
@@ -69,6 +75,8 @@ DATA = {
     "shares": lambda rank: Numbers(range(rank, 16, 2)),
     "asking": lambda rank: Asking(),
     "asking in a process": lambda rank: DataLoader(Asking(), num_workers=1),
+    "asking, stated": lambda rank: Stream(Asking(), per_rank=True),
+    "drawn": lambda rank: Stream(Drawn(), per_rank=True),
     "elsewhere": Elsewhere,
     "unordered sampler": lambda rank: DataLoader(range(16), sampler=Unordered()),
     "unseeded": lambda rank: Unseeded(),
@@ -81,6 +89,7 @@ DATA = {
     "ready shares": lambda rank: Stream(list(torch.arange(16)[rank::2].view(4, 2)), per_rank=True, batched=True),
 }
 RIGHT = ["whole", "shares", "asking", "asking in a process", "elsewhere", "unordered sampler", "ready", "ready shares"]
+RIGHT += ["asking, stated"]
 # What each should be stated to be: per_rank or not.
 DOUBTFUL = {"unseeded": False, "header": True, "shuffled by rank": False}
 DOUBTFUL |= {"cut": True, "cut tensors": True, "cut sampler": True}
@@ -144,14 +153,13 @@ def test_stating_it_gives_each_sample_once_across_resumes(lab, capfd):
     assert [each for each in warnings(capfd.readouterr()) if "Stream" in each or "changed" in each] == []
 
 
-@pytest.mark.parametrize("kind", ["asking", "asking in a process"])
-def test_a_stream_that_shards_itself_has_other_noise_on_each_rank_and_resumes_exactly(lab, kind):
-    train(lab.twin(), [kind] * 2)
-    lab.plan("kill", step=7)
-    train(lab, [kind] * 2)
-    assert epochs(lab) == epochs(lab.twin())
-    # Only a lap's first samples are read with the seed that the ranks have in common.
-    assert len({round(each % 1, 9) for each in epochs(lab)[1][4:]}) == 12
+def test_shares_resume_exactly_and_one_that_knows_no_rank_draws_other_samples_on_each(lab):
+    kinds = ["asking in a process", "drawn"]
+    train(lab.twin(), kinds)
+    for step in (3, 7):
+        lab.plan("kill", step=step)
+    train(lab, kinds)
+    assert epochs(lab) == epochs(lab.twin()) and len(set(epochs(lab)[1])) == 16
 
 
 def test_following_the_advice_in_the_middle_of_a_run_starts_the_lap_again(lab, monkeypatch, capfd):

@@ -24,7 +24,10 @@ def adopt(loader: Any, loop: Loop) -> int | None:
     if source.stateful and not source.iterable and not loop.state.holds(source.dataset):
         loop.state.track("lightning.data", source.dataset)
     samplers = [each for each in source.samplers if has_state(each)]
-    if samplers and not any(map(loop.state.holds, samplers)):
+    # The loader of the first epoch is made during set-up. It says nothing of the next, if each epoch makes its own.
+    loop.carried.is_rebuilt = bool(loop.state.kept["lightning"].target.trainer.reload_dataloaders_every_n_epochs)
+    loop.carried.roots = {} if loop.started else {"data": loader}
+    if samplers and not loop.carried.is_rebuilt and not any(map(loop.state.holds, samplers)):
         loop.state.track("lightning.sampler", samplers[0])
     size, workers = feed.batch_size(source, loop.settings), loop.group.world_size
     if size and loop.feed is None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from runner.worker import snapshot
+from runner.worker import snapshot, variables
 from runner.worker.stream import Stream
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -149,11 +149,11 @@ def _items(value: Any) -> list[Any]:
     if isinstance(value, _SEQUENCES) or (isinstance(value, np.ndarray) and value.ndim):
         places = range(len(value) - 1, -1, -math.ceil(len(value) / _MOST_ITEMS) or -1)
         return [len(value), *(value[at] for at in places)]
-    if hasattr(value, "__fspath__"):
+    if hasattr(type(value), "__fspath__"):
         return [str(value)]
-    if type(value).__module__.startswith("PIL.") and hasattr(value, "tobytes"):
+    if type(value).__module__.startswith("PIL.") and hasattr(type(value), "tobytes"):
         return [value.tobytes()]
-    return list(getattr(value, "__dict__", {}).values())[:_MOST_ITEMS]
+    return list(variables.own_attributes(value).values())[:_MOST_ITEMS]
 
 
 def _elements(array: Any) -> bytes:

@@ -17,14 +17,14 @@ class Cursor:
     sharded: bool | None = None  # whether each rank has data of its own
     # The first release stored only the fields above.
     rules: int | None = None  # of seeding, which a run keeps for life
-    own_seeds: bool = False  # a stream that was found to shard itself is read with each rank's own seeds
+    own_seeds: bool | None = None  # whether a stream that is stated to be per rank is read with each rank's own
     lap_state: Any = None  # `state` as this lap began
     next_batch: int | None = None  # a stream's fingerprint, by which a resume knows that it is in the right place
     lap_generators: dict[str, Any] = field(default_factory=dict)  # a stream's own, as this lap began
     state_generators: dict[str, Any] = field(default_factory=dict)  # and when `state` was taken
-    generators: dict[str, Any] = field(default_factory=dict)  # the data's own, as `carried.py` describes them
-    sampler_changes: dict[str, Any] = field(default_factory=dict)  # the attributes that drawing has changed
-    stream_changes: dict[str, Any] = field(default_factory=dict)  # those that reading had, as the last lap ended
+    before_epoch: dict[str, Any] = field(default_factory=dict)  # these three are described in `carried.py`
+    generators: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)  # a sampler's, or a stream's as its lap began
     lengths: list[int] = field(default_factory=list)  # an indexed set's, as the epoch began and at the save
     columns: list[int] = field(default_factory=list)  # fingerprints of its rows: as the run began, and at those times
 
@@ -38,5 +38,5 @@ class Cursor:
     def restart_lap(self) -> None:
         """For data that is divided in another way than it was."""
         self.offset, self.drawn, self.state, self.lap_state, self.next_batch = 0, None, None, None, None
-        self.sharded, self.own_seeds = None, False
-        self.lengths, self.columns, self.stream_changes = [], [], {}
+        self.sharded, self.own_seeds = None, None
+        self.lengths, self.columns, self.attributes = [], [], {}

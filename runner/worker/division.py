@@ -36,9 +36,16 @@ def judge(source: Source, group: Group, first_samples: list[Any], description: i
     return Verdict.SHARES if group.from_main("judging streams", knows_rank) else Verdict.DOUBT
 
 
+def may_have_own_seeds(source: Source, group: Group) -> bool:
+    """For a per-rank stream. One that knows its rank may shuffle before it takes its share, which needs one seed."""
+    mine = contents.description(source.dataset), contents.mentions_rank(source.dataset)
+    descriptions, mentions = zip(*group.exchange("asking whether a stream knows its rank", mine), strict=True)
+    return len(set(descriptions)) == 1 and not any(mentions)
+
+
 def announce(source: Source, sharded: bool) -> None:
     if sharded:
-        say_once(f"{source.name} shards itself by rank, so each rank reads its own stream.")
+        say_once(f"{source.name} shards itself by rank, so each rank reads its own stream, all with one seed.")
     else:
         say_once(f"{source.name} does not shard itself, so every rank reads it whole and takes its share.")
 
@@ -77,8 +84,9 @@ class Overlap:
         within = sum(count > 1 for count in (*ours.values(), *theirs.values()))
         if across >= max(4, len(ranks[0]) / 10) and across > 3 * within:
             warn(
-                f"{self.source.name} was taken to shard itself, but the same samples come on several ranks. A shuffle "
-                f"before the division needs a generator with one seed on all ranks. {REMEDY}"
+                f"{self.source.name} is taken to shard itself, but the same samples come on several ranks. All ranks "
+                "read it with one seed, so random samples need a generator that is seeded by rank. If every rank has "
+                "the whole, wrap it in runner.Stream(data)."
             )
 
 

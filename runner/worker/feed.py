@@ -52,10 +52,6 @@ class Feed(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    @abstractmethod
-    def before_save(self) -> None:
-        """Complete the cursor with what is too costly to note at every step."""
-
     def _share(self, loaded: loading.Loaded, total: int) -> Share:
         if loaded.layout and self.cursor.has_first_rules and _was_cut_otherwise(loaded.layout):
             say_once(
@@ -144,7 +140,6 @@ class IndexedFeed(Feed):
         super().__init__(source, cursor, settings, group)
         self._loaded: Generator[loading.Loaded, None, None] | None = None
         self._own = (group.rank,) if source.per_rank and group.world_size > 1 else ()  # a further part of each seed
-        self.samplers = carried.Samplers(source, cursor)
         self._late = carried.LateGenerators(source) if not (cursor.lap or source.workers) else None
         cursor.sharded = source.per_rank or None
         self._plan()
@@ -179,16 +174,12 @@ class IndexedFeed(Feed):
 
     close = pause
 
-    def before_save(self) -> None:
-        self.samplers.note()
-
     def _plan(self) -> None:
         source, cursor, seed = self.source, self.cursor, self.settings.seed
         if cursor.drawn is None and source.samplers:
             # A sampler may shuffle the whole set before it takes its rank's part, so its seed has no rank in it.
             sampling.prepare(source, cursor.lap, seed, "sampler")
-            with self.samplers.drawing():
-                cursor.drawn = sampling.draw(source, self.group)
+            cursor.drawn = sampling.draw(source, self.group)
         if source.batch_sampler is not None:
             self._order = np.array([index for batch in cursor.drawn or [] for index in batch])
             self._starts = np.cumsum([0, *map(len, cursor.drawn or [])])

@@ -2,13 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from runner.core.errors import ConfigError
 from runner.core.messages import say_once, warn
-from runner.worker import carried, data_changes, division, feed
+from runner.worker import data_changes, division, feed
 from runner.worker.attributes import Attributes
 from runner.worker.cursor import FIRST_RULES, PRESENT_RULES
 from runner.worker.feed import IndexedFeed
@@ -28,8 +26,7 @@ def connect(loop: "Loop", data: Any) -> None:
     resumes = earlier is None and loop.session.resumed is not None and loop.job.mode == "train"
     if resumes:
         _resume(loop, source)
-    if not (resumes and clock.offset):
-        carried.begin_epoch(source, cursor)
+    loop.carried.connect(source, restores=resumes and bool(clock.offset or (source.iterable and cursor.offset)))
     is_same = earlier is not None and earlier.source.dataset is source.dataset
     if not source.iterable:
         # State that a resume has restored may differ between ranks.
@@ -39,9 +36,12 @@ def connect(loop: "Loop", data: Any) -> None:
         if earlier and not cursor.offset:
             cursor.state = None
             if not is_same:  # another stream is judged by itself
-                cursor.sharded, cursor.own_seeds, cursor.stream_changes = None, False, {}
+                cursor.sharded, cursor.own_seeds = None, None
         loop.close()
-        loop.feed = (IterableFeed if source.iterable else IndexedFeed)(source, cursor, loop.settings, loop.group)
+        if source.iterable:
+            loop.feed = IterableFeed(source, cursor, loop.settings, loop.group, loop.carried)
+        else:
+            loop.feed = IndexedFeed(source, cursor, loop.settings, loop.group)
     assert loop.feed
     if earlier is None:
         _announce_order(loop, source)
@@ -73,10 +73,6 @@ def _resume(loop: "Loop", source: Source) -> None:
         cursor.next_batch = None
     elif not source.iterable:
         data_changes.check(source, cursor, loop.group, mid_epoch=mid_epoch)
-    carried.restore(source, cursor, mid_epoch=mid_epoch)
-    if mid_epoch:
-        for name in source.generators.keys() - cursor.generators.keys():
-            cursor.generators[name] = {"first": None, "restarts": False}
 
 
 def _announce_order(loop: "Loop", source: Source) -> None:
@@ -122,6 +118,8 @@ def end_epoch(loop: "Loop") -> None:
         if not loop.feed.spent:  # the user left the epoch early
             loop.cursor.state, loop.feed.abandoned = None, True
             loop.feed.close()
+            if loop.feed.source.iterable:
+                loop.carried.end_lap()
         loop.cursor.next_lap()
     elif loop.cursor.sharded and not loop.feed.source.stated and loop.feed.spent:
         _check_count(loop, loop.feed.source)
@@ -148,8 +146,6 @@ def fit_cursor_to_workers(loop: "Loop") -> None:
         cursor.restart_lap()
     elif resized and not cursor.sharded:
         cursor.sharded = None
-    if not loop.clock.in_epoch:
-        loop.on_start.append(lambda: carried.forget_what_epochs_build(cursor))
 
 
 def steps_in_epoch(loop: "Loop", data: Any) -> int | None:
@@ -158,39 +154,19 @@ def steps_in_epoch(loop: "Loop", data: Any) -> int | None:
 
 
 def cursor_to_save(loop: "Loop") -> dict[str, Any]:
-    if loop.feed:
-        source = loop.feed.source
+    loop.carried.before_save()
+    if isinstance(loop.feed, IterableFeed):
         loop.feed.before_save()
-        carried.note_generators(source, loop.cursor, loop.state.holds)
-        if isinstance(loop.feed, IndexedFeed):
-            data_changes.before_save(source, loop.cursor)
-            _warn_of_sampler(loop, loop.feed.samplers.changed_from_outside())
+    elif loop.feed:
+        data_changes.before_save(loop.feed.source, loop.cursor)
     return dict(vars(loop.cursor))
-
-
-def _warn_of_sampler(loop: "Loop", changed: list[tuple[Any, str]]) -> None:
-    if loop.stages.listeners:  # on_change may have set it, and will again
-        return
-    for sampler, name in changed:
-        value = getattr(sampler, name)
-        is_shared = not isinstance(value, int | float | str | None) and _is_in_state(loop, value)
-        if not is_shared and not _is_in_state(loop, sampler):
-            warn(
-                f"{type(sampler).__name__}.{name} changes during training, and a resume will lose that. Give the "
-                "sampler state_dict and load_state_dict, and pass it to run.keep."
-            )
 
 
 def _is_in_state(loop: "Loop", value: Any) -> bool:
     """Whether it is kept, or belongs to something that has the means to save it."""
     for kept in loop.state.kept.values():
         owners = [kept.target]
-        if isinstance(kept.target, torch.nn.Module):
-            if not has_state(value) and not isinstance(value, torch.Tensor | list | dict | np.ndarray):
-                continue
-            if any(value is each for each in kept.target.buffers()):
-                return True
-        elif isinstance(kept.target, Attributes):  # a data module or a callback
+        if isinstance(kept.target, Attributes):  # a data module or a callback
             owners = [each for each in kept.target.managed() if has_state(each) and each.state_dict()]
         for owner in owners:
             if any(value is each for each in (owner, *getattr(owner, "__dict__", {}).values())):

@@ -13,9 +13,13 @@ from torch.utils import _pytree as pytree
 from runner.core import order
 from runner.core.errors import ConfigError
 from runner.core.messages import say, say_once, warn
-from runner.worker import batches, carried, contents, division, loading, own_generators
+from runner.core.settings import Settings
+from runner.worker import batches, contents, division, loading, own_generators
+from runner.worker.carried import Carried
+from runner.worker.cursor import Cursor
 from runner.worker.division import Verdict
 from runner.worker.feed import UNEVEN, Feed, Share
+from runner.worker.group import Group
 from runner.worker.seeding import seed_cpu
 from runner.worker.source import Source
 
@@ -37,8 +41,11 @@ class IterableFeed(Feed):
     _follows_main = False  # ranks that have the whole in different orders all train on rank 0's
     _has_lapped = False
     _description = 0
-    _lap: carried.StreamLap
     _generators: dict[str, contents.Part]  # the stream's own
+
+    def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group, carried: Carried) -> None:
+        super().__init__(source, cursor, settings, group)
+        self.carried = carried
 
     def take(self) -> Share:
         if self.spent or self._samples is None:
@@ -52,7 +59,7 @@ class IterableFeed(Feed):
         self.spent = self._ahead is None
         if self.spent:
             self._remember()
-            self._lap.end()
+            self.carried.end_lap()
             self._has_lapped = True
             cursor.next_lap()
         return share
@@ -89,6 +96,9 @@ class IterableFeed(Feed):
             self._refuse_small(self.batch_size)
         if source.stated:
             cursor.sharded = source.per_rank
+            if source.per_rank and self.group.world_size > 1 and cursor.own_seeds is None:
+                cursor.own_seeds = division.may_have_own_seeds(source, self.group)
+                self._overlap = None if cursor.own_seeds else division.Overlap(source, self.group)
         elif cursor.sharded is None and self.group.world_size > 1:
             self._description = contents.description(source.dataset)
         if cursor.offset:
@@ -122,7 +132,7 @@ class IterableFeed(Feed):
         if state is not None and self.source.stateful:
             self.source.dataset.load_state_dict(copy.deepcopy(state))
             self._set_epoch()
-        self._lap = carried.StreamLap(self.source, self.cursor)
+        self.carried.begin_lap()
         self._start_reading()
 
     def _set_epoch(self) -> None:
@@ -134,15 +144,17 @@ class IterableFeed(Feed):
 
     def _start_reading(self) -> None:
         self.close()
-        cursor, rank = self.cursor, self.group.rank
-        own = (rank,) if self.source.per_rank and self.group.world_size > 1 else ()
+        cursor = self.cursor
         self._samples = loading.stream(
             self.source,
-            order.derive(self.settings.seed, cursor.lap, *own),
+            order.derive(self.settings.seed, cursor.lap, *self._own()),
             self.batch_size or 1,
-            rank=rank if cursor.own_seeds else None,
             lap=0 if cursor.has_first_rules else cursor.lap,
         )
+
+    def _own(self) -> tuple[int, ...]:
+        """A further part of each seed."""
+        return (self.group.rank,) if self.cursor.own_seeds else ()
 
     def _resume(self) -> None:
         """Find the place in a lap that was under way, and check it against the batch that was to come next."""
@@ -189,7 +201,6 @@ class IterableFeed(Feed):
         self._set_epoch()
         self.source.dataset.load_state_dict(copy.deepcopy(self.cursor.state))
         self._restore_generators(self.cursor.state_generators)
-        self._lap = carried.StreamLap(self.source, self.cursor)
         self._start_reading()
         self._ahead = self._read(self.cursor.offset)
 
@@ -244,15 +255,10 @@ class IterableFeed(Feed):
     def _read_items(self, offset: int) -> list[Any]:
         assert self._samples is not None
         group, cursor = self.group, self.cursor
-        # A stream that shards itself unannounced may deal out its files with the seed that it begins with.
-        is_own = (self.source.per_rank and group.world_size > 1) or (cursor.own_seeds and offset > 0)
-        seed_cpu(self.settings.seed, "stream", cursor.lap, offset, *((group.rank,) if is_own else ()))
+        seed_cpu(self.settings.seed, "stream", cursor.lap, offset, *self._own())
         items = list(itertools.islice(self._samples, 1 if self.source.batched else self.batch_size // group.world_size))
         if cursor.sharded is None:
             self._decide(items)
-            if cursor.own_seeds and self.source.workers:
-                self._start_reading()
-                return self._read_items(offset)
         if self.source.batched:
             return items
         mine = order.share(self.batch_size, group.rank, group.world_size)
@@ -265,7 +271,6 @@ class IterableFeed(Feed):
         if self.group.world_size > 1:
             verdict = division.judge(source, self.group, first_items, self._description)
         cursor.sharded = verdict is not Verdict.WHOLE
-        cursor.own_seeds = verdict is Verdict.SHARES and not cursor.has_first_rules
         if verdict is Verdict.DOUBT:
             division.warn_of_doubt(source)
         elif verdict is Verdict.SHARES:

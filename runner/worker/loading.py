@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset, IterDataPipe, StackDataset, Subset, default_collate, get_worker_info
+from torch.utils.data import IterableDataset, IterDataPipe, StackDataset, Subset, default_collate
 
 from runner.worker import batches, loader_processes, own_generators
 from runner.worker.seeding import seed_cpu
@@ -140,16 +140,14 @@ def stays(source: Source) -> bool:
     return source.workers > 0 and source.loader is not None and source.loader.persistent_workers
 
 
-def stream(
-    source: Source, seed: int, chunk: int, *, rank: int | None = None, lap: int = 0
-) -> Generator[Any, None, None]:
-    """The samples of an iterable data set. `_InProcess` says what `rank` and `lap` do."""
+def stream(source: Source, seed: int, chunk: int, *, lap: int = 0) -> Generator[Any, None, None]:
+    """The samples of an iterable data set. `_InProcess` says what `lap` does."""
     if not source.workers:
         yield from source.dataset
         return
     dataset = source.dataset
-    if not isinstance(dataset, IterDataPipe):  # which torch itself divides among the processes, and seeds
-        dataset = _InProcess(dataset, rank, lap if stays(source) else 0)
+    if lap and stays(source) and not isinstance(dataset, IterDataPipe):  # which torch itself divides and seeds
+        dataset = _InProcess(dataset, lap)
     for samples in loader_processes.read(
         source, dataset, seed, batch_size=chunk, collate_fn=loader_processes.unchanged
     ):
@@ -161,16 +159,10 @@ class _InProcess(IterableDataset[Any]):
     """A stream in a loader process."""
 
     dataset: Any
-    rank: int | None  # whose seeds it goes on with after its first sample, before which it may have dealt out files
     lap: int  # where the processes were to stay, and its own generators would have moved on since the first
 
     def __iter__(self) -> Iterator[Any]:
-        if self.lap:
-            for part in own_generators.find(self.dataset).values():
-                # From its own state, so that generators which were alike in all processes still are.
-                own_generators.seed(part.value, own_generators.checksum(part.value), self.lap)
-        info = get_worker_info()
-        for number, sample in enumerate(self.dataset):
-            yield sample
-            if number == 0 and info and self.rank is not None:
-                seed_cpu(info.seed, "rank", self.rank)
+        for part in own_generators.find(self.dataset).values():
+            # From its own state, so that generators which were alike in all processes still are.
+            own_generators.seed(part.value, own_generators.checksum(part.value), self.lap)
+        return iter(self.dataset)

@@ -21,7 +21,7 @@ def find(root: Any) -> dict[str, Part]:
     """By a name that is the same in every process."""
     found: dict[str, Part] = {}
     for part in contents.parts(root):
-        if _can_be_set(part.value):
+        if can_be_set(part.value):
             name = part.name
             while name in found:
                 name += "'"
@@ -29,7 +29,7 @@ def find(root: Any) -> dict[str, Part]:
     return found
 
 
-def _can_be_set(value: Any) -> bool:
+def can_be_set(value: Any) -> bool:
     if not isinstance(value, contents.GENERATORS) or isinstance(value, random.SystemRandom):
         return False
     return not any(value is each for each in _GLOBAL)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,11 @@ class HeldOut:
         self.source, self.loop = source, loop
         self.checked = False
         self._beginning = state_before_reading(source.dataset) if source.iterable and source.stateful else None
+
+    @functools.cached_property
+    def may_have_own_seeds(self) -> bool:
+        """Asked once, before reading has left traces that differ between ranks."""
+        return division.may_have_own_seeds(self.source, self.loop.group)
 
     @contextlib.contextmanager
     def from_its_beginning(self) -> Iterator[None]:
@@ -78,6 +84,7 @@ class Batches:
         if self.sharded and dist.get_world_size() == 1 and division.are_alike(self.source, self.group):
             # Under Lightning each rank scores as if it were alone, and a set that asks torch takes all for its share.
             self.sharded = self.stated = False
+        self._has_own_seeds = self.sharded and (not self.source.iterable or held_out.may_have_own_seeds)
         self.plan = None if self.source.iterable else self._plan()
         self.length: int | None = None  # the batches of all ranks together
         self.most = 0  # that one rank has, where they are divided
@@ -213,7 +220,7 @@ class Batches:
                     yield turn * group.world_size + rank, loaded
 
     def _own_seed(self) -> int:
-        return order.derive(self.seed, self.group.rank) if self.sharded else self.seed
+        return order.derive(self.seed, self.group.rank) if self._has_own_seeds else self.seed
 
     def _collated(self, chunk: list[Any]) -> Loaded:
         return self._counted(Loaded(self.source.collate(chunk), len(chunk)))
