@@ -191,9 +191,9 @@ class Bridge:
         return gradient_uses(self.trainer.optimizers, cleared=self.trainer.optimizers if clears else ())
 
     def _own_callbacks(self) -> dict[str, Any]:
-        """Those with no `state_dict`, whose attributes nothing else would save."""
+        """Those with no `state_dict`, and the layers of an averaged model, whose attributes nothing else would save."""
         callbacks = [each for each in self.trainer.callbacks if not self._overrides(each, "state_dict")]
-        return {
+        return private.averaged_layers(self.trainer) | {
             f"callback {at} {type(each).__name__}": each
             for at, each in enumerate(callbacks)
             if not type(each).__module__.startswith(self.pl.__name__)

@@ -61,6 +61,17 @@ def dump_checkpoint(trainer: Any) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
+def averaged_layers(trainer: Any) -> dict[str, Any]:
+    """Those in WeightAveraging's copy of the module that have buffers which its `state_dict` leaves out."""
+    return {
+        f"average {at} {name}": layer
+        for at, callback in enumerate(trainer.callbacks)
+        if getattr(callback, "_average_model", None) is not None
+        for name, layer in callback._average_model.named_modules()
+        if layer._non_persistent_buffers_set
+    }
+
+
 def move_optimizers(strategy: Any) -> None:
     """As Lightning does after a load, for an optimizer that does not move its own state."""
     helpers = sys.modules[strategy.bridge.pl.strategies.Strategy.__module__]
