@@ -319,3 +319,39 @@ def unsavable(run, cfg):
 def test_an_attribute_that_cannot_be_saved_is_named(lab, capfd):
     lab.train(unsavable, IN_ORDER)
     assert [line.split("'")[1] for line in warnings(capfd)] == ["counter", "records", "last"]
+
+
+class Continuing(torch.utils.data.IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield self.position
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def leaves_early(run, cfg):
+    stream = Continuing()
+    opt = torch.optim.SGD([weight := nn.Parameter(torch.ones(()))], 0.1)
+    run.keep(weight=weight, opt=opt, **({"stream": stream} if cfg.keeps else {}))
+    for _ in run.epochs():
+        for batch in run.batches(stream):
+            kit.fault(run.step + 1)
+            run.log(first=batch[0])
+            run.update(opt, lambda _: weight.square(), batch)
+            if run.step_in_epoch == 1:
+                break
+
+
+def test_a_stream_that_goes_on_after_a_break_is_named_and_keeping_it_mends_the_resume(lab, capsys):
+    straight = lab.twin().train(leaves_early, IN_ORDER, params={"keeps": False})
+    assert "give it to run.keep" in capsys.readouterr().out
+    run = interrupted(lab, leaves_early, step=3, params={"keeps": True})
+    assert column(run, "first") == column(straight, "first") and column(run, "first")[3] > 24
+    assert "give it to run.keep" not in capsys.readouterr().out

@@ -32,6 +32,11 @@ def connect(loop: "Loop", data: Any) -> None:
         # State that a resume has restored may differ between ranks.
         division.check_indexed(source, loop.group, is_new=not is_same and not (source.stateful and clock.step))
         data_changes.begin_epoch(source, cursor)
+    elif earlier and earlier.abandoned and is_same and source.stateful and not _is_in_state(loop, source.dataset):
+        say_once(
+            f"The last epoch left {source.name} early. If it goes on from there, give it to run.keep, or a resume "
+            "between epochs will start it afresh."
+        )
     if earlier is None or earlier.abandoned or not (source.iterable and is_same):
         if earlier and not cursor.offset:
             cursor.state = None
