@@ -168,8 +168,11 @@ class Adversary:
         def verdict(batch):
             return self.critic(self.predict(self.unpack(batch)[0]).float())
 
+        def own_loss(batch):
+            return self.objective(*self.unpack(batch)) + F.softplus(-verdict(batch)).mean()
+
         self.run.update(self.critic_opt, lambda batch: F.softplus(verdict(batch)).mean(), batch)
-        self.run.update(self.opt, lambda batch: self.loss(batch) + F.softplus(-verdict(batch)).mean(), batch)
+        self.run.update(self.opt, own_loss, batch)
 
 
 @raw_habit("step schedule")
