@@ -80,6 +80,8 @@ def combination(seed):
             members.append(habit)
     trial = fitted(Trial(trainer, tuple(each.name for each in members), **_settings(dice)))
     trial = _for_a_stock_trainer(trial, members) if trainer == "lightning" else trial
+    if trial.workers > 1 and trial.micro_batch:  # half of the short batch would leave BatchNorm a single sample
+        trial = dataclasses.replace(trial, drop_last=True)
     kills = _kills(dice, trial)
     # An error costs no fork. A second one might be followed by the runner's wait of five seconds.
     fault = "network" if len(kills) == 1 and dice.random() < 0.6 else "kill"
