@@ -165,6 +165,7 @@ class Bridge:
         if self.fitting:
             private.validate_during_fit(self.trainer)
         else:
+            private.take_the_average(self.trainer)
             evaluate = self.trainer.validate if split == "val" else self.trainer.test
             with quiet(self.pl):
                 evaluate(self.module, self.loaders[split], datamodule=self.datamodule, verbose=False)
@@ -182,8 +183,7 @@ class Bridge:
         """The first restore is Lightning's own. This one undoes the hooks that have run again since."""
         if self.loop.started:
             self.reshapes = reshape
-            training = self.fitting and self.loop.job.mode == "train"
-            private.restore_again(self.trainer, self._loadable(item), fitting=self.fitting, training=training)
+            private.restore_again(self.trainer, self._loadable(item), training=self.fitting)
             self.origin = restoring.Origin()  # or the checkpoint's files would stay open
 
     def _gradients_in_use(self) -> list[tuple[torch.Tensor, bool]]:

@@ -72,21 +72,25 @@ def averaged_layers(trainer: Any) -> dict[str, Any]:
     }
 
 
+def take_the_average(trainer: Any) -> None:
+    """WeightAveraging swaps it in for validation only, and a restore puts back the weights that train."""
+    for callback in trainer.callbacks:
+        if getattr(callback, "_average_model", None) is not None:
+            callback._copy_average_to_current(trainer.lightning_module)
+
+
 def move_optimizers(strategy: Any) -> None:
     """As Lightning does after a load, for an optimizer that does not move its own state."""
     helpers = sys.modules[strategy.bridge.pl.strategies.Strategy.__module__]
     helpers._optimizers_to_device(strategy.optimizers, strategy.root_device)
 
 
-def restore_again(trainer: Any, checkpoint: dict[str, Any], *, fitting: bool, training: bool) -> None:
+def restore_again(trainer: Any, checkpoint: dict[str, Any], *, training: bool) -> None:
     connector = trainer._checkpoint_connector
     connector._loaded_checkpoint = checkpoint
     connector.restore_model()
     connector.restore_callbacks()
-    if not training and "current_model_state" in checkpoint:
-        # WeightAveraging has put back the weights that train. It would swap in the average for validation only.
-        trainer.strategy.load_model_state_dict(checkpoint, trainer.lightning_module.strict_loading)
-    if fitting:
+    if training:
         connector.restore_datamodule()
         connector.restore_optimizers_and_schedulers()
     connector._loaded_checkpoint = {}
