@@ -38,6 +38,11 @@ class Asking(IterableDataset):
                 yield number + random.random() / 2
 
 
+class Noisy(Numbers):
+    def __iter__(self):
+        return (number + random.random() / 2 for number in self.numbers)
+
+
 class Drawn(IterableDataset):
     def __iter__(self):
         return (random.random() for _ in range(8))
@@ -76,6 +81,7 @@ DATA = {
     "asking": lambda rank: Asking(),
     "asking in a process": lambda rank: DataLoader(Asking(), num_workers=1),
     "asking, stated": lambda rank: Stream(Asking(), per_rank=True),
+    "noisy shares": lambda rank: Stream(Noisy(range(rank, 16, 2)), per_rank=True),
     "drawn": lambda rank: Stream(Drawn(), per_rank=True),
     "elsewhere": Elsewhere,
     "unordered sampler": lambda rank: DataLoader(range(16), sampler=Unordered()),
@@ -154,12 +160,13 @@ def test_stating_it_gives_each_sample_once_across_resumes(lab, capfd):
 
 
 def test_shares_resume_exactly_and_one_that_knows_no_rank_draws_other_samples_on_each(lab):
-    kinds = ["asking in a process", "drawn"]
+    kinds = ["asking in a process", "drawn", "noisy shares"]
     train(lab.twin(), kinds)
     for step in (3, 7):
         lab.plan("kill", step=step)
     train(lab, kinds)
     assert epochs(lab) == epochs(lab.twin()) and len(set(epochs(lab)[1])) == 16
+    assert len({round(each % 1, 9) for each in epochs(lab)[2]}) == 16
 
 
 def test_following_the_advice_in_the_middle_of_a_run_starts_the_lap_again(lab, monkeypatch, capfd):

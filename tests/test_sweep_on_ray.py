@@ -135,6 +135,7 @@ def test_a_hang_an_oom_and_a_lost_node_cost_no_other_trial(lab, cluster):
     cluster.remove(doomed)
     cluster.add(2)
     wait_for(lambda: sweeps.states(sweeps.stored(lab)).count("finished") == 5)
+    wait_for(lambda: sweeps.stored(lab).trials[2]["cause"] == "oom")  # Tune may start it last of all
     driver.send_signal(signal.SIGINT)
     wait_for(lambda: "Ctrl-C again" in driver.output())
     driver.send_signal(signal.SIGINT)  # the sleeping trial never reaches a step to save at

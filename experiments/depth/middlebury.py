@@ -95,7 +95,7 @@ class Middlebury(pl.LightningDataModule):
         )
 
     def train_dataloader(self):
-        return DataLoader(self.train_set, batch_size=8, num_workers=self.loaders)
+        return DataLoader(self.train_set, batch_size=8, shuffle=True, drop_last=True, num_workers=self.loaders)
 
     def val_dataloader(self):
         return DataLoader(self.val_set, batch_size=4)

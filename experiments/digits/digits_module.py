@@ -13,7 +13,7 @@ class Digits(pl.LightningDataModule):
         self.train_set, self.val_set = splits()
 
     def train_dataloader(self):
-        return DataLoader(self.train_set, batch_size=64, shuffle=True)
+        return DataLoader(self.train_set, batch_size=64, shuffle=True, drop_last=True)
 
     def val_dataloader(self):
         return DataLoader(self.val_set, batch_size=64)

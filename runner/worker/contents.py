@@ -26,6 +26,7 @@ _MOST_ITEMS = 32  # of one sequence
 _MOST_ELEMENTS = 1 << 16  # of one array
 _DEEPEST = 5
 _TRAINING = ("runner.core.", "runner.worker.run", "pytorch_lightning.trainer.", "lightning.pytorch.trainer.")
+_SHUFFLING = re.compile(r"(?i)shuffl|perm|choice|sampler|sample$|randint|randrange|multinomial|sort")
 _RANK = re.compile(r"(?i)(^|_)(rank|procid|process_index|split_by_node)($|_)")
 
 
@@ -108,6 +109,15 @@ def mentions_rank(root: Any) -> bool:
     """Whether its code, or a function that it holds, has a name such as `get_rank` or `RANK`."""
     for _, value, _ in parts(root):
         if isinstance(value, types.FunctionType) and any(map(_RANK.search, _words(value.__code__))):
+            return True
+    return False
+
+
+def mentions_shuffling(root: Any) -> bool:
+    """Whether its code or the class of a part has a name that suggests a random order, such as `randperm`."""
+    for _, value, _ in parts(root):
+        words = _words(value.__code__) if isinstance(value, types.FunctionType) else [type(value).__name__]
+        if any(map(_SHUFFLING.search, words)):
             return True
     return False
 

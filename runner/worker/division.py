@@ -38,9 +38,11 @@ def judge(source: Source, group: Group, first_samples: list[Any], description: i
 
 def may_have_own_seeds(source: Source, group: Group) -> bool:
     """For a per-rank stream. One that knows its rank may shuffle before it takes its share, which needs one seed."""
-    mine = contents.description(source.dataset), contents.mentions_rank(source.dataset)
-    descriptions, mentions = zip(*group.exchange("asking whether a stream knows its rank", mine), strict=True)
-    return len(set(descriptions)) == 1 and not any(mentions)
+    stream = source.dataset
+    mine = contents.description(stream), contents.mentions_rank(stream), contents.mentions_shuffling(stream)
+    descriptions, asks, shuffles = zip(*group.exchange("asking whether a stream knows its rank", mine), strict=True)
+    knows_rank = len(set(descriptions)) > 1 or any(asks)
+    return not (knows_rank and any(shuffles))
 
 
 def announce(source: Source, sharded: bool) -> None:
