@@ -86,9 +86,12 @@ class CallsTrain:
         self.net.train()
 
 
-@layer_habit(any_device=True, needs={"precision": "fp32"})
+@layer_habit("average", any_device=True, needs={"precision": "fp32"})
 class AdapterMergedByEval(CallsTrain):
-    """As in loralib: the change is folded into the frozen weight for inference."""
+    """As in loralib: the change is folded into the frozen weight for inference.
+
+    It cannot go with an average that is swapped in after that, which would replace the folded weight.
+    """
 
     class Layer(nn.Linear):
         def __init__(self):
