@@ -65,8 +65,7 @@ def averaged_layers(trainer: Any) -> dict[str, Any]:
     """Those in WeightAveraging's copy of the module that have buffers which its `state_dict` leaves out."""
     return {
         f"average {at} {name}": layer
-        for at, callback in enumerate(trainer.callbacks)
-        if getattr(callback, "_average_model", None) is not None
+        for at, callback in _averaging_callbacks(trainer).items()
         for name, layer in callback._average_model.named_modules()
         if layer._non_persistent_buffers_set
     }
@@ -74,9 +73,12 @@ def averaged_layers(trainer: Any) -> dict[str, Any]:
 
 def take_the_average(trainer: Any) -> None:
     """WeightAveraging swaps it in for validation only, and a restore puts back the weights that train."""
-    for callback in trainer.callbacks:
-        if getattr(callback, "_average_model", None) is not None:
-            callback._copy_average_to_current(trainer.lightning_module)
+    for callback in _averaging_callbacks(trainer).values():
+        callback._copy_average_to_current(trainer.lightning_module)
+
+
+def _averaging_callbacks(trainer: Any) -> dict[int, Any]:
+    return {at: each for at, each in enumerate(trainer.callbacks) if getattr(each, "_average_model", None) is not None}
 
 
 def move_optimizers(strategy: Any) -> None:

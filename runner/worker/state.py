@@ -237,9 +237,11 @@ class State:
                     "so after a resume too: write `if epoch >= N`, not `if epoch == N`."
                 )
             warn(f"The checkpoint holds '{name}', which this run has not kept.")
-        parameters = set(self._saved_tensors())
+        parameters = set(self.parameters.values())
         for name, optimizer in self.optimizers.items():
-            if any(each not in parameters for group in optimizer.param_groups for each in group["params"]):
+            others = {each for group in optimizer.param_groups for each in group["params"]} - parameters
+            # This runs in every epoch, so the modules' attributes are searched only where that is needed.
+            if others and others - set(self._saved_tensors()):
                 warn(f"'{name}' trains parameters that were not given to run.keep, so no checkpoint will have them.")
 
     def snapshot(self) -> dict[str, Item]:

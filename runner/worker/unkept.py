@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from runner.core.messages import warn
 from runner.worker import accessors, variables
 from runner.worker.attributes import Attributes
+from runner.worker.contents import GENERATORS
 from runner.worker.schedules import is_scheduler
 
 if TYPE_CHECKING:
     from runner.worker.state import State
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _FIRST_STEPS = 2  # of an attempt, after each of which it looks
 
 
@@ -86,7 +86,7 @@ class Unkept:
         if before and isinstance(thing, torch.Generator) and before.fingerprint[0] != fingerprint[0]:
             changes = 0  # the code seeds it itself
         self._sightings[id(thing)] = _Sighting(_reference(thing), fingerprint, changes)
-        if isinstance(thing, _GENERATORS):
+        if isinstance(thing, GENERATORS):
             return changes > 1  # one that is set to the same seed before each use changes only once
         # A scheduler may wait for the end of an epoch, and the first checkpoint may not.
         return changes > 0 or bool(before and is_scheduler(thing) and self.state.holds(thing.optimizer))
@@ -170,7 +170,7 @@ def _has_state(thing: Any) -> bool:
     kind = type(thing)
     if issubclass(kind, torch.Tensor):
         return thing.is_leaf and thing.requires_grad  # any other may be a mere total, for a log
-    if issubclass(kind, _GENERATORS):
+    if issubclass(kind, GENERATORS):
         return not issubclass(kind, random.SystemRandom)
     has_methods = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
     return (has_methods or is_scheduler(thing)) and not variables.is_data(thing) and not _is_ours(thing)
@@ -188,7 +188,7 @@ def _fingerprint(thing: Any, kept_tensors: set[int]) -> Any:
         return thing.getstate()[1][-1]
     if isinstance(thing, np.random.RandomState):
         return dict(thing.get_state(legacy=False))["state"].get("pos")
-    if isinstance(thing, _GENERATORS):
+    if isinstance(thing, GENERATORS):
         return pickle.dumps(thing)
     numbers = []
     if isinstance(thing, nn.Module):
