@@ -9,7 +9,7 @@ from runner.common.log import warn
 from runner.common.nested import Key, dotted, leaves, within
 from runner.config import targets, trainer_args
 from runner.config.config import Config
-from runner.config.schema import direction
+from runner.config.schema import Settings, direction
 
 LIGHTNING_MAIN = "runner.lightning:main"
 
@@ -98,10 +98,15 @@ def _check_combinations(config: Config) -> None:
         warn(
             f"{place(('validate', 'metric'))}: a higher '{metric}' is taken as better. Set validate.mode to max or min."
         )
-    if train.shard and config.main == LIGHTNING_MAIN:
-        refuse(("train", "shard"), trainer_args.NO_SHARDING)
-    if train.shard and train.precision == "fp16":
-        refuse(("train", "shard"), "'train.shard' has no loss scaling. Use train.precision=bf16.")
+    if train.shard_layers and not train.shard:
+        refuse(("train", "shard_layers"), "'train.shard_layers' needs train.shard=true.")
+    if train.shard and settings.validate.divide:
+        refuse(
+            ("validate", "divide"),
+            "'validate.divide' cannot be used with train.shard, where every forward pass needs all workers.",
+        )
+    if problem := _against_virtual_workers(config.settings):
+        refuse(("train", "virtual_workers"), problem)
     for (_, earlier), (index, later) in itertools.combinations(enumerate(settings.stages), 2):
         if earlier.at.unit == later.at.unit and earlier.at.amount > later.at.amount:
             refuse(("stages", index), f"stages must be in order, but {later.at} comes after {earlier.at}.")
@@ -112,3 +117,27 @@ def _check_combinations(config: Config) -> None:
                 ("per_machine", index),
                 f"unknown key '{name}' in per_machine.{nearest(name, map(dotted, known))}",
             )
+
+
+def _against_virtual_workers(settings: Settings) -> str | None:
+    train = settings.train
+    slices = train.virtual_workers
+    if slices is None:
+        return None
+    if settings.workers.most > slices:
+        return (
+            f"'train.virtual_workers' is {slices}, which leaves some of {settings.workers.most} workers no slice of "
+            "the batch. Lower workers.count, or start a new run with more virtual workers."
+        )
+    if train.batch_size and train.batch_size < slices:
+        return f"'train.batch_size' is {train.batch_size}, too small to give each of {slices} virtual workers a sample."
+    if train.shard:
+        return "'train.virtual_workers' cannot be used with train.shard, whose sums depend on the number of workers."
+    if train.micro_batch == "auto":
+        return (
+            "'train.virtual_workers' cannot be used with train.micro_batch=auto, which depends on each machine's "
+            "memory. Give train.micro_batch a number."
+        )
+    if train.graph:
+        return "'train.virtual_workers' cannot be used with train.graph: a graph cannot seed each slice anew."
+    return None

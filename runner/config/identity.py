@@ -22,6 +22,8 @@ _DEFAULTS: dict[str, object] = {
     "train.compile": False,
     "train.graph": False,
     "train.shard": False,
+    "train.shard_layers": [],
+    "train.virtual_workers": None,
     "init.from": None,
     "init.into": None,
     "init.match": "shape",

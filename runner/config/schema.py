@@ -82,7 +82,13 @@ class Train:
     graph: bool = False
     """Replay `run.update` as a [CUDA graph](performance.md#traingraph)."""
     shard: bool = False
-    """Split kept modules among the workers, with [FSDP2](clusters.md#sharded-models)"""
+    """Split kept modules, or the LightningModule, among the workers, with [FSDP2](large-models.md)"""
+    shard_layers: Texts = Field(default_factory=list)
+    """Under `train.shard`, the layers whose weights are gathered together: class names, or patterns such as
+    `net.blocks.*`. Default: the members of each outermost list of layers."""
+    virtual_workers: OptionalSize = None
+    """Cut each global batch into this many slices, so that the run has [the same bits](virtual-workers.md) on any
+    number of workers up to it. Default: one slice for each worker."""
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -123,6 +129,9 @@ class Validate:
     a warning. Default: by the words in the metric's name."""
     batch_size: OptionalSize = None
     """Samples in a validation batch on one worker. Default: [see validation](experiments.md#validation)."""
+    divide: bool = False
+    """Under Lightning, [divide](lightning.md#divided-validation) validation and test batches among the workers. A
+    loop's own `run.validate` always does."""
 
     def __post_init__(self) -> None:
         if self.mode is None and self.metric:
@@ -143,6 +152,8 @@ class Checkpoint:
     """Also save at this period of steps or epochs, and keep those for good."""
     at_start: bool = False
     """Save step 0, and keep it."""
+    frozen: Annotated[Literal["always", "once"], BeforeValidator(word)] = "always"
+    """`once` stores [frozen weights](run-directory.md#frozen-weights) once for the run, and not in each checkpoint."""
 
 
 @dataclass(frozen=True, config=STRICT)
