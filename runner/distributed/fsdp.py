@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.common.errors import ConfigError
+from runner.config.schema import Train
 from runner.device.dtensors import is_sharded
 from runner.device.private import pytree
 from runner.distributed import private
@@ -24,8 +25,9 @@ class FullySharded(Parallelism):
 
     is_sharded = True
 
-    def __init__(self, group: Group, health: StepHealth) -> None:
+    def __init__(self, group: Group, health: StepHealth, train: Train) -> None:
         super().__init__(group, health)
+        self._train = train
         # The whole parameters, emptied, for optimizers that were built on them and are kept later.
         self._successors: dict[torch.Tensor, nn.Parameter] = {}
 

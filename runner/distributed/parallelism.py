@@ -60,6 +60,10 @@ class Parallelism(ABC):
         """How many updates have hooks on their parameters."""
         return 0
 
+    def make_scaler(self) -> torch.amp.GradScaler:
+        """For fp16's loss scale."""
+        return torch.amp.GradScaler(self.group.device.torch.type)
+
     def adopt(self, optimizer: Optimizer) -> None:  # noqa: B027
         """Point an optimizer at the parameters that `prepare` has put in place of its own."""
 

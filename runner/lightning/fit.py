@@ -10,7 +10,7 @@ from runner.lightning import arguments
 from runner.lightning.bridge import Bridge, Split
 from runner.lightning.loaders import Loaders
 from runner.lightning.logger import LoggerRun, make_logger
-from runner.lightning.private import api, loops, results
+from runner.lightning.private import api, connector, evaluation, loops, micro_batches, results
 from runner.lightning.private.quiet import quiet
 from runner.lightning.scoring import Scoring
 from runner.lightning.strategy import Delegates, make_strategy
@@ -38,7 +38,7 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any]) -> None:
     scoring = Scoring(bridge, context, parts.validation)
     loaders = Loaders(parts.data, parts.state, progress)
     backward = Backward(parts.parallelism)
-    trainer.strategy.delegate_to(Delegates(bridge, state, scoring, loaders, backward, parts.guard))
+    trainer.strategy.delegate_to(Delegates(bridge, state, scoring, loaders, backward, parts.guard, parts.parallelism))
     loops.take_over(
         trainer,
         context=context,
@@ -49,7 +49,10 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any]) -> None:
         loaders=loaders,
         backward=backward,
     )
-    results.take_over(trainer, context=context, loop=parts.loop, add_scores=scoring.add, own_logger=logger)
+    micro_batches.take_over(trainer, context=context, loop=parts.loop, backward=backward)
+    evaluation.take_over(trainer, context=context)
+    results.take_over(trainer, context=context, loop=parts.loop)
+    connector.take_over(trainer, context=context, loop=parts.loop, add_scores=scoring.add, own_logger=logger)
     api.leave_signals_alone(trainer)
     # Only some ranks prepare data, and only once, so a random split in `setup` must not depend on it.
     api.call_after_prepare_data(trainer, lambda: context.seed("lightning set-up"))

@@ -1,23 +1,21 @@
 """What Lightning is given in place of the user's loaders."""
 
 import contextlib
-from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from runner.checkpoint.state import State
-from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
 from runner.data import batch_source
-from runner.data.loader import Loaded
-from runner.data.scoring import Batches, HeldOut
 from runner.data.source import Source
 from runner.data.stream import Stream
 from runner.data.training_data import TrainingData
 from runner.introspection.accessors import has_state
+from runner.lightning import held_out
+from runner.lightning.stand_in import StandIn
 from runner.training.progress import Progress
 
 
@@ -44,7 +42,7 @@ class Loaders:
     def replace(self, loader: Any) -> Any:
         if self._is_for_training:
             return StandIn(loader, self._adopt(loader))
-        return WholeSet(loader, self._data) if _can_be_read_by_us(loader) else loader
+        return held_out.replace(loader, self._data)
 
     def _adopt(self, loader: Any) -> int | None:
         """Take in the training loader. Returns an epoch's steps, where they are known."""
@@ -80,64 +78,3 @@ class Loaders:
                 f"train.batch_size is not set, so the loader's {size} is the global batch. "
                 f"Plain Lightning would use {size * workers}."
             )
-
-
-def _can_be_read_by_us(loader: Any) -> bool:
-    if isinstance(loader, DataLoader):
-        return loader.batch_sampler is not None or isinstance(loader.dataset, Stream) or has_state(loader.dataset)
-    return isinstance(loader, Stream)
-
-
-class StandIn:
-    """Has the runner's length, and the loader's attributes for hooks that look at them."""
-
-    def __init__(self, loader: Any, length: int | None) -> None:
-        self.loader = loader
-        self._length = length
-        self._is_set_up = False
-
-    def __len__(self) -> int:
-        if self._length is None:
-            raise TypeError("the data has no length")
-        return self._length
-
-    def __iter__(self) -> Iterator[Any]:
-        # The first is Lightning's own, whose batches the runner's replace. From a stream it would take one ahead.
-        was_set_up, self._is_set_up = self._is_set_up, True
-        return iter(self.loader if was_set_up else ())
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("loader", "state_dict", "load_state_dict", "sampler", "batch_sampler"):
-            raise AttributeError(name)  # the runner keeps the position, and calls set_epoch
-        return getattr(self.loader, name)
-
-
-class WholeSet(StandIn):
-    """Every sample of a validation or test loader, with the same randomness each time."""
-
-    def __init__(self, loader: Any, training: TrainingData) -> None:
-        source = Source.of(loader)
-        settings = training.settings
-        size = settings.validate.batch_size or source.batch_size or settings.train.batch_size or 1
-        seed = seeds.derive(settings.seed, "evaluation")
-        self._batches = Batches(HeldOut(source, training), size, seed, divide=False)
-        self._open: list[Generator[Loaded, None, None]] = []
-        self.sizes: deque[int] = deque()  # of the batches that Lightning has fetched and not yet begun
-        super().__init__(loader, self._batches.length)
-
-    def __iter__(self) -> Iterator[Any]:
-        self.close()
-        batches = iter(self._batches)
-        self._open.append(batches)
-        return self._noting_sizes(batches)
-
-    def _noting_sizes(self, batches: Iterator[Loaded]) -> Iterator[Any]:
-        for loaded in batches:
-            self.sizes.append(loaded.size)
-            yield loaded.batch
-
-    def close(self) -> None:
-        """Lightning stops at the length, so it never runs an iterator to its end."""
-        while self._open:
-            self._open.pop().close()
-        self.sizes.clear()

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from runner.common.errors import ConfigError
 from runner.distributed.group import Group
+from runner.distributed.parallelism import Parallelism
 from runner.lightning.bridge import Bridge
 from runner.lightning.loaders import Loaders
 from runner.lightning.private import api
@@ -41,6 +42,7 @@ class Delegates:
     loaders: Loaders
     backward: Backward
     guard: StepGuard
+    parallelism: Parallelism
 
 
 def make_strategy(pl: ModuleType, group: Group) -> Any:

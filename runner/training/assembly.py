@@ -126,6 +126,6 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
 def _parallelism(context: Context, guard: StepGuard, module_order: bool) -> Parallelism:
     """It asks the guard whether this rank's batch has failed, and then sends NaN."""
     if context.group.mesh is not None:
-        return FullySharded(context.group, guard)
+        return FullySharded(context.group, guard, context.settings.train)
     reentrant = True if context.has_met("reentrant") else None
     return DataParallel(context.group, guard, module_order=module_order, reentrant=reentrant)

@@ -13,18 +13,18 @@ import sys
 import pytest
 import torch
 
-from runner.lightning.private import api, loops, quiet, results
+from runner.lightning.private import api, connector, evaluation, loops, micro_batches, quiet, results
 from runner.lightning.private.logged_values import OPTIONS
 
 # What each mixin is put on, from a Trainer.
 TARGETS = {
     loops._FitLoop: "fit_loop",
     loops._EpochLoop: "fit_loop.epoch_loop",
-    loops._MicroBatches: "fit_loop.epoch_loop.automatic_optimization",
-    loops._EvaluationLoop: "fit_loop.epoch_loop.val_loop",
-    loops._Modes: "test_loop._module_mode",
+    micro_batches._MicroBatches: "fit_loop.epoch_loop.automatic_optimization",
+    evaluation._EvaluationLoop: "fit_loop.epoch_loop.val_loop",
+    evaluation._Modes: "test_loop._module_mode",
     results._Results: "fit_loop.epoch_loop._results",
-    results._Connector: "_logger_connector",
+    connector._Connector: "_logger_connector",
 }
 OUR_OWN = {"_after_step", "_close_loaders", "log_unshared", "samples"}
 ATTRIBUTES = """

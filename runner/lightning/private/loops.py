@@ -7,18 +7,14 @@ are at rest, after a batch and after an epoch, so a checkpoint needs none of Lig
 
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
-
 from runner.common.errors import ConfigError
-from runner.common.log import say_once
 from runner.data import batches
 from runner.device.base import Device
-from runner.lightning.loaders import Loaders, StandIn, WholeSet
+from runner.lightning.loaders import Loaders
 from runner.lightning.private import api, results
 from runner.lightning.private.mixins import Mixin, mix_in
+from runner.lightning.stand_in import StandIn
 from runner.lightning.update import Backward
-from runner.training import modes
 from runner.training.between_steps import BetweenSteps
 from runner.training.context import Context
 from runner.training.loop import Loop
@@ -43,10 +39,6 @@ def take_over(
     shared = {"context": context, "loop": loop, "progress": progress}
     mix_in(trainer.fit_loop, _FitLoop, **shared, resume=resume, loaders=loaders)
     mix_in(epoch_loop, _EpochLoop, **shared, between_steps=between_steps, backward=backward)
-    mix_in(epoch_loop.automatic_optimization, _MicroBatches, loop=loop, backward=backward)
-    for each in (epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        mix_in(each, _EvaluationLoop, context=context)
-        mix_in(each._module_mode, _Modes)
 
 
 def _note_stop(trainer: Any, progress: Progress) -> None:
@@ -171,73 +163,3 @@ class _EpochLoop(Mixin):
         ranks = self.context.group.exchange(f"reading '{key}'", None if value is None else float(value))
         values = [each for each in ranks if each is not None]
         return mean_of(values) if values else None
-
-
-class _MicroBatches(Mixin):
-    """One of Lightning's batches is one global step, so its counters and schedulers never see the split."""
-
-    loop: Loop
-    backward: Backward
-
-    def _make_closure(self, kwargs: dict[str, Any], optimizer: Optimizer, batch_idx: int) -> Any:
-        closure = super()._make_closure(kwargs, optimizer, batch_idx)
-        step = self.loop.step
-        assert step
-        parts = step.cut(kwargs["batch"])
-        if len(parts) == 1:
-            return closure
-        say_once(
-            "train.micro_batch weighs the parts of a batch by their samples. A loss that is a mean over tokens then "
-            "differs from the whole batch's, unless every sample has as many tokens."
-        )
-        zero_grad, closure._zero_grad_fn = closure._zero_grad_fn, None
-        logged = self.trainer._results
-
-        def accumulate() -> Any:
-            zero_grad()
-            total = 0.0
-            for part in step.accumulate(parts):
-                self.backward.weigh(part)
-                logged.batch = part.batch
-                logged.batch_size = None
-                result = self._training_step(kwargs | {"batch": part.batch})
-                total = total + result.loss * part.weight
-                if not part.is_last:
-                    closure._backward_fn(result.closure_loss)
-                    # Or a second micro-batch of an epoch's first step would clear the running sums.
-                    self.trainer._logger_connector._first_loop_iter = False
-            result.loss = total
-            return result
-
-        closure._step_fn = accumulate
-        return closure
-
-
-class _EvaluationLoop(Mixin):
-    context: Context
-
-    def setup_data(self) -> None:
-        self.context.seed("evaluation loaders")
-        super().setup_data()
-
-    def run(self) -> Any:
-        """Each rank evaluates as a single process would, so an unmodified module's scores are exact."""
-        try:
-            with self.context.group.alone():
-                return super().run()
-        finally:
-            self._close_loaders()
-
-    def _close_loaders(self) -> None:
-        if self._combined_loader is None:
-            return
-        for loader in self._combined_loader.flattened:
-            if isinstance(loader, WholeSet):
-                loader.close()
-
-
-class _Modes(Mixin):
-    def restore(self, module: nn.Module) -> None:
-        """Lightning only sets each layer's flag, which leaves an adapter that `eval()` has merged as it is."""
-        modes.set_modes({layer: self.mode[name] for name, layer in module.named_modules() if name in self.mode})
-        super().restore(module)

@@ -1,0 +1,57 @@
+"""What Lightning is given in place of a validation or test loader."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from runner.common import seeds
+from runner.data.loader import Loaded
+from runner.data.scoring import Batches, HeldOut
+from runner.data.source import Source
+from runner.data.stream import Stream
+from runner.data.training_data import TrainingData
+from runner.introspection.accessors import has_state
+from runner.lightning.stand_in import StandIn
+
+
+def replace(loader: Any, training: TrainingData) -> Any:
+    return WholeSet(loader, training) if _can_be_read_by_us(loader) else loader
+
+
+def _can_be_read_by_us(loader: Any) -> bool:
+    if isinstance(loader, DataLoader):
+        return loader.batch_sampler is not None or isinstance(loader.dataset, Stream) or has_state(loader.dataset)
+    return isinstance(loader, Stream)
+
+
+class WholeSet(StandIn):
+    """Every sample of a validation or test loader, with the same randomness each time."""
+
+    def __init__(self, loader: Any, training: TrainingData) -> None:
+        source = Source.of(loader)
+        settings = training.settings
+        size = settings.validate.batch_size or source.batch_size or settings.train.batch_size or 1
+        seed = seeds.derive(settings.seed, "evaluation")
+        self._batches = Batches(HeldOut(source, training), size, seed, divide=False)
+        self._open: list[Generator[Loaded, None, None]] = []
+        self.sizes: deque[int] = deque()  # of the batches that Lightning has fetched and not yet begun
+        super().__init__(loader, self._batches.length)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.close()
+        batches = iter(self._batches)
+        self._open.append(batches)
+        return self._noting_sizes(batches)
+
+    def _noting_sizes(self, batches: Iterator[Loaded]) -> Iterator[Any]:
+        for loaded in batches:
+            self.sizes.append(loaded.size)
+            yield loaded.batch
+
+    def close(self) -> None:
+        """Lightning stops at the length, so it never runs an iterator to its end."""
+        while self._open:
+            self._open.pop().close()
+        self.sizes.clear()
