@@ -1,33 +1,27 @@
 """Where a checkpoint's files are written and read: one for each kept name, and more where ranks differ."""
 
-import contextlib
-import hashlib
-import io
-from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from runner.checkpoint import frozen
+from runner.checkpoint.folder_writer import MAPPED_BYTES, FolderWriter
 from runner.checkpoint.restoring import Origin, own_copy
 from runner.common.errors import ConfigError
 from runner.common.nested import Key, dotted, fetch
 from runner.device import serialization
 from runner.distributed.group import Group
-from runner.records.manifests import Manifest
+from runner.records.manifests import Base, Manifest
 from runner.storage import Store
-from runner.watchdog.heartbeat import Phase
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 WEIGHT_KINDS = ("module", "lightning")
 _CPU = torch.device("cpu")
-_MAPPED_BYTES = 1 << 20  # a smaller file is read at once
-_as_on_host: ContextVar[bool] = ContextVar("as_on_host", default=False)
-# A file notes each tensor's device. Weights that say "cpu" load on any machine, and need no copy on the host for it.
-torch.serialization.register_package(7, lambda _: "cpu" if _as_on_host.get() else None, lambda *_: None)
 
 
 @dataclass
@@ -45,35 +39,26 @@ class Item:
         return own_copy(state, self.origin, device if self.kind == "other" else _CPU, live)
 
 
-def write(store: Store, manifest: Manifest, items: dict[str, Item], group: Group) -> None:
-    """Every rank writes its encoded items. Afterwards the manifest lists them all, ready to commit."""
+def write(
+    store: Store, manifest: Manifest, items: dict[str, Item], group: Group, places: frozen.Places | None = None
+) -> None:
+    """Every rank writes its encoded items. Afterwards the manifest lists them all, ready to commit.
+
+    The tensors in `places` are left out, since the manifest's bases hold them.
+    """
+    writer = FolderWriter(store, manifest.folder, group)
     states = {name: item.state for name, item in items.items()}
-    facts: dict[str, dict[str, Any]] = {}
-
-    @contextlib.contextmanager
-    def opened(name: str) -> Iterator[Any]:
-        with (
-            store.writer(f"{manifest.folder}/{name}", batched=True) as file,
-            _Measured(file, group.heartbeat.tick).watched() as measured,
-        ):
-            yield measured
-        facts[name] = {"bytes": measured.size, "sha256": measured.digest.hexdigest()}
-
-    if group.mesh is not None:
-        from runner.checkpoint import dcp
-
-        states, shards = dcp.take_out(states)
-        with group.heartbeat.during(Phase.COLLECTIVE):
-            dcp.write(shards, opened, group.control)
-    mine = {name: {"whole": state} for name, state in states.items()} if group.is_main else {}
+    # The ranks compare their whole tensors first, frozen or not.
+    states = writer.save_shards(frozen.stubbed(states, places, only_sharded=True))
+    mine = {name: {"whole": state} for name, state in frozen.stubbed(states, places).items()} if group.is_main else {}
     if group.world_size > 1:
         mine |= _differences(states, items, group, manifest.step)
     written = {}
     for name, content in mine.items():
         written[name] = _file_name(name, items[name].kind, group.rank)
-        with opened(written[name]) as file:
-            _save(content if group.rank else content["whole"], file, as_on_host=items[name].kind != "other")
-    for rank, (names, theirs) in enumerate(group.exchange("listing checkpoint files", (written, facts))):
+        stored = content if group.rank else content["whole"]
+        writer.save(written[name], stored, as_on_host=items[name].kind != "other", compact=bool(places))
+    for rank, (names, theirs) in enumerate(group.exchange("listing checkpoint files", (written, writer.facts))):
         manifest.files |= theirs
         for name, file_name in names.items():
             entry = manifest.state.setdefault(name, {"kind": items[name].kind, "files": {}})
@@ -84,14 +69,6 @@ def _file_name(name: str, kind: str, rank: int) -> str:
     if rank:
         return f"{name}.rank-{rank}.pt"
     return f"{name}.ckpt" if kind == "lightning" else f"{name}.pt"
-
-
-def _save(content: object, file: Any, *, as_on_host: bool) -> None:
-    token = _as_on_host.set(as_on_host)
-    try:
-        torch.save(content, file)
-    finally:
-        _as_on_host.reset(token)
 
 
 def _differences(states: dict[str, Any], items: dict[str, Item], group: Group, step: int) -> dict[str, Any]:
@@ -128,38 +105,6 @@ def _parts(state: Any, key: Key = ()) -> Iterable[tuple[Key, Any]]:
         yield key, state
 
 
-class _Measured(io.RawIOBase):
-    """Checksums what passes through, so that a file is never read back or held whole."""
-
-    def __init__(self, file: IO[bytes], tick: Callable[[], None]) -> None:
-        self.file = file
-        self.tick = tick
-        self.digest = hashlib.sha256()
-        self.size = 0
-        self.error: BaseException | None = None
-
-    def write(self, data: Any) -> int:
-        try:
-            self.file.write(data)
-        except BaseException as error:
-            self.error = self.error or error
-            raise
-        self.digest.update(data)
-        self.size += len(data)
-        self.tick()
-        return len(data)
-
-    def tell(self) -> int:
-        return self.size
-
-    @contextlib.contextmanager
-    def watched(self) -> Iterator["_Measured"]:
-        try:
-            yield self
-        except RuntimeError as error:  # torch reports a full disk as "unexpected pos"
-            raise self.error or error from None
-
-
 def read(
     store: Store,
     manifest: Manifest,
@@ -178,9 +123,12 @@ def read(
         from runner.checkpoint import dcp
 
         origin.fill = dcp.Filler(store.child(manifest.folder), mesh)
+        if manifest.bases:
+            fillers = [dcp.Filler(store.child(base.folder), mesh) for base in manifest.bases]
+            origin.fill = frozen.ShardFiller(origin.fill, fillers)
 
-    def load(name: str) -> Any:
-        mapped = lazily and manifest.files[name]["bytes"] >= _MAPPED_BYTES
+    def load(holder: Manifest | Base, name: str) -> Any:
+        mapped = lazily and holder.files[name]["bytes"] >= MAPPED_BYTES
 
         def note(storage: Any, saved_on: str) -> Any:
             if mapped:
@@ -189,17 +137,22 @@ def read(
                 origin.on_gpu[storage.data_ptr()] = storage
             return storage
 
-        with store.reader(f"{manifest.folder}/{name}") as file:
+        with store.reader(f"{holder.folder}/{name}") as file:
             # torch maps only by name, and the local copy of a remote file has none of its own.
             source = f"/dev/fd/{file.fileno()}" if mapped else file
             return torch.load(source, map_location=note, weights_only=True, mmap=mapped)
+
+    def load_frozen(name: str, place: int) -> dict[str, Any]:
+        return load(manifest.bases[place], frozen.file_name(name))
 
     items = {}
     for name, entry in manifest.state.items():
         if kinds is not None and entry["kind"] not in kinds:
             continue
-        own = load(entry["files"][str(rank)]) if rank and str(rank) in entry["files"] else {}
-        state = own["whole"] if "whole" in own else load(entry["files"]["0"])
+        own = load(manifest, entry["files"][str(rank)]) if rank and str(rank) in entry["files"] else {}
+        state = own["whole"] if "whole" in own else load(manifest, entry["files"]["0"])
+        if manifest.bases:
+            state = frozen.filled(state, functools.partial(load_frozen, name))
         for key, part in own.get("parts", {}).items():
             fetch(state, key[:-1])[key[-1]] = part
         origin.keep_shared_pages(state)

@@ -5,6 +5,7 @@ import functools
 import math
 
 from runner.checkpoint import files, staging
+from runner.checkpoint.bases import Bases
 from runner.checkpoint.files import Item
 from runner.common.errors import StorageError
 from runner.config.schema import Settings
@@ -42,6 +43,7 @@ class Saver:
         self._repeat = 0
         self._staging = staging.Staging(group.device, group.world_size)
         self._flight: Background | None = None
+        self._bases = Bases(self.store, resumed, group) if settings.checkpoint.frozen == "once" else None
 
     @property
     def ranked(self) -> list[Manifest]:
@@ -109,17 +111,20 @@ class Saver:
         self, manifest: Manifest, intact: int | None, kept: list[Manifest] | None, items: dict[str, Item], group: Group
     ) -> None:
         try:
-            files.write(self.store, manifest, items, group)
+            places = self._bases.store_frozen(manifest, items, group) if self._bases else {}
+            files.write(self.store, manifest, items, group, places)
             if group.is_main:
                 self.recorder.flush_history()
                 self.recorder.check_current()
                 manifests.commit(self.store, manifest)
         except StorageError as error:
-            self.store.delete(manifest.folder)
+            manifests.discard(self.store, manifest, with_base=bool(self._bases))
             last = "" if intact is None else f"The checkpoint of step {intact} is intact. "
             raise StorageError(
                 f"{error} {last}Once that is mended, the same command continues, without --fresh.", error.may_pass
             ) from None
+        if self._bases:
+            self._bases.mend(self.kept, group)
         if group.is_main and kept:
             manifests.prune(self.store, kept, self.attempt.number)
 

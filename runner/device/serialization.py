@@ -3,6 +3,7 @@
 import base64
 import collections
 import copy
+import io
 import pathlib
 import pickle
 import zlib
@@ -118,6 +119,13 @@ def mapped(value: Any, change: Callable[[Key, Any], Any], *, marker: str | None 
     return rebuilt
 
 
+def without_archive(value: Any) -> bytes:
+    """In torch's plain format, which `torch.load` reads too, but cannot map."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer, _use_new_zipfile_serialization=False)
+    return buffer.getvalue()
+
+
 def checksum(value: Any, crc: int = 0) -> int:
     """Equal for equal bits. For comparing ranks and steps; files have a stronger one."""
     if isinstance(value, torch.Tensor):
@@ -136,8 +144,13 @@ def checksum(value: Any, crc: int = 0) -> int:
 
 def _tensor_checksum(tensor: torch.Tensor, crc: int) -> int:
     crc = checksum((str(tensor.dtype), *tensor.shape), crc)
+    return zlib.crc32(host_bytes(tensor), crc)
+
+
+def host_bytes(tensor: torch.Tensor) -> memoryview:
+    """Its values in order. They are copied only if they do not already lie so on the host."""
     dense = tensor if tensor.layout == torch.strided else tensor.to_dense()
     flat = dense.cpu().resolve_conj().reshape(-1)
     if flat.stride() != (1,):
         flat = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat)
-    return zlib.crc32(flat.view(torch.uint8).numpy().data, crc)
+    return flat.view(torch.uint8).numpy().data

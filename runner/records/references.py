@@ -32,7 +32,7 @@ def open_checkpoint(reference: str) -> tuple[RunDir, Manifest]:
         location = reference
         which = ""
     store = open_store(location)
-    if manifest := store.get_record(manifests.MANIFEST):
+    if manifest := store.get_record(manifests.MANIFEST, newest=manifests.FORMAT_WITH_BASES):
         location = store.parent.parent.location
         which = str(manifest["step"])
     stored = open_any(location)

@@ -18,7 +18,7 @@ from runner.common.errors import ConfigError, StorageError, may_pass
 from runner.common.log import warn
 
 T = TypeVar("T")
-FORMAT = 1  # of every record, history segment and checkpoint
+FORMAT = 1  # of every record and history segment. A checkpoint's manifest may have a later one.
 CHUNK_BYTES = 1 << 23
 # Called during a long transfer or a retry, so that a worker's watchdog does not take it for a hang.
 on_progress: ContextVar[Callable[[], object]] = ContextVar("on_progress", default=lambda: None)
@@ -189,7 +189,9 @@ class Store(ABC):
     def put_record(self, name: str, record: dict[str, Any], *, durable: bool = True) -> None:
         self.put(name, json.dumps({"format": FORMAT, **record}, indent=1).encode() + b"\n", durable=durable)
 
-    def get_record(self, name: str, *, unreadable: dict[str, Any] | None = None) -> dict[str, Any] | None:
+    def get_record(
+        self, name: str, *, unreadable: dict[str, Any] | None = None, newest: int = FORMAT
+    ) -> dict[str, Any] | None:
         """None for a record that is missing, and `unreadable` for one that is there but damaged."""
         data = self.get(name)
         if data is None:
@@ -200,11 +202,11 @@ class Store(ABC):
             return unreadable
         if not isinstance(record, dict) or not isinstance(record.get("format"), int):
             return unreadable
-        self.check_format(name, record.pop("format"))
+        self.check_format(name, record.pop("format"), newest)
         return record
 
-    def check_format(self, name: str, version: int) -> None:
-        if version > FORMAT:
+    def check_format(self, name: str, version: int, newest: int = FORMAT) -> None:
+        if version > newest:
             raise ConfigError(
-                f"{self.label}/{name} has format {version}, and this runner reads up to {FORMAT}. Upgrade runner."
+                f"{self.label}/{name} has format {version}, and this runner reads up to {newest}. Upgrade runner."
             )

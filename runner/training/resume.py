@@ -6,14 +6,13 @@ more after the code at the top of that epoch. Until then the attempt is replayin
 
 from typing import Any
 
-from runner.checkpoint import files
+from runner.checkpoint import files, verification
 from runner.checkpoint.files import Item
 from runner.checkpoint.pbt import Inheritance
 from runner.checkpoint.schedules import Schedules
 from runner.checkpoint.state import Beginning, State
 from runner.checkpoint.warm_start import WarmStart
 from runner.common.periods import Period, Position
-from runner.records import manifests
 from runner.records.manifests import Manifest
 from runner.training import modes
 from runner.training.context import Context
@@ -25,8 +24,7 @@ OWN_STATE = "_loop"  # a checkpoint's name for what loop_state.py stores
 def choose_checkpoint(context: Context) -> Manifest | None:
     if not context.trains:
         return context.job.checkpoint
-    newest = manifests.newest_sound(context.attempt.run, context.heartbeat.tick) if context.group.is_main else None
-    return context.group.from_main("choosing a checkpoint", newest)
+    return verification.newest_sound(context.attempt.run, context.group)
 
 
 def read_checkpoint(context: Context, manifest: Manifest) -> dict[str, Item]:

@@ -197,7 +197,7 @@ def test_every_record_has_a_format_and_a_newer_one_is_refused(lab):
     records += [json.loads(file.read_text().splitlines()[0]) for file in run.dir.rglob("*.jsonl")]
     assert len(records) > 8 and {record["format"] for record in records} == {1}
     manifest = run.dir / run.checkpoints[-1].folder / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
+    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3'))
     with pytest.raises(runner.ConfigError, match="Upgrade runner"):
         lab.train("raw", "train.length=4ep")
     assert manifest.exists()

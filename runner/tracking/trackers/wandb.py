@@ -185,8 +185,11 @@ class WandbTracker:
         for manifest in manifests.ranked(self.stored.checkpoints, *self.stored.goal)[:1]:
             metadata = {"step": manifest.step, **manifest.scores}
             artifact = wandb.Artifact(f"best-{self.run.id}", "model", metadata=metadata)
-            for name in [*manifest.files, manifests.MANIFEST]:
-                with store.reader(f"{manifest.folder}/{name}") as source, artifact.new_file(name, "wb") as target:
+            paths = {name: f"{manifest.folder}/{name}" for name in [*manifest.files, manifests.MANIFEST]}
+            for base in manifest.bases:
+                paths |= {f"{base.name}/{name}": f"{base.folder}/{name}" for name in base.files}
+            for name, path in paths.items():
+                with store.reader(path) as source, artifact.new_file(name, "wb") as target:
                     while piece := source.read(1 << 24):
                         target.write(piece)
                         self._busy()
