@@ -18,6 +18,7 @@ _PHASES = {
 _OUTSIDE_THE_LOOP = ("start-up", "finishing", "debugger")
 _DATA_SHARE = 0.3
 _WAIT_SHARE = 0.25
+_VALIDATION_SHARE = 0.3
 _SLOWER = 1.3
 _ENOUGH_SECONDS = 0.5
 
@@ -53,7 +54,7 @@ def account(attempts: list[Attempt]) -> dict[str, Any] | None:
         "steps_per_second": steps / training if steps else None,
         "samples_per_second": sum(each["samples"] for each in records) / training if steps else None,
         **{key: max(each[key] for each in records) or None for key in ("peak_memory", "peak_gpu_memory")},
-        "advice": _advice(max(noted, key=lambda ranks: _working(_mean(ranks)))),
+        "advice": _advice(max(noted, key=lambda ranks: _working(_mean(ranks)))) + _validation_advice(noted),
     }
 
 
@@ -110,6 +111,19 @@ def _advice(ranks: Ranks) -> list[str]:
             f"Rank {rank} on {host} takes {slowest / usual:.1f} times as long as the others, which wait for it."
         )
     return advice
+
+
+def _validation_advice(noted: list[Ranks]) -> list[str]:
+    """From the attempts in which every rank scored the whole set, unless the run has been changed since."""
+    whole = [ranks for ranks in noted if ranks[0].get("could_divide")]
+    validating = sum(_mean(ranks)["validating"] for ranks in whole)
+    training = sum(map(_training_seconds, whole))
+    if not noted[-1][0].get("could_divide") or validating < max(_ENOUGH_SECONDS, _VALIDATION_SHARE * training):
+        return []
+    return [
+        f"Validation takes {validating / training:.0%} of the training time, and every worker scores the whole set. "
+        "Set validate.divide=true to divide it among them."
+    ]
 
 
 def _own_seconds(record: dict[str, Any]) -> float:
