@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from runner.common import seeds
+from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
 from runner.data import batches, contents, division, loader, own_generators, private, sampling
 from runner.data.division import Verdict
@@ -28,6 +29,15 @@ class HeldOut:
         self.training = training
         self._is_checked = False
         self._beginning = source.state_before_reading() if source.iterable and source.stateful else None
+        if source.per_rank:
+            self.check_shares_are_allowed()
+
+    def check_shares_are_allowed(self) -> None:
+        if self.training.settings.train.virtual_workers:
+            raise ConfigError(
+                f"'train.virtual_workers' cannot score {self.source.name}, a per-rank stream, whose batches depend on "
+                "the number of workers. Give every rank the whole set."
+            )
 
     @functools.cached_property
     def may_have_own_seeds(self) -> bool:
@@ -82,12 +92,26 @@ class HeldOut:
 class Batches:
     """A whole set in order. With `divide`, each batch goes to one rank, and otherwise every rank gets them all."""
 
-    def __init__(self, held_out: HeldOut, batch_size: int, seed: int, *, divide: bool) -> None:
+    def __init__(
+        self,
+        held_out: HeldOut,
+        batch_size: int,
+        seed: int,
+        *,
+        divide: bool,
+        tallied: bool = False,
+        limit: int | None = None,
+    ) -> None:
+        """`tallied` where results are joined batch by batch, to be those of one worker. `limit` counts all ranks'."""
         self.held_out = held_out
         self.source = held_out.source
         self.group = held_out.training.group
         self.batch_size = 1 if self.source.batched else batch_size
         self.seed = seed
+        self._limit = limit
+        # A set's own generators go on from batch to batch, so a rank has to make the others' batches too.
+        is_exact = tallied or held_out.training.settings.train.virtual_workers
+        self._makes_all = bool(is_exact and self.source.generators)
         self.sharded = self.source.per_rank and self.group.world_size > 1
         self.stated = self.source.stated
         if self.sharded and dist.get_world_size() == 1 and division.are_alike(self.source, self.group):
@@ -98,7 +122,7 @@ class Batches:
         self.plan = None if self.source.iterable else self._plan()
         self.length: int | None = None  # the batches of all ranks together
         self.most = 0  # that one rank has, where they are divided
-        self.divided = divide
+        self.divided = divide and not (self.sharded and limit is not None)
         if self.plan is not None:
             counts = [len(self.plan[rank :: self.group.world_size]) for rank in range(self.group.world_size)]
             if self.sharded:
@@ -106,16 +130,25 @@ class Batches:
             self.length = sum(counts)
             self.most = max(counts)
             # A rank with no batch would have nothing to bring to a whole-set metric.
-            self.divided = divide and min(counts) > 0
+            self.divided = self.divided and (tallied or min(counts) > 0)
 
     def __iter__(self) -> Generator[Loaded, None, None]:
+        with contextlib.closing(self.numbered()) as numbered:
+            for _, loaded in numbered:
+                yield loaded
+
+    def numbered(self) -> Generator[tuple[int, Loaded], None, None]:
+        """This rank's batches, each with its place in the whole set."""
         with self.held_out.from_its_beginning():
             numbered = self._stream() if self.plan is None else self._indexed(self.plan)
             with contextlib.closing(numbered):
                 for number, loaded in own_generators.drawn_aside(numbered, self.held_out.unsaved_generators()):
                     seed_all(self.group.device, self.seed, "batch", number)
                     self.group.heartbeat.tick()
-                    yield loaded
+                    yield number, loaded
+
+    def _is_own(self, number: int) -> bool:
+        return not self.divided or number % self.group.world_size == self.group.rank
 
     def _plan(self) -> list[list[int]]:
         source = self.source
@@ -134,7 +167,9 @@ class Batches:
         seed = self._own_seed()
         starts = itertools.accumulate(map(len, plan), initial=0)
         requests = [loader.Request(indices, seed, start) for indices, start in zip(plan, starts, strict=False)]
-        takes_turns = self.divided and not self.sharded
+        requests = requests[: self._limit]
+        # In loader processes the generators are seeded for each sample.
+        takes_turns = self.divided and not self.sharded and not (self._makes_all and not self.source.workers)
         first = group.rank if takes_turns else 0
         stride = group.world_size if takes_turns else 1
         is_old = self.held_out.training.cursor.has_first_rules
@@ -143,9 +178,9 @@ class Batches:
         with contextlib.closing(loaded):
             counted = map(self._counted, loaded)
             if self.sharded:
-                yield from self._joined(counted)
+                yield from itertools.islice(self._joined(counted), self._limit)
             else:
-                yield from zip(itertools.count(first, stride), counted)
+                yield from (each for each in zip(itertools.count(first, stride), counted) if self._is_own(each[0]))
 
     def _stream(self) -> Generator[tuple[int, Loaded], None, None]:
         source = self.source
@@ -161,14 +196,21 @@ class Batches:
             if group.world_size > 1 and not self.sharded:
                 verdict = division.judge(source, group, first, description)
             if verdict is Verdict.WHOLE:
-                yield from self._in_turns(chunks, is_guessed)
-            elif self.sharded:
-                yield from self._joined(map(self._collated, chunks))
-            elif self.stated:  # the whole, in another order on each rank
+                yield from self._in_turns(itertools.islice(chunks, self._limit), is_guessed)
+                return
+            if self._limit is not None:  # no rank could tell where in the whole set its own batches lie
                 self.divided = False
-                yield from enumerate(map(self._collated, chunks))
-            else:
-                yield from self._differing(chunks, verdict)
+            yield from itertools.islice(self._of_unlike_ranks(chunks, verdict), self._limit)
+
+    def _of_unlike_ranks(self, chunks: Iterator[list[Any]], verdict: Verdict) -> Iterator[tuple[int, Loaded]]:
+        if self.sharded:
+            return self._joined(map(self._collated, chunks))
+        if self.stated:  # the whole, in another order on each rank
+            self.divided = False
+            return enumerate(map(self._collated, chunks))
+        if verdict is Verdict.SHARES:
+            self.held_out.check_shares_are_allowed()
+        return self._differing(chunks, verdict)
 
     def _chunks(self, samples: Iterator[Any]) -> Iterator[list[Any]]:
         for number in itertools.count():
@@ -184,8 +226,10 @@ class Batches:
         for number, chunk in enumerate(chunks):
             if is_guessed:
                 crc = contents.fingerprint(chunk[-1], crc)
-            if not self.divided or number % group.world_size == group.rank:
+            if self._is_own(number):
                 yield number, self._collated(chunk)
+            elif self._makes_all:
+                self._collated(chunk)
         if is_guessed and not self.held_out.training.options.debug:  # which scores too few batches for all to get here
             if len(set(group.exchange("comparing streams at their end", crc))) > 1:
                 division.warn_of_parting(self.source)

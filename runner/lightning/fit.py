@@ -10,7 +10,7 @@ from runner.lightning import arguments
 from runner.lightning.bridge import Bridge, Split
 from runner.lightning.loaders import Loaders
 from runner.lightning.logger import LoggerRun, make_logger
-from runner.lightning.private import api, connector, evaluation, loops, micro_batches, results
+from runner.lightning.private import api, connector, division, evaluation, loops, micro_batches, results
 from runner.lightning.private.quiet import quiet
 from runner.lightning.scoring import Scoring
 from runner.lightning.strategy import Delegates, make_strategy
@@ -51,6 +51,7 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any]) -> None:
     )
     micro_batches.take_over(trainer, context=context, loop=parts.loop, backward=backward)
     evaluation.take_over(trainer, context=context)
+    division.take_over(trainer, context=context, pl=pl)
     results.take_over(trainer, context=context, loop=parts.loop)
     connector.take_over(trainer, context=context, loop=parts.loop, add_scores=scoring.add, own_logger=logger)
     api.leave_signals_alone(trainer)

@@ -1,5 +1,7 @@
 """What Lightning is given in place of a validation or test loader."""
 
+import functools
+import math
 from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -34,16 +36,25 @@ class WholeSet(StandIn):
         settings = training.settings
         size = settings.validate.batch_size or source.batch_size or settings.train.batch_size or 1
         seed = seeds.derive(settings.seed, "evaluation")
-        self._batches = Batches(HeldOut(source, training), size, seed, divide=False)
+        self._make_batches = functools.partial(Batches, HeldOut(source, training), size, seed)
+        self._batches = self._make_batches(divide=False)
+        self.is_read_aside = False  # through `batches`, while Lightning gets one placeholder for the whole set
         self._open: list[Generator[Loaded, None, None]] = []
         self.sizes: deque[int] = deque()  # of the batches that Lightning has fetched and not yet begun
         super().__init__(loader, self._batches.length)
 
     def __iter__(self) -> Iterator[Any]:
         self.close()
+        if self.is_read_aside:
+            return iter([None])
         batches = iter(self._batches)
         self._open.append(batches)
         return self._noting_sizes(batches)
+
+    def batches(self, most: float, *, divide: bool) -> Batches:
+        """The first `most` of the set. Lightning gives an infinite number for all of a stream."""
+        limit = int(most) if most < (self._batches.length or math.inf) else None
+        return self._make_batches(divide=divide, tallied=True, limit=limit)
 
     def _noting_sizes(self, batches: Iterator[Loaded]) -> Iterator[Any]:
         for loaded in batches:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +13,21 @@ import torch
 from runner.checkpoint.state import State
 from runner.common import seeds
 from runner.common.errors import ConfigError
+from runner.common.log import say_once
 from runner.data import batches, loader
 from runner.data.micro_batching import MicroBatching
 from runner.data.scoring import Batches, HeldOut
 from runner.device.setup import autocast
+from runner.distributed.group import Group
 from runner.distributed.parallelism import Parallelism
-from runner.training import modes
+from runner.introspection.walk import Part
+from runner.training import modes, private
 from runner.training.context import Context
 from runner.training.metrics import pair, scalar, scores_in, to_numbers
+from runner.training.tally import Tally
 
 DEBUG_BATCHES = 2
+Sums = dict[str, list[tuple[float, float]]]
 
 
 @dataclass
@@ -37,32 +42,74 @@ class Evaluation:
     held_out: HeldOut
     fn: Callable[[Any], Mapping[str, Any] | None]
     metrics: Mapping[str, Any]
+    _is_whole: bool = False  # its metrics have proved not to bear division
 
     def __call__(self) -> dict[str, float]:
-        context, group = self.context, self.context.group
+        is_virtual = self.context.settings.train.virtual_workers
+        self.parallelism.before_evaluation()
+        with torch.no_grad(), modes.evaluating(self.state.modules.values()):
+            values = self._tallied() if is_virtual and self.metrics else self._synced()
+        if is_virtual:  # which rank met a key first must not decide its place in the history
+            values = dict(sorted(values.items()))
+        return {f"{self.name}/{key}": value for key, value in values.items()}
+
+    def _synced(self) -> dict[str, float]:
+        """Each metric joins the ranks' states in its own way."""
         is_sharded = self.parallelism.is_sharded
         # Sharded ranks must all make as many passes. An idle one would reach a metric, or an unknown end.
         divide = not is_sharded or not (self.metrics or self.held_out.source.iterable)
-        seed = seeds.derive(context.settings.seed, "evaluation", self.name)
-        data = Batches(self.held_out, self._batch_size(), seed, divide=divide)
+        data = Batches(self.held_out, self._batch_size(), self._seed, divide=divide and not self._is_whole)
         passes = data.most if is_sharded and data.divided else 0
-        limit = DEBUG_BATCHES if context.job.debug else None
+        self._reset_metrics()
+        with contextlib.closing(iter(data)) as loaded:
+            values = self._joined(self._sums(itertools.islice(loaded, self._limit), passes), data)
+        with contextlib.nullcontext() if data.divided else self.context.group.alone():
+            return values | self._computed()
+
+    def _tallied(self) -> dict[str, float]:
+        """The metrics' states are joined in the order of the batches, so no bit depends on the worker count."""
+        group = self.context.group
+        if self._is_whole or not all(map(private.is_metric, self.metrics.values())):
+            self._is_whole = True
+            return self._synced()
+        data = Batches(self.held_out, self._batch_size(), self._seed, divide=True, tallied=True, limit=self._limit)
+        self._reset_metrics()
+        tally = Tally(self.context, [Part(key, each) for key, each in self.metrics.items()])
+        with tally.counting(), contextlib.closing(data.numbered()) as numbered:
+            own = self._sums(_counted(numbered, tally, group), 0)
+        with group.alone():
+            obstacle = tally.join(is_divided=data.divided)
+            if not obstacle:
+                return self._joined(own, data) | self._computed()
+        say_once(f"Under train.virtual_workers every worker scores the whole of '{self.name}', because {obstacle}.")
+        self._is_whole = True
+        return self._synced()
+
+    @property
+    def _seed(self) -> int:
+        return seeds.derive(self.context.settings.seed, "evaluation", self.name)
+
+    @property
+    def _limit(self) -> int | None:
+        return DEBUG_BATCHES if self.context.job.debug else None
+
+    def _reset_metrics(self) -> None:
         for metric in self.metrics.values():
-            metric.to(context.device.torch).reset()
-        self.parallelism.before_evaluation()
-        with torch.no_grad(), modes.evaluating(self.state.modules.values()):
-            with contextlib.closing(iter(data)) as loaded:
-                own = self._sums(itertools.islice(loaded, limit), passes)
-            ranks = group.exchange(f"scoring '{self.name}'", own)
-            if not data.divided:  # every rank has scored all of it
-                ranks = ranks[:1]
-            if not any(count for _, count in ranks):
-                raise ConfigError(f"The data set of '{self.name}' is empty.")
-            values = _ratios([sums for sums, _ in ranks])
-            with contextlib.nullcontext() if data.divided else group.alone():
-                for key, metric in self.metrics.items():
-                    values |= _flatten(key, metric.compute())
-        return {f"{self.name}/{key}": value for key, value in values.items()}
+            metric.to(self.context.device.torch).reset()
+
+    def _joined(self, own: tuple[Sums, int], data: Batches) -> dict[str, float]:
+        ranks = self.context.group.exchange(f"scoring '{self.name}'", own)
+        if not data.divided:  # every rank has scored all of it
+            ranks = ranks[:1]
+        if not any(count for _, count in ranks):
+            raise ConfigError(f"The data set of '{self.name}' is empty.")
+        return _ratios([sums for sums, _ in ranks])
+
+    def _computed(self) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for key, metric in self.metrics.items():
+            values |= _flatten(key, metric.compute())
+        return values
 
     def _batch_size(self) -> int:
         """The same at any worker count, so that scores are too."""
@@ -86,7 +133,7 @@ class Evaluation:
             f"{type(output).__name__}."
         )
 
-    def _sums(self, data: Iterable[loader.Loaded], passes: int) -> tuple[dict[str, list[tuple[float, float]]], int]:
+    def _sums(self, data: Iterable[loader.Loaded], passes: int) -> tuple[Sums, int]:
         """For each key, every batch's sum and count. The last batch is used again to make up `passes`."""
         seen = 0
         rows: list[tuple[str, int]] = []
@@ -106,7 +153,13 @@ class Evaluation:
         return dict(sums), seen
 
 
-def _ratios(ranks: list[dict[str, list[tuple[float, float]]]]) -> dict[str, float]:
+def _counted(numbered: Iterable[tuple[int, loader.Loaded]], tally: Tally, group: Group) -> Iterator[loader.Loaded]:
+    for number, loaded in numbered:
+        with group.alone(), tally.batch(number):
+            yield loaded
+
+
+def _ratios(ranks: list[Sums]) -> dict[str, float]:
     ratios = {}
     for key in dict.fromkeys(key for sums in ranks for key in sums):
         totals, counts = zip(*(pair for sums in ranks for pair in sums.get(key, ())), strict=True)

@@ -1,7 +1,8 @@
-"""Everything in this package that reaches into torch's private API."""
+"""Everything in this package that reaches into the private API of torch, and of torchmetrics 1.9."""
 
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 __all__ = ["register_optimizer_step_pre_hook"]
 
 _MOST_COMPILED_VERSIONS = 64  # for all modules, modes and shapes together
+# What a metric or a collection changes as it works, apart from its states.
+METRIC_BOOKKEEPING = frozenset(
+    {"_update_count", "_computed", "_forward_cache", "_state_is_copy", "_enable_compute_groups", "_cache"}
+)
 
 
 def is_persistent(layer: nn.Module, buffer: str) -> bool:
@@ -93,3 +98,45 @@ def compiled_call() -> Callable[..., Any]:
     # Not nn.Module.compile, which leaves torch's own classes, such as Sequential, uncompiled. Shapes are static,
     # or else the kernels would depend on which shapes this attempt happened to see first.
     return torch.compile(lambda module, *args, **kwargs: module._call_impl(*args, **kwargs), dynamic=False)
+
+
+def is_metric(value: object) -> bool:
+    """A torchmetrics object, or a collection of them. Importing the package for a run without any would be slow."""
+    package = sys.modules.get("torchmetrics")
+    return package is not None and issubclass(type(value), package.Metric | package.MetricCollection)
+
+
+def state_reductions(metric: Any) -> dict[str, str | None]:
+    """For each state, the word that `add_state` was given, or "custom" for a function."""
+    words = {f"dim_zero_{word}": word for word in ("sum", "mean", "min", "max", "cat")}
+    reductions = vars(metric).get("_reductions", {})
+    return {name: each and words.get(getattr(each, "__name__", ""), "custom") for name, each in reductions.items()}
+
+
+def state_default(metric: Any, name: str) -> Any:
+    default = metric._defaults[name]
+    return default.clone().to(getattr(metric, name).device) if torch.is_tensor(default) else []
+
+
+def update_count(metric: Any) -> int:
+    return vars(metric).get("_update_count", 0)
+
+
+def set_update_count(metric: Any, count: int) -> None:
+    if "_update_count" in vars(metric):
+        metric._update_count = count
+        metric._computed = None
+
+
+@contextlib.contextmanager
+def groups_left_as_they_are(metric: Any) -> Iterator[None]:
+    """A collection takes members whose states agree after its first batch for alike. Each rank has another first."""
+    wanted = vars(metric).get("_enable_compute_groups")
+    if not wanted or metric._groups_checked:
+        yield
+        return
+    metric._enable_compute_groups = False
+    try:
+        yield
+    finally:
+        metric._enable_compute_groups = wanted

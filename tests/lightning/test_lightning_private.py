@@ -13,7 +13,7 @@ import sys
 import pytest
 import torch
 
-from runner.lightning.private import api, connector, evaluation, loops, micro_batches, quiet, results
+from runner.lightning.private import api, connector, division, evaluation, loops, micro_batches, quiet, results
 from runner.lightning.private.logged_values import OPTIONS
 
 # What each mixin is put on, from a Trainer.
@@ -22,11 +22,14 @@ TARGETS = {
     loops._EpochLoop: "fit_loop.epoch_loop",
     micro_batches._MicroBatches: "fit_loop.epoch_loop.automatic_optimization",
     evaluation._EvaluationLoop: "fit_loop.epoch_loop.val_loop",
+    division._DividedLoop: "validate_loop",
+    division._NotedResults: "validate_loop._results",
     evaluation._Modes: "test_loop._module_mode",
     results._Results: "fit_loop.epoch_loop._results",
     connector._Connector: "_logger_connector",
 }
 OUR_OWN = {"_after_step", "_close_loaders", "log_unshared", "samples"}
+OUR_OWN |= {"_score", "_divide", "_owners", "_ignored", "tally", "set_aside", "log_again"}
 ATTRIBUTES = """
     _run_sanity_check _results _signal_connector.register_signal_handlers _data_connector.prepare_data
     _checkpoint_connector._loaded_checkpoint _checkpoint_connector.dump_checkpoint _checkpoint_connector.restore_model
@@ -37,6 +40,8 @@ ATTRIBUTES = """
     fit_loop.epoch_loop.on_advance_end fit_loop.epoch_loop.batch_progress.is_last_batch
     fit_loop.epoch_loop.manual_optimization.on_iteration_done fit_loop.epoch_loop.automatic_optimization._training_step
     validate_loop._combined_loader validate_loop._is_sequential validate_loop._module_mode.mode
+    validate_loop._has_run validate_loop._stage.dataloader_prefix validate_loop.max_batches
+    validate_loop.num_dataloaders validate_loop._results.dataloader_idx
 """
 
 

@@ -1,9 +1,10 @@
-"""Each private API in training/private.py, against the installed torch."""
+"""Each private API in training/private.py, against the installed torch and torchmetrics."""
 
 import copy
 
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 
 from runner.training import private
@@ -79,3 +80,27 @@ def test_a_modules_call_is_replaced_but_not_in_its_copies():
 def test_the_compilers_settings_exist():
     with private.compiler_settings(deterministic=True):
         assert torch._inductor.config.deterministic and torch._dynamo.config.recompile_limit == 64
+
+
+def test_a_metrics_states_and_its_count_of_updates_are_found():
+    metric = torchmetrics.image.PeakSignalNoiseRatio(data_range=2.0)
+    assert private.is_metric(metric) and not private.is_metric(nn.Module())
+    assert private.state_reductions(metric) == {"sum_squared_error": "sum", "total": "sum", "data_range": "mean"}
+    assert set(private.state_reductions(torchmetrics.PearsonCorrCoef()).values()) == {None}
+    before = dict(vars(metric))
+    metric(torch.ones(2), torch.zeros(2))
+    metric.compute()
+    changed = {key for key, value in vars(metric).items() if value is not before[key]}
+    assert changed - set(metric.metric_state) <= private.METRIC_BOOKKEEPING, "a metric notes something new"
+    assert private.update_count(metric) == 1 and private.state_default(metric, "total") == 0
+    metric.total = metric.total * 10
+    private.set_update_count(metric, 5)
+    assert metric.update_count == 5 and metric.compute() == pytest.approx(16.0206), "its result is cached elsewhere"
+
+
+def test_a_collection_can_be_kept_from_grouping_members_that_agree_by_chance():
+    both = torchmetrics.MetricCollection({str(at): torchmetrics.Accuracy("binary", threshold=at / 10) for at in (2, 8)})
+    with private.groups_left_as_they_are(both):
+        for chance in (0.9, 0.5):
+            both.update(torch.tensor([chance]), torch.tensor([1]))
+    assert both.compute() == {"2": 1, "8": 0.5}

@@ -1,0 +1,252 @@
+"""What some objects hold at one moment, so that later changes can be named and undone."""
+
+import copy
+import functools
+import itertools
+import operator
+import pickle
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from runner.introspection import accessors, places, private, variables
+from runner.introspection.ownership import is_ours
+from runner.introspection.walk import Part, breadth_first
+
+_MOST_COPIED_BYTES = 2**24
+_MOST_ITEMS = 20_000  # a larger container is compared, but its items are not entered
+# Their objects change by themselves or report what happens, and hold no results.
+_CLOSED_PACKAGES = sys.stdlib_module_names | {
+    *("torch", "numpy", "ray", "omegaconf", "tqdm", "rich"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "wandb", "mlflow", "tensorboardX"),
+}
+_INTERNALS = private.MODULE_INTERNALS - private.FORWARD_HOOKS - set(private.MEMBER_TABLES)
+_MEMBER_TABLES = tuple(f".{name}" for name in private.MEMBER_TABLES)
+# They are seeded for each batch.
+_GLOBAL_GENERATORS = (torch.default_generator, np.random.rand.__self__, random.seed.__self__)  # type: ignore[attr-defined]
+_ABSENT = object()
+
+# The attributes of an object to leave out, or None to leave out the whole object.
+Ignored = Callable[[Any], Container[str] | None]
+
+
+def _nothing(value: object) -> Container[str]:
+    return ()
+
+
+def reachable(roots: Iterable[Part], ignored: Ignored = _nothing) -> Iterator[Part]:
+    """Each thing once, through containers, attributes, and the closures and globals of the user's code."""
+
+    def inside(part: Part) -> list[Part]:
+        return [each for each in _inside(part, ignored) if not isinstance(each.value, places.SCALARS)]
+
+    return (part for part, is_new in breadth_first(roots, inside) if is_new)
+
+
+def _inside(part: Part, ignored: Ignored) -> Iterable[Part]:
+    name, value, _ = part
+    if _has_attributes(value):
+        attributes = _attributes(value, ignored(value))
+        found = [Part(f"{name}.{key}", each) for key, each in attributes.items()]
+        return [*found, Part(name, type(value))]
+    if isinstance(value, dict) and name.endswith(_MEMBER_TABLES):
+        return [Part(f"{name.rpartition('.')[0]}.{key}", each) for key, each in value.items()]
+    if isinstance(value, dict | list | tuple | deque) and len(value) <= _MOST_ITEMS:
+        return [Part(label, each) for label, each in variables.items(name, value)]
+    if isinstance(value, types.MethodType | types.FunctionType | functools.partial | type):
+        return [Part(label, read()) for label, read in places.inside(name, value)]
+    return []
+
+
+def _has_attributes(value: object) -> bool:
+    kind = type(value)
+    if issubclass(kind, nn.Module) or kind is types.SimpleNamespace:
+        return True
+    if issubclass(kind, type | dict | list | tuple | set | deque | torch.Tensor) or variables.is_data(value):
+        return False
+    is_closed = kind.__module__.partition(".")[0] in _CLOSED_PACKAGES
+    return bool(kind.__dictoffset__) and not is_closed and not is_ours(value)
+
+
+def _attributes(value: object, ignored: Container[str] | None) -> dict[str, Any]:
+    if ignored is None:
+        return {}
+    internals = _INTERNALS if isinstance(value, nn.Module) else ()
+    own = variables.own_attributes(value)
+    return {key: each for key, each in own.items() if key not in ignored and key not in internals}
+
+
+class Holdings:
+    """Parameters and data sets are left out, and so is the inside of an object that keeps its state in C."""
+
+    def __init__(self, roots: Iterable[Part], ignored: Ignored = _nothing) -> None:
+        roots = list(roots)
+        self._noted: list[_Noted] = []
+        for part in reachable(roots, ignored):
+            value = part.value
+            if _is_own_generator(value):
+                self._noted.append(_Generator(part))
+            elif _has_attributes(value):
+                is_root = any(value is each.value for each in roots)
+                self._noted.append(_Attributes(part, ignored(value), is_layer=_is_layer(value) and not is_root))
+            elif isinstance(value, dict | list | set | deque):
+                self._noted.append(_Items(part))
+            elif _has_values(value):
+                self._noted.append(_Values(part))
+            elif isinstance(value, types.FunctionType | type):
+                self._noted.append(_Variables(part))
+
+    def changes(self) -> list[str]:
+        """The names of what has changed, nearest first."""
+        return [name for each in self._noted if (name := each.change())]
+
+    def put_back(self) -> list[str]:
+        """Undo the changes. Returns the names of those that cannot be undone."""
+        changed = [(each, name) for each in self._noted if (name := each.change())]
+        return [name for each, name in changed if not each.put_back()]
+
+
+def _is_layer(value: object) -> bool:
+    """Unlike a module that only collects, it has weights or buffers."""
+    return isinstance(value, nn.Module) and next(itertools.chain(value.parameters(), value.buffers()), None) is not None
+
+
+def _has_values(value: object) -> bool:
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf"
+    return variables.is_dense(value) and not isinstance(value, nn.Parameter)
+
+
+def _is_own_generator(value: object) -> bool:
+    is_global = any(value is each for each in _GLOBAL_GENERATORS)
+    return isinstance(value, accessors.GENERATORS) and not isinstance(value, random.SystemRandom) and not is_global
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, places.SCALARS) and bool(a == b))
+
+
+class _Noted:
+    def __init__(self, part: Part) -> None:
+        self.name = part.name
+        self.value = part.value
+
+    def change(self) -> str | None:
+        raise NotImplementedError
+
+    def put_back(self) -> bool:
+        return False
+
+
+class _Attributes(_Noted):
+    def __init__(self, part: Part, ignored: Container[str] | None, *, is_layer: bool) -> None:
+        super().__init__(part)
+        self._ignored = ignored
+        self._is_layer = is_layer
+        self._before = _attributes(self.value, ignored)
+
+    def change(self) -> str | None:
+        now = _attributes(self.value, self._ignored)
+        for key in self._before | now:
+            # A layer's forward pass may leave an activation, a cache or a weight that it has worked out.
+            is_scratch = self._is_layer and torch.is_tensor(now.get(key)) and now[key].ndim > 1
+            if not is_scratch and not _is_same(self._before.get(key, _ABSENT), now.get(key, _ABSENT)):
+                return f"{self.name}.{key}"
+        return None
+
+    def put_back(self) -> bool:
+        own = variables.own_attributes(self.value)
+        for key in _attributes(self.value, self._ignored).keys() - self._before.keys():
+            del own[key]
+        own.update(self._before)
+        return True
+
+
+class _Items(_Noted):
+    def __init__(self, part: Part) -> None:
+        super().__init__(part)
+        self._before = dict(self.value) if isinstance(self.value, dict) else list(self.value)
+
+    def change(self) -> str | None:
+        now, before = self.value, self._before
+        if len(now) != len(before):
+            return self.name
+        if isinstance(before, dict):
+            is_same = all(map(_is_same, now, before)) and all(map(_is_same, now.values(), before.values()))
+        else:
+            is_same = all(map(operator.is_, now, before)) or all(map(_is_same, now, before))
+        return None if is_same else self.name
+
+    def put_back(self) -> bool:
+        self.value.clear()
+        if isinstance(self._before, dict):
+            for key, each in self._before.items():
+                self.value[key] = each
+        elif isinstance(self.value, set):
+            self.value.update(self._before)
+        else:
+            self.value.extend(self._before)
+        return True
+
+
+class _Values(_Noted):
+    """A tensor or an array. Of a large one only the sum is kept."""
+
+    def __init__(self, part: Part) -> None:
+        super().__init__(part)
+        self._is_copied = self.value.nbytes <= _MOST_COPIED_BYTES
+        self._before = self._read()
+
+    def _read(self) -> Any:
+        if not self._is_copied:
+            return self.value.sum().reshape(1)
+        return self.value.detach().clone() if torch.is_tensor(self.value) else self.value.copy()
+
+    def change(self) -> str | None:
+        now, before = self._read(), self._before
+        if now.shape != before.shape:
+            return self.name
+        are_both_nan = (now != now) & (before != before)
+        return None if ((now == before) | are_both_nan).all() else self.name
+
+    def put_back(self) -> bool:
+        if not self._is_copied or self.value.shape != self._before.shape:
+            return False
+        self.value[...] = self._before
+        return True
+
+
+class _Generator(_Noted):
+    def __init__(self, part: Part) -> None:
+        super().__init__(part)
+        self._read, self._write = accessors.required(self.value)
+        self._before = copy.deepcopy(self._read())
+
+    def change(self) -> str | None:
+        return None if _plain(self._read()) == _plain(self._before) else self.name
+
+    def put_back(self) -> bool:
+        self._write(self._before)
+        return True
+
+
+def _plain(state: Any) -> bytes:
+    return pickle.dumps(state.tolist() if torch.is_tensor(state) else state)
+
+
+class _Variables(_Noted):
+    """The closure and the globals of a function, or the attributes of a class."""
+
+    def __init__(self, part: Part) -> None:
+        super().__init__(part)
+        self._before = [(label, read, read()) for label, read in places.inside(self.name, self.value)]
+
+    def change(self) -> str | None:
+        return next((label for label, read, before in self._before if not _is_same(read(), before)), None)
