@@ -30,6 +30,7 @@ class Usage:
         self.samples = 0
         self.restored = False  # until then, the first step is not known
         self.device: MemoryGauge | None = None
+        self._could_divide = False
         with contextlib.suppress(OSError):  # this process may have served an earlier trial
             Path("/proc/self/clear_refs").write_text("5")
 
@@ -42,6 +43,10 @@ class Usage:
     def count_samples(self, count: int) -> None:
         self.samples += count
 
+    def note_undivided_validation(self) -> None:
+        """Every rank scores the whole set, and `validate.divide` would change that."""
+        self._could_divide = True
+
     def record(self) -> dict[str, Any]:
         return {
             "rank": self.rank,
@@ -53,6 +58,7 @@ class Usage:
             "restored": self.restored,
             "last_step": max(self.first_step, self.heartbeat.step),
             "samples": self.samples,
+            "could_divide": self._could_divide,
             "peak_memory": _peak_memory(),
             "peak_gpu_memory": self.device.peak_memory() if self.device else 0,
         }
