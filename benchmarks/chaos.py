@@ -1,11 +1,12 @@
 """Injects faults into real commands at seeded random instants, and compares each run with an undisturbed twin.
 
-python benchmarks/chaos.py [--short | --hangs] [--only process|ray] [--kind FAULT] [--seed N]
+python benchmarks/chaos.py [--short | --hangs] [--only process|ray|resized] [--kind FAULT] [--seed N]
 """
 
 import argparse
 import collections
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -46,11 +47,15 @@ KINDS = [
     "SIGKILL of the tracker",
     "a deleted run directory",
 ]
+RESIZE = "another number of workers"
+VIRTUAL_WORKERS = 4
 AT_THE_END = "SIGKILL as the run ends"
 MISSED = "SIGKILL that missed its save or checkpoint"
 HANG_TARGET_SECONDS = 20
 # Each entry is a trainer, a worker count, how many runs, and how many faults in each before the one at its end.
 FULL = [("raw", 1, 5, 15), ("lightning", 1, 5, 14), ("raw", 3, 2, 12), ("lightning", 3, 2, 12)]
+# These have virtual workers, and begin on one real worker. Every second fault changes the number.
+FULL += [("raw", "resized", 1, 12), ("lightning", "resized", 1, 12)]
 SHORT = [("raw", 1, 1, 8), ("lightning", 1, 1, 4), ("raw", 2, 1, 3)]
 
 
@@ -59,21 +64,24 @@ class Victim:
 
     def __init__(self, lab, trainer, workers, steps, rng, tracker=False):
         self.lab = lab
-        self.workers = workers
+        self.is_resized = workers == "resized"
+        self.workers = 1 if self.is_resized else workers
         self.steps = steps
         self.rng = rng
         self.options = [
-            *(f"workers.count={workers}", f"train.length={steps}steps", f"guards.hang={HANG_SECONDS}s"),
+            *(f"train.length={steps}steps", f"guards.hang={HANG_SECONDS}s"),
             *("params.size=84", "params.loaders=1", "params.delay=0.02", "train.batch_size=11"),
             *("checkpoint.every=0.15s", "validate.every=5steps", f"log.tensorboard={json.dumps(tracker)}"),
         ]
+        if self.is_resized:
+            self.options.append(f"train.virtual_workers={VIRTUAL_WORKERS}")
         self.command = ["train", LAB / f"{trainer}.yaml", *self.options]
         self.hang_costs = []
         self.driver = None
         self.start_up_seconds = 0
 
     def start(self):
-        self.driver = self.lab.start(*self.command)
+        self.driver = self.lab.start(*self.command, f"workers.count={self.workers}")
 
     def begin(self):
         began = time.monotonic()
@@ -84,7 +92,8 @@ class Victim:
     def steps_begun(self):
         """The number of each step that rank 0 has begun, in order. A line may still be half written."""
         with contextlib.suppress(json.JSONDecodeError):
-            return [step for step, _, _ in self.lab.notes("batch", 0)]
+            steps = [step for step, _, _ in self.lab.notes("batch", 0)]
+            return [step for step, _ in itertools.groupby(steps)] if self.is_resized else steps  # each slice notes it
         return self.steps_begun()
 
     def wait_until(self, condition):
@@ -117,6 +126,9 @@ class Victim:
         if kind == "a deleted run directory":
             self.delete()
             return True
+        if kind == RESIZE:
+            self.workers = self.rng.choice([each for each in range(1, VIRTUAL_WORKERS + 1) if each != self.workers])
+            kind = self.rng.choice(["SIGTERM", "SIGKILL of the driver"])
         if kind == "SIGTERM":
             self.driver.terminate()
             self.ended(143)
@@ -259,7 +271,7 @@ def torment(folder, trainer, workers, runs, faults, rng, kinds):
     twin.start()
     twin.ended(0)
     for number in range(runs):
-        planned = [next(kinds) for _ in range(faults)]
+        planned = [RESIZE if twin.is_resized and at % 2 == 0 else next(kinds) for at in range(faults)]
         tracker = "SIGKILL of the tracker" in planned
         victim = Victim(Lab(folder / f"run-{number}"), trainer, workers, steps, rng, tracker)
         try:
@@ -297,7 +309,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="a few faults of each kind, as in CI")
     parser.add_argument("--hangs", action="store_true", help="only time four hangs, in the slowest setting")
-    parser.add_argument("--only", choices=["process", "ray"], help="only the runs of one worker, or those on Ray Train")
+    parser.add_argument("--only", choices=["process", "ray", "resized"], help="only such runs")
     parser.add_argument("--kind", action="append", choices=KINDS, help="only this fault; may be repeated")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
@@ -313,9 +325,10 @@ def main():
         if arguments.hangs:
             return time_hangs(root, rng)
         for trainer, workers, runs, faults in SHORT if arguments.short else FULL:
-            if arguments.only == ("ray" if workers == 1 else "process"):
+            setting = {1: "process", "resized": "resized"}.get(workers, "ray")
+            if arguments.only not in (None, setting):
                 continue
-            name = f"{trainer}, {'one worker' if workers == 1 else f'{workers} on Ray'}"
+            name = f"{trainer}, " + {"process": "one worker", "ray": f"{workers} on Ray"}.get(setting, setting)
             folder = Path(root, f"{trainer}-{workers}")
             folder.mkdir()
             landed, costs, failed = torment(folder, trainer, workers, runs, faults, rng, kinds)
@@ -324,7 +337,7 @@ def main():
             worst = max([worst, *costs])
             if costs:
                 hangs.append((name, len(costs), f"{statistics.median(costs):.1f} s", f"{max(costs):.1f} s"))
-    rows = [(kind, *(each[kind] for each in counts.values())) for kind in (*KINDS, AT_THE_END, MISSED)]
+    rows = [(kind, *(each[kind] for each in counts.values())) for kind in (*KINDS, RESIZE, AT_THE_END, MISSED)]
     print(table(("fault", *counts), [*rows, ("all", *(each.total() for each in counts.values()))]), end="\n\n")
     print(table(("from a hang to the next step, less guards.hang", "hangs", "median", "worst"), hangs))
     print(f"The target of {HANG_TARGET_SECONDS} s is {'met' if worst <= HANG_TARGET_SECONDS else 'MISSED'}.")

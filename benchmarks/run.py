@@ -140,15 +140,34 @@ def steps(rounds):
             {"a bare loop": lambda work=work, ranks=ranks: step_ms(peer("bare", work, ranks))},
             rounds,
         )
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            train("models.py:in_turns", work | {"steps": 1001}, f"workers.count={ranks}")
-            spans = [b - a for a, b in itertools.pairwise(json.loads(Path("times-0.json").read_text()))][4:]
-        ratios = [ours / bare for bare, ours in zip(spans[::2], spans[1::2], strict=False)]
-        low, middle, high = statistics.quantiles(ratios)
-        print(
-            f"The same, taking turns in one process: ratio {middle:.3f} (quartiles {low:.3f} and {high:.3f})",
-            flush=True,
-        )
+        in_turns("The same", work, f"workers.count={ranks}")
+
+
+def in_turns(title, work, *options):
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        train("models.py:in_turns", work | {"steps": 1001}, *options)
+        spans = [b - a for a, b in itertools.pairwise(json.loads(Path("times-0.json").read_text()))][4:]
+    ratios = [ours / bare for bare, ours in zip(spans[::2], spans[1::2], strict=False)]
+    low, middle, high = statistics.quantiles(ratios)
+    print(f"{title}, taking turns in one process: ratio {middle:.3f} (quartiles {low:.3f} and {high:.3f})", flush=True)
+
+
+def virtual(rounds):
+    """As many virtual workers as real ones. Two ranks add with an all-reduce, so only more of them use the tree."""
+    for ranks in (2, 4):
+        work = CPU | {"batch": CPU["batch"] * ranks, "samples": CPU["samples"] * ranks}
+        plain = [f"workers.count={ranks}"]
+        sliced = [*plain, f"train.virtual_workers={ranks}"]
+        in_turns(f"A step on {ranks} virtual workers, and a bare loop's with DDP", work, *sliced)
+        in_turns(f"The runner's own DDP step on {ranks} workers, and the same", work, *plain)
+    work = CPU | {"batch": 2 * CPU["batch"], "samples": 2 * CPU["samples"]}
+    compare(
+        "A Lightning step on 2 virtual workers",
+        "ms",
+        lambda: step_ms(train("models.py:through_runner", work, "workers.count=2", "train.virtual_workers=2")),
+        {"the runner's DDP": lambda: step_ms(train("models.py:through_runner", work, "workers.count=2"))},
+        rounds,
+    )
 
 
 def lightning(rounds):
@@ -230,7 +249,12 @@ def script(name, *arguments):
 
 
 ON_CPU = {each.__name__: each for each in (start_up, recovery, cluster_recovery, steps, lightning, length, stall)}
-ON_CPU |= {"sweep": script("sweep.py"), "tracking": script("tracking.py"), "service": script("service.py")}
+ON_CPU |= {
+    "virtual": virtual,
+    "sweep": script("sweep.py"),
+    "tracking": script("tracking.py"),
+    "service": script("service.py"),
+}
 ON_GPU = {
     "gpu_cnn": gpu_step("CNN", CNN, GRAPH),
     "gpu_cnn_compiled": gpu_step("CNN", CNN, GRAPH, COMPILE),

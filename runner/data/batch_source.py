@@ -8,8 +8,9 @@ from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import say_once
 from runner.config.schema import Settings
-from runner.data import batches, loader
+from runner.data import batches, loader, slices
 from runner.data.cursor import Cursor
+from runner.data.slices import Slice
 from runner.data.source import Source
 from runner.distributed.group import Group
 
@@ -28,6 +29,13 @@ class LocalBatch:
     total: int  # the size of the global batch
     fault: str | None = None
     layout: batches.Layout | None = None
+    slices: tuple[Slice, ...] = ()  # under train.virtual_workers, in the place of `batch`
+
+    @classmethod
+    def of_slices(cls, own: list[Slice], total: int) -> "LocalBatch":
+        size = sum(each.size for each in own if each.number is not None)
+        fault = next((each.fault for each in own if each.fault), None)
+        return cls(None, size, total, fault, slices=tuple(own))
 
 
 class BatchSource(ABC):
@@ -44,7 +52,10 @@ class BatchSource(ABC):
         self.group = group
         self.train = settings.train
         self.batch_size = batch_size(source, settings) or 0
-        self.splits = self.train.micro_batch is not None and not source.batched
+        self.virtual_workers = self.train.virtual_workers
+        self.splits = bool(self.train.micro_batch or self.virtual_workers) and not source.batched
+        if source.per_rank:
+            self._refuse_own_shares()
 
     @property
     def is_exact(self) -> bool:
@@ -81,23 +92,34 @@ class BatchSource(ABC):
             )
         return LocalBatch(loaded.batch, loaded.size, total, loaded.fault, loaded.layout)
 
-    def _share_of_ready(self, batch: Any, sizes: list[int], sharded: bool) -> LocalBatch:
+    def _share_of_ready(self, batch: Any, sizes: list[int], sharded: bool, fault: str | None = None) -> LocalBatch:
         """`sizes` are those of each rank's ready batch."""
         total = sum(sizes) if sharded else sizes[0]
         if self.train.batch_size not in (None, total) and not self.cursor.offset:
             say_once(f"{self.source.name} yields ready batches, so train.batch_size does not apply.")
         if sharded:
-            return LocalBatch(batch, sizes[self.group.rank], total)
+            return LocalBatch(batch, sizes[self.group.rank], total, fault)
+        if self.virtual_workers:
+            plan = slices.plan(self.virtual_workers, total, self.group)
+            own = [Slice(at, batches.rows(batch, rows, total), rows.stop - rows.start) for at, rows in plan.items()]
+            return LocalBatch.of_slices([each._replace(fault=fault) for each in own], total)
         if total < self.group.world_size:
             raise ConfigError(
                 f"A ready batch of {total} cannot give each of {self.group.world_size} workers a sample. "
                 "Leave short batches out of the data, or use fewer workers."
             )
         mine = seeds.share(total, self.group.rank, self.group.world_size)
-        return LocalBatch(batches.rows(batch, mine, total), mine.stop - mine.start, total)
+        return LocalBatch(batches.rows(batch, mine, total), mine.stop - mine.start, total, fault)
+
+    def _refuse_own_shares(self) -> None:
+        if self.virtual_workers:
+            raise ConfigError(
+                f"train.virtual_workers cannot be used with {self.source.name}, of which each rank has a share of its "
+                "own, so that the batches depend on the number of workers. Give every rank the whole data."
+            )
 
     def _refuse_small(self, size: int) -> None:
-        if size < self.group.world_size:
+        if size < self.group.world_size and not self.virtual_workers:
             hint = "Set train.drop_last=true" if size < self.batch_size else "Raise train.batch_size"
             raise ConfigError(
                 f"A batch of {size} cannot give each of {self.group.world_size} workers a sample. "

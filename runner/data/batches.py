@@ -20,7 +20,7 @@ Layout = dict[tuple[int, str], bool]
 _MOST_FIELDS = 4  # where nothing else tells, a longer list is taken to hold samples
 
 
-def _rebuild(batch: Any, change: Callable[[Any], Any]) -> Any:
+def rebuild(batch: Any, change: Callable[[Any], Any]) -> Any:
     """A container of the same kind with each item changed, or else the batch itself."""
     if isinstance(batch, MutableMapping):
         rebuilt = copy.copy(batch)
@@ -29,8 +29,8 @@ def _rebuild(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, Mapping):
         return {key: change(item) for key, item in batch.items()}
     if isinstance(batch, list | tuple):
-        items = map(change, batch)
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+        changed = map(change, batch)
+        return type(batch)(*changed) if hasattr(batch, "_fields") else type(batch)(changed)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         record = copy.copy(batch)
         for field in dataclasses.fields(batch):
@@ -46,7 +46,7 @@ def to_device(batch: Any, device: Device) -> Any:
         return device.upload(batch)
     if callable(getattr(batch, "to", None)):
         return batch.to(device.torch)
-    return _rebuild(batch, lambda item: to_device(item, device))
+    return rebuild(batch, lambda item: to_device(item, device))
 
 
 def pinned(batch: Any, device: Device) -> Any:
@@ -54,7 +54,7 @@ def pinned(batch: Any, device: Device) -> Any:
     if device.is_gpu and isinstance(batch, torch.Tensor):
         return device.pin(batch)
     if device.is_gpu and type(batch) in (list, tuple, dict):  # the user's own classes may not bear being rebuilt
-        return _rebuild(batch, lambda item: pinned(item, device))
+        return rebuild(batch, lambda item: pinned(item, device))
     return batch
 
 
@@ -64,7 +64,7 @@ def split(
     """Micro-batches with their sample counts. `stacked` says that torch's default collation made the batch."""
     if micro_batch is None or size <= micro_batch:
         return [(batch, size)]
-    cutter = _Cutter(size, stacked, layout or {}, "train.micro_batch cannot split this batch")
+    cutter = Cutter(size, stacked, layout or {}, "train.micro_batch cannot split this batch")
     pieces = []
     for start in range(0, size, micro_batch):
         piece = cutter.cut(batch, slice(start, start + micro_batch))
@@ -73,15 +73,15 @@ def split(
 
 
 def rows(batch: Any, part: slice, size: int) -> Any:
-    """One rank's part of a ready batch."""
+    """One rank's or one slice's part of a ready batch."""
     if part.stop - part.start == size:
         return batch
     refusal = "This ready batch cannot be divided among the workers, as one of runner.Stream(per_rank=True) need not be"
-    return _Cutter(size, False, {}, refusal).cut(batch, part)
+    return Cutter(size, False, {}, refusal).cut(batch, part)
 
 
 @dataclasses.dataclass
-class _Cutter:
+class Cutter:
     """Takes some of the samples out of a batch of `size`. `refusal` begins the error for one that cannot be cut."""
 
     size: int
@@ -97,21 +97,23 @@ class _Cutter:
                     f"{self.size} samples."
                 )
             return batch[part] if batch.ndim else batch
-        if _is_list_of(batch, self.size) and self._holds_samples(batch, depth):
+        if self.holds_samples(batch, depth):
             return batch[part]
         if isinstance(batch, str | bytes | int | float | None):
             return batch
-        rebuilt = _rebuild(batch, lambda item: self.cut(item, part, depth + 1))
+        rebuilt = rebuild(batch, lambda item: self.cut(item, part, depth + 1))
         if rebuilt is batch and batch != ():
             raise ConfigError(f"{self.refusal}: it holds a {type(batch).__name__}.")
         return rebuilt
 
-    def _holds_samples(self, items: Any, depth: int) -> bool:
-        """Either one item for each sample, as a list of images, or the fields of the batch, as [x, y]."""
-        if not _could_be_fields(items, self.size):
+    def holds_samples(self, value: Any, depth: int) -> bool:
+        """A list has either one item for each sample, as a list of images, or the fields of the batch, as [x, y]."""
+        if not _is_list_of(value, self.size):
+            return False
+        if not _could_be_fields(value, self.size):
             return True
         guess = not self.stacked and (depth > 0 or self.size > _MOST_FIELDS)
-        return self.layout.get((depth, type(items).__name__), guess)
+        return self.layout.get((depth, type(value).__name__), guess)
 
 
 def layout(batch: Any, samples: list[Any], collate: Callable[[list[Any]], Any]) -> Layout:
@@ -132,8 +134,8 @@ def _doubtful_lists(batch: Any, twin: Any, size: int, depth: int = 0) -> Iterato
         if not _could_be_fields(batch, size) or not isinstance(twin, list | tuple):
             return
         yield (depth, type(batch).__name__), twin
-    ours = _items(batch)
-    theirs = _items(twin)
+    ours = items(batch)
+    theirs = items(twin)
     if len(ours) == len(theirs):
         for item, other in zip(ours, theirs, strict=True):
             yield from _doubtful_lists(item, other, size, depth + 1)
@@ -153,7 +155,7 @@ def count(batch: Any) -> int:
 def _lengths(batch: Any, depth: int = 0) -> list[int]:
     if isinstance(batch, torch.Tensor | np.ndarray):
         return list(batch.shape[:1])
-    found = [length for item in _items(batch) for length in _lengths(item, depth + 1)]
+    found = [length for item in items(batch) for length in _lengths(item, depth + 1)]
     if not isinstance(batch, list | tuple) or hasattr(batch, "_fields"):
         return found
     if depth == 0:
@@ -174,14 +176,22 @@ def rows_of_fields(batch: Any, size: int) -> int | None:
         elif _is_list_of(item, size):
             return None
         else:
-            waiting += _items(item)
+            waiting += items(item)
     lengths = {shape[0] for shape in shapes if shape}
     if len(lengths) != 1 or (size > 1 and any(shape[1:2] == (size,) for shape in shapes)):
         return None
     return lengths.pop()
 
 
-def _items(batch: Any) -> list[Any]:
+def leaves(batch: Any) -> Iterator[Any]:
+    inside = items(batch)
+    if not inside:
+        yield batch
+    for item in inside:
+        yield from leaves(item)
+
+
+def items(batch: Any) -> list[Any]:
     if isinstance(batch, Mapping):
         return list(batch.values())
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
@@ -193,8 +203,8 @@ def _is_list_of(batch: Any, size: int) -> bool:
     return isinstance(batch, list | tuple) and len(batch) == size and not hasattr(batch, "_fields")
 
 
-def _could_be_fields(items: Any, size: int) -> bool:
-    return all(_has_rows(item, size) for item in items)
+def _could_be_fields(values: Any, size: int) -> bool:
+    return all(_has_rows(item, size) for item in values)
 
 
 def _has_rows(item: Any, size: int) -> bool:

@@ -1,6 +1,5 @@
 """Where a training batch is chosen, for a data set with a length. `iterable.py` does it for a stream."""
 
-import dataclasses
 from collections.abc import Generator, Iterator
 
 import numpy as np
@@ -9,7 +8,7 @@ from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import warn
 from runner.config.schema import Settings
-from runner.data import batches, carried, changes, loader, sampling
+from runner.data import batches, carried, changes, loader, sampling, slices
 from runner.data.batch_source import UNEVEN, BatchSource, LocalBatch
 from runner.data.cursor import Cursor
 from runner.data.source import Source
@@ -42,8 +41,12 @@ class IndexedBatches(BatchSource):
         if self.source.batched:
             size = batches.count(loaded.batch)
             sizes = self.group.exchange("counting a ready batch", size) if self.source.per_rank else [size]
-            share = self._share_of_ready(loaded.batch, sizes, self.source.per_rank)
-            share = dataclasses.replace(share, fault=loaded.fault)
+            share = self._share_of_ready(loaded.batch, sizes, self.source.per_rank, loaded.fault)
+        elif self.virtual_workers:
+            total = int(self._totals[self.cursor.offset])
+            parts = zip(slices.plan(self.virtual_workers, total, self.group), loaded.batch, strict=True)
+            own = [slices.Slice(number, each.batch, each.size, each.layout, each.fault) for number, each in parts]
+            share = LocalBatch.of_slices(own, total)
         else:
             share = self._share(loaded, int(self._totals[self.cursor.offset]))
         self.cursor.offset += 1
@@ -121,6 +124,7 @@ class IndexedBatches(BatchSource):
             tolerant=self.settings.guards.bad_batches > 0,
             splits=self.splits,
             seeds_own_generators=not cursor.has_first_rules,
+            always_seeds_them=bool(self.virtual_workers),
         )
         lap = 0 if loader.stays(self.source) else cursor.lap  # processes that stay keep their seeds, as torch's do
         seed = 0 if cursor.has_first_rules else seeds.derive(self.settings.seed, "processes", lap, self.group.rank)
@@ -131,5 +135,12 @@ class IndexedBatches(BatchSource):
         seed = seeds.derive(self.settings.seed, "sample", self.cursor.lap, *self._own)
         takes_all = self.source.per_rank or self.source.batched
         for start, stop in zip(self._starts[offset:-1].tolist(), self._starts[offset + 1 :].tolist(), strict=True):
-            mine = slice(0, None) if takes_all else seeds.share(stop - start, self.group.rank, self.group.world_size)
-            yield loader.Request(self._order[start:stop][mine].tolist(), seed, start + mine.start)
+            mine, sizes = (slice(0, None), ()) if takes_all else self._own_part(stop - start)
+            yield loader.Request(self._order[start:stop][mine].tolist(), seed, start + mine.start, sizes)
+
+    def _own_part(self, total: int) -> tuple[slice, tuple[int, ...]]:
+        """Where this rank's samples lie in a global batch, and the sizes of its slices, if it has any."""
+        if not self.virtual_workers:
+            return seeds.share(total, self.group.rank, self.group.world_size), ()
+        parts = list(slices.plan(self.virtual_workers, total, self.group).values())
+        return slice(parts[0].start, parts[-1].stop), tuple(each.stop - each.start for each in parts)

@@ -10,7 +10,7 @@ from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import say, warn
 from runner.config.schema import Settings
-from runner.data import contents, division, loader, notices, own_generators, private
+from runner.data import contents, division, loader, notices, own_generators, private, slices
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.carried import Carried
 from runner.data.cursor import Cursor
@@ -69,13 +69,23 @@ class IterableBatches(BatchSource):
         group = self.group
         cursor = self.cursor
         items = ahead.items
+        if cursor.sharded:
+            self._refuse_own_shares()
         if self.source.batched:
             return self._share_of_ready(items[0], ahead.counts, bool(cursor.sharded))
         total = sum(ahead.counts) if cursor.sharded else min(ahead.counts)
+        if self.virtual_workers:
+            plan = slices.plan(self.virtual_workers, total, group)
+            return LocalBatch.of_slices([self._slice(number, items[rows]) for number, rows in plan.items()], total)
         if not cursor.sharded:
             items = items[seeds.share(total, group.rank, group.world_size)]
         seed_cpu(self.settings.seed, "collate", cursor.lap, cursor.offset, group.rank)
         return self._share(loader.collated(items, len(items), self.source.collate, splits=self.splits), total)
+
+    def _slice(self, number: int | None, items: list[Any]) -> slices.Slice:
+        seed_cpu(self.settings.seed, "collate", self.cursor.lap, self.cursor.offset, number or 0)
+        loaded = loader.collated(items, len(items), self.source.collate, splits=True)
+        return slices.Slice(number, loaded.batch, loaded.size, loaded.layout)
 
     def _remember(self) -> None:
         if self.source.stateful:

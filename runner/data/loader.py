@@ -21,6 +21,7 @@ class Request(NamedTuple):
     indices: list[int]
     seed: int  # of the lap
     position: int  # of the first sample, in the lap
+    slices: tuple[int, ...] = ()  # the sizes of parts that are to be read by themselves. The batch is then their list.
 
 
 class Loaded(NamedTuple):
@@ -38,6 +39,7 @@ class Manner(NamedTuple):
     tolerant: bool = False  # a batch that cannot be read gets a stand-in
     splits: bool = False  # batches may be cut into micro-batches
     seeds_own_generators: bool = True  # in loader processes, whose copies of them no checkpoint can reach
+    always_seeds_them: bool = False  # in this process too, where what they draw would depend on the rank's share
 
 
 @dataclass
@@ -54,6 +56,16 @@ class _Reader:
     def __getitem__(self, request: Request | None) -> Loaded | None:
         if request is None:
             return None
+        if not request.slices:
+            return self._load(request)
+        starts = itertools.accumulate(request.slices, initial=0)
+        parts = [
+            self._load(Request(request.indices[start:stop], request.seed, request.position + start))
+            for start, stop in itertools.pairwise(starts)
+        ]
+        return Loaded(parts, len(request.indices))
+
+    def _load(self, request: Request) -> Loaded:
         try:
             if self.generators is None:
                 return self._read_first(request)
@@ -124,7 +136,7 @@ def load(
 ) -> Generator[Loaded, None, None]:
     """`seed` is the loader processes'. `first` is the first request's number in its lap."""
     seeds_own = bool(source.workers) and manner.seeds_own_generators
-    reader = _Reader(source.dataset, source.collate, manner, None if seeds_own else {})
+    reader = _Reader(source.dataset, source.collate, manner, None if seeds_own or manner.always_seeds_them else {})
     if not source.workers:
         loaded: Generator[Loaded | None, None, None] = (reader[request] for request in requests)
     else:

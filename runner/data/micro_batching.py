@@ -14,8 +14,10 @@ class MicroBatch(NamedTuple):
     batch: Any
     size: int  # in samples. A pass that only keeps a sharded rank in step with the others has none.
     number: int  # from 1
-    weight: float  # its part of this rank's batch
+    weight: float  # its part of this rank's batch, or under train.virtual_workers of the global batch
     is_last: bool
+    slice: int | None = None  # the virtual worker that it belongs to
+    fault: str | None = None  # why that slice is only a stand-in
 
 
 class MicroBatching:

@@ -107,7 +107,9 @@ class StreamReader:
     def _smallest_batch(self) -> int:
         if self.source.batched:
             return 1
-        return self.batch_size if self.settings.train.drop_last else self.group.world_size
+        if self.settings.train.drop_last:
+            return self.batch_size
+        return 1 if self.settings.train.virtual_workers else self.group.world_size
 
     def _read_items(self, offset: int) -> list[Any]:
         assert self._samples is not None

@@ -37,6 +37,10 @@ class Device:
     def seed(self, seed: int) -> None:
         """Its own generator, if it has one beside the host's."""
 
+    def generator_states(self) -> list[torch.Tensor]:
+        """Of torch's generators."""
+        return [torch.get_rng_state()]
+
     def keeping_generators(self) -> contextlib.AbstractContextManager[None]:
         """Afterwards torch's generators are as they were."""
         return torch.random.fork_rng([])

@@ -45,6 +45,9 @@ class Cuda(Device):
     def seed(self, seed: int) -> None:
         torch.cuda.default_generators[self.torch.index].manual_seed(seed)
 
+    def generator_states(self) -> list[torch.Tensor]:
+        return [*super().generator_states(), torch.cuda.default_generators[self.torch.index].get_state()]
+
     def keeping_generators(self) -> contextlib.AbstractContextManager[None]:
         return torch.random.fork_rng([self.torch.index])
 

@@ -105,3 +105,12 @@ def metrics_counting_as_usual() -> Iterator[None]:
         sys.meta_path.remove(finder)
         for function, code in originals:
             function.__code__ = code
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one kernel, where the device has one."""
+    torch._foreach_copy_(targets, sources)
+
+
+def add_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_add_(targets, sources)

@@ -27,7 +27,7 @@ class DataParallel(Parallelism):
         super().__init__(group, health)
         self._module_order = module_order
         self._reentrant = reentrant
-        self._averagers: dict[str, _Averager] = {}
+        self._averagers: dict[str, Averager] = {}
         self._wrappers: weakref.WeakSet[WeightedDDP] = weakref.WeakSet()
 
     def prepare(self, name: str, module: nn.Module) -> None:
@@ -41,18 +41,20 @@ class DataParallel(Parallelism):
         self._wrappers.add(wrapper)
         return wrapper
 
-    def averager(self, name: str, parameters: list[nn.Parameter], modules: Iterable[nn.Module]) -> "_Averager":
+    def averager(self, name: str, parameters: list[nn.Parameter], modules: Iterable[nn.Module]) -> "Averager":
         if name in self._averagers and self._averagers[name].has(parameters):
             return self._averagers[name]
         self._averagers.pop(name, None)  # first, so that its hooks leave the parameters
-        modules = list(modules)
-        sparse = _sparse_layers(parameters, modules)
+        self._averagers[name] = self._make_averager(parameters, list(modules))
+        return self._averagers[name]
+
+    def _make_averager(self, parameters: list[nn.Parameter], modules: list[nn.Module]) -> "Averager":
+        sparse = sparse_layers(parameters, modules)
         ddp = None
         if self.group.world_size > 1:
-            ordered = _in_module_order(parameters, modules) if self._module_order else parameters
+            ordered = in_module_order(parameters, modules) if self._module_order else parameters
             ddp = WeightedDDP(_Holder(ordered, sparse), self.group, self.health, self._reentrant, views=True)
-        self._averagers[name] = _Averager(parameters, sparse, ddp, self.health, self._reentrant, self)
-        return self._averagers[name]
+        return Averager(parameters, sparse, ddp, self.health, self._reentrant, self)
 
     @property
     def averaged_updates(self) -> int:
@@ -116,7 +118,9 @@ def _average_bucket(state: tuple[Group, StepHealth], bucket: dist.GradBucket) ->
     return summed.then(leave)
 
 
-class _Averager:
+class Averager:
+    """For the parameters of one update."""
+
     def __init__(
         self,
         parameters: list[nn.Parameter],
@@ -132,6 +136,7 @@ class _Averager:
         self._health = health
         self._reentrant = reentrant
         self._owner = owner
+        self._is_stand_in = False  # the loss that was last prepared
 
     def has(self, parameters: list[nn.Parameter]) -> bool:
         if len(parameters) != len(self.parameters):
@@ -143,7 +148,8 @@ class _Averager:
 
         A loss that is missing, has no gradient or is not finite yields NaN gradients, which all ranks then see.
         """
-        if loss is None or not loss.requires_grad or self._health.spoiled:
+        self._is_stand_in = loss is None or not loss.requires_grad or self._health.spoiled
+        if loss is None or self._is_stand_in:
             loss = self._dense[0].sum().real * math.nan
         if loss.dtype in (torch.float16, torch.bfloat16):
             loss = loss.float()
@@ -158,13 +164,17 @@ class _Averager:
         if self._owner.averaged_updates < 2:
             loss.backward()
             return
-        if self._reentrant is None:
-            self._reentrant = private.is_reentrant([loss])
-        if self._reentrant:
+        if self._is_reentrant(loss):
             with self._owner.training_only(self.parameters):
                 loss.backward()
         else:
             loss.backward(inputs=self.parameters)
+
+    def _is_reentrant(self, loss: torch.Tensor) -> bool:
+        """By the first loss that is the user's own. A stand-in for a failed batch says nothing of later ones."""
+        if self._reentrant is None and not self._is_stand_in:
+            self._reentrant = private.is_reentrant([loss])
+        return bool(self._reentrant)
 
 
 class _Holder(nn.Module):
@@ -181,7 +191,7 @@ class _Holder(nn.Module):
         return loss
 
 
-def _in_module_order(parameters: list[nn.Parameter], modules: list[nn.Module]) -> list[nn.Parameter]:
+def in_module_order(parameters: list[nn.Parameter], modules: list[nn.Module]) -> list[nn.Parameter]:
     """DDP sends its buckets in reverse order. By parameter groups, the first would wait for every layer's bias.
 
     The order decides the bits. It goes by layer alone, since pruning or a parametrization moves a weight within one.
@@ -196,7 +206,7 @@ def _in_module_order(parameters: list[nn.Parameter], modules: list[nn.Module]) -
     return sorted(parameters, key=lambda p: places.get(p, -1))  # nobody knows when another's gradient comes
 
 
-def _sparse_layers(parameters: list[nn.Parameter], modules: list[nn.Module]) -> list[nn.Module]:
+def sparse_layers(parameters: list[nn.Parameter], modules: list[nn.Module]) -> list[nn.Module]:
     ours = set(parameters)
     layers = (layer for module in modules for layer in module.modules())
     embeddings = (layer for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag))

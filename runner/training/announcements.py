@@ -4,6 +4,7 @@ from typing import Any
 
 from runner.common.format import plural
 from runner.common.log import say, warn
+from runner.config.schema import Settings
 from runner.device import setup
 from runner.records.attempts import Attempt
 from runner.records.manifests import Manifest
@@ -18,6 +19,8 @@ def announce(context: Context, resumed: Manifest | None) -> None:
     workers = plural(group.world_size, "worker")
     say(f"Training on {workers}: {hardware['device']}, {plural(hardware['threads'], 'thread')} each.")
     gpu_notes.announce(context.job, group)
+    if context.attempt.number == 1:
+        _suggest_virtual_workers(context.settings)
     if validate.metric:
         extreme = "lowest" if validate.mode == "min" else "highest"
         say(f"The best checkpoint is the one with the {extreme} {validate.metric}.")
@@ -29,9 +32,22 @@ def announce(context: Context, resumed: Manifest | None) -> None:
         say("There is no checkpoint to continue from, so training starts at step 0.")
 
 
+def _suggest_virtual_workers(settings: Settings) -> None:
+    train, workers = settings.train, settings.workers
+    is_ruled_out = train.shard or train.graph or train.micro_batch == "auto"
+    if workers.fewest < workers.most and not train.virtual_workers and not is_ruled_out:
+        say(
+            "This run's bits will depend on when its workers come and go. In a new run, "
+            f"train.virtual_workers={workers.most} would keep them the same."
+        )
+
+
 def _warn_of_other_bits(context: Context, before: dict[str, Any], now: dict[str, Any]) -> None:
+    is_virtual = bool(context.settings.train.virtual_workers)
     keys = [key for key in ("workers", "device", "threads", "torch") if before[key] != now[key]]
-    if not keys and before.get("backend", now["backend"]) != now["backend"]:
+    if is_virtual:
+        keys = [key for key in keys if key != "workers"]
+    elif not keys and before.get("backend", now["backend"]) != now["backend"]:
         keys = ["backend"]
     if keys:
         changes = "; ".join(f"{key}: {before[key]} -> {now[key]}" for key in keys)

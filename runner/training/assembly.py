@@ -10,6 +10,7 @@ from runner.data.training_data import DataOptions, TrainingData
 from runner.distributed.ddp import DataParallel
 from runner.distributed.fsdp import FullySharded
 from runner.distributed.parallelism import Parallelism
+from runner.distributed.virtual import VirtualWorkers
 from runner.records import manifests
 from runner.training import compile
 from runner.training.announcements import announce
@@ -23,6 +24,7 @@ from runner.training.loop_state import LoopState
 from runner.training.observers import Observers
 from runner.training.progress import Progress
 from runner.training.resume import OWN_STATE, Resume, choose_checkpoint, read_checkpoint
+from runner.training.slicing import Slicing
 from runner.training.stages import Stages
 from runner.training.user_view import UserView
 from runner.training.validation import Validation
@@ -38,6 +40,7 @@ class Parts:
     stages: Stages
     guard: StepGuard
     parallelism: Parallelism
+    slicing: Slicing | None  # under train.virtual_workers
     state: State
     data: TrainingData
     micro_batching: MicroBatching
@@ -73,7 +76,8 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
     options = DataOptions(context.trains, job.debug, manifest.world_size if manifest else None, resume.is_inherited)
     residence = Residence(context.device, context.room_for_data)
     data = TrainingData(job.config, parallelism.data_group, progress.clock, state, residence, options)
-    micro_batching = MicroBatching(settings.train.micro_batch, context.failures, data.group.world_size)
+    slices = settings.train.virtual_workers
+    micro_batching = MicroBatching(settings.train.micro_batch, context.failures, slices or data.group.world_size)
     if resume.saved:
         guard.load_state_dict(resume.saved["guards"])
         data.restore(resume.saved["cursor"], resume.saved["batch_size"])
@@ -109,6 +113,7 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
         stages=stages,
         guard=guard,
         parallelism=parallelism,
+        slicing=Slicing(context, state, slices) if slices else None,
         state=state,
         data=data,
         micro_batching=micro_batching,
@@ -128,4 +133,6 @@ def _parallelism(context: Context, guard: StepGuard, module_order: bool) -> Para
     if context.group.mesh is not None:
         return FullySharded(context.group, guard, context.settings.train)
     reentrant = True if context.has_met("reentrant") else None
+    if slices := context.settings.train.virtual_workers:
+        return VirtualWorkers(context.group, guard, slices, reentrant=reentrant)
     return DataParallel(context.group, guard, module_order=module_order, reentrant=reentrant)

@@ -79,15 +79,9 @@ class Counter:
 
     def add(self, pair: Pair, parameter: torch.Tensor) -> torch.Tensor:
         """This micro-batch's part of the step's loss. `parameter` is any that is trained."""
-        total = pair.counted_total
-        self._own_total = self._own_total + total.detach()
+        self._own_total = self._own_total + pair.counted_total.detach()
         self._own_number = self._own_number + pair.number
-        if not total.requires_grad and not dtensors.is_sharded(parameter):
-            # A constant is a fair sum of no tokens. Otherwise it is a loss with no gradient, which skips the step.
-            nothing = (parameter.sum().real * 0).to(total.device)
-            total = nothing + (total * 0).masked_fill(~_is_zero(pair.number, total.device), math.nan)
-        divisor = _or_one(self._estimate)
-        return total / (divisor.to(total.device, total.dtype) if torch.is_tensor(divisor) else divisor)
+        return divided(pair, _or_one(self._estimate), parameter)
 
     def lose(self) -> None:
         """A micro-batch has no loss, which is a fault and not a count of zero."""
@@ -98,9 +92,7 @@ class Counter:
         number = self._estimate
         if was_split:
             number = self._over_ranks(self._own_number)
-            correction = _or_one(self._estimate) / _or_one(number)
-            for gradient in (dtensors.local(each.grad) for each in parameters if each.grad is not None):
-                gradient.mul_(correction.to(gradient.device) if torch.is_tensor(correction) else correction)
+            scale_gradients(parameters, _or_one(self._estimate) / _or_one(number))
         return _is_zero(number, self.group.device.torch)
 
     @property
@@ -111,6 +103,21 @@ class Counter:
         if self.group.world_size == 1:
             return number
         return self.group.sum(torch.zeros((), dtype=torch.float64, device=self.group.device.torch) + number)
+
+
+def divided(pair: Pair, divisor: torch.Tensor | float, parameter: torch.Tensor) -> torch.Tensor:
+    """The pair's sum over a divisor that is not zero. `parameter` is any that is trained."""
+    total = pair.counted_total
+    if not total.requires_grad and not dtensors.is_sharded(parameter):
+        # A constant is a fair sum of no tokens. Otherwise it is a loss with no gradient, which skips the step.
+        nothing = (parameter.sum().real * 0).to(total.device)
+        total = nothing + (total * 0).masked_fill(~_is_zero(pair.number, total.device), math.nan)
+    return total / (divisor.to(total.device, total.dtype) if torch.is_tensor(divisor) else divisor)
+
+
+def scale_gradients(parameters: Iterable[torch.Tensor], factor: torch.Tensor | float) -> None:
+    for gradient in (dtensors.local(each.grad) for each in parameters if each.grad is not None):
+        gradient.mul_(factor.to(gradient.device) if torch.is_tensor(factor) else factor)
 
 
 def _is_zero(number: Any, device: torch.device) -> torch.Tensor:

@@ -19,7 +19,7 @@ class Logbook:
     """Values wait in the meter until they are flushed, which is when the host waits for the device."""
 
     def __init__(self, context: Context, clock: Clock, resume: Resume, guard: StepGuard) -> None:
-        self.meter = Meter(context.group)
+        self.meter = Meter(context.group, outlasts_resizing=bool(context.settings.train.virtual_workers))
         self.latest: dict[str, tuple[int, float]] = {}  # each key's step and value
         if resume.saved:
             self.meter.load_state_dict(resume.saved["meter"])

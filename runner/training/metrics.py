@@ -23,6 +23,7 @@ class Entry(NamedTuple):
     weight: Any  # a count of tokens stays on the device, as the value does
 
 
+Entries = dict[str, list[Entry]]  # by key
 Rows = dict[int, dict[str, Any]]
 Repeat = Callable[[int], None]  # logs a value again, at the step that it is given
 
@@ -30,8 +31,10 @@ Repeat = Callable[[int], None]  # logs a value again, at the step that it is giv
 class Meter:
     """Holds this rank's values until they are flushed."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, *, outlasts_resizing: bool = False) -> None:
+        """With `outlasts_resizing`, rows do not depend on which rank logged a value, and each rank saves them all."""
         self.group = group
+        self._outlasts_resizing = outlasts_resizing
         self.windows: dict[str, list[Entry]] = defaultdict(list)  # logged during steps: one row a period
         self.points: dict[str, list[Entry]] = defaultdict(list)  # logged between steps: one row each
         self._parts: dict[str, int] = {}  # the micro-batch that last logged each key
@@ -80,12 +83,12 @@ class Meter:
         own_windows = _read_back({key: self.windows.pop(key) for key in names})
         own_points = _read_back(self.points)
         self.points.clear()
-        all_windows, all_points = zip(*self.group.exchange("logging", (own_windows, own_points)), strict=True)
+        windows_of_all, points_of_all = self._of_all_ranks(own_windows, own_points)
         rows: Rows = defaultdict(dict)
-        for key, entries in _joined(all_windows).items():
+        for key, entries in windows_of_all.items():
             if counted := [entry for entry in entries if entry.weight]:
                 rows[max(entry.step for entry in entries)][key] = mean(counted, skip_nonfinite=True)
-        for key, entries in _joined(all_points).items():
+        for key, entries in points_of_all.items():
             by_step = defaultdict(list)
             for entry in entries:
                 by_step[entry.step].append(entry)
@@ -94,10 +97,25 @@ class Meter:
         return dict(sorted(rows.items()))
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: list(map(tuple, entries)) for key, entries in _read_back(self.windows).items()}
+        """Every rank must call."""
+        windows = _read_back(self.windows)
+        if self._outlasts_resizing:
+            windows, _ = self._of_all_ranks(windows, {})
+        return {key: list(map(tuple, entries)) for key, entries in windows.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._outlasts_resizing and not self.group.is_main:
+            return
         self.windows = defaultdict(list, {key: [Entry(*each) for each in entries] for key, entries in state.items()})
+
+    def _of_all_ranks(self, windows: Entries, points: Entries) -> tuple[Entries, Entries]:
+        last_only = [key for key in windows if key in self._parts] if self._outlasts_resizing else []
+        ranks = self.group.exchange("logging", (windows, points, last_only))
+        windows = _joined(each[0] for each in ranks)
+        for key in {key for each in ranks for key in each[2]}:  # one rank may have last logged it at an earlier step
+            last = max(entry.step for entry in windows[key])
+            windows[key] = [entry for entry in windows[key] if entry.step == last]
+        return windows, _joined(each[1] for each in ranks)
 
 
 def scalar(key: str, value: Any) -> torch.Tensor | float:
@@ -163,13 +181,13 @@ def mean_of(values: Iterable[float]) -> float:
     return mean([Entry(0, each, 1) for each in values])
 
 
-def _read_back(entries: dict[str, list[Entry]]) -> dict[str, list[Entry]]:
+def _read_back(entries: Entries) -> Entries:
     read = iter(to_numbers([part for each in entries.values() for entry in each for part in entry[1:]]))
     return {key: [Entry(entry.step, next(read), next(read)) for entry in each] for key, each in entries.items() if each}
 
 
-def _joined(ranks: Iterable[dict[str, list[Entry]]]) -> dict[str, list[Entry]]:
-    joined: dict[str, list[Entry]] = defaultdict(list)
+def _joined(ranks: Iterable[Entries]) -> Entries:
+    joined: Entries = defaultdict(list)
     for entries in ranks:
         for key, each in entries.items():
             joined[key] += each

@@ -22,6 +22,7 @@ from runner.training.assembly import Parts
 from runner.training.callbacks.user import AfterValidation, Periodic
 from runner.training.cuda_graph.replay import Graphs
 from runner.training.evaluation import Evaluation
+from runner.training.step import Step
 from runner.training.updater import Updater
 from runner.watchdog.heartbeat import Phase
 
@@ -49,6 +50,7 @@ class Run:
             parts.guard,
             parts.logbook.meter,
             graphs,
+            parts.slicing,
         )
         self._own_steps = private.register_optimizer_step_pre_hook(self._before_own_step)
         cleanup.callback(self._own_steps.remove)
@@ -115,17 +117,25 @@ class Run:
         loop.open(data)
         for step in loop.steps():
             try:
-                yield batches.to_device(step.local.batch, self._context.device)
+                yield self._batch_of(step)
             except GeneratorExit:  # a `break`, or an error in the loop's body
                 if loop.step is step:  # a generator held in a variable may be closed an epoch late
                     loop.leave_step()
                 raise
         self._context.seed("after the epoch", self._parts.progress.clock.epoch)
 
+    def _batch_of(self, step: Step) -> Any:
+        device, slicing = self._context.device, self._parts.slicing
+        if slicing is None:
+            return batches.to_device(step.local.batch, device)
+        own = [each._replace(batch=batches.to_device(each.batch, device)) for each in step.local.slices]
+        return slicing.join(step, own, self._parts.progress.clock.epoch)
+
     def update(self, opt: Optimizer | Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
         """One optimizer step on `loss_fn(batch)`: a mean, a `(sum, count)` pair, or a dict with "loss" and more to log.
 
-        A list of optimizers shares one backward pass and one clip. Returns this worker's loss, detached.
+        A list of optimizers shares one backward pass and one clip. Returns this worker's loss, detached, or
+        under `train.virtual_workers` the global batch's.
         """
         optimizers: list[Any] = list(opt) if isinstance(opt, list | tuple) else [opt]
         return self._updater.update(self._loop.step, optimizers, loss_fn, batch)
@@ -208,6 +218,11 @@ class Run:
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """All ranks' rows in rank order, with gradients, for a loss that needs the whole batch."""
+        if self._parts.slicing:
+            raise ConfigError(
+                "run.gather cannot be used with train.virtual_workers, since the slices of a batch are not computed at "
+                "the same time."
+            )
         if self._parts.validation.is_scoring:
             raise ConfigError(
                 "run.gather cannot be used in validation, where ranks have different numbers of batches. "

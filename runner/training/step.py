@@ -1,10 +1,13 @@
 """The step that is under way."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from runner.data import batches
 from runner.data.batch_source import LocalBatch
 from runner.data.micro_batching import MicroBatch, MicroBatching
+from runner.data.slices import Slice
 
 
 class Step:
@@ -22,7 +25,7 @@ class Step:
         self.is_split = False  # on any rank
         self.part: MicroBatch | None = None  # inside `accumulate`
         self._micro_batching = micro_batching
-        self._stacked = stacked
+        self.is_stacked = stacked
 
     @property
     def samples(self) -> int:
@@ -40,7 +43,20 @@ class Step:
         """Micro-batches with their sizes. `batch` is this step's, as the trainer has moved or changed it."""
         self.micro_size = self._micro_batching.size(self.local, self.number)
         self.is_split = self.micro_size < self._micro_batching.largest_share(self.local)
-        return self._micro_batching.cut(batch, self.local, self.number, stacked=self._stacked)
+        return self._micro_batching.cut(batch, self.local, self.number, stacked=self.is_stacked)
+
+    def cut_slice(self, piece: Slice) -> list[tuple[Any, int]]:
+        """Micro-batches with their sizes."""
+        self.micro_size = self._micro_batching.size(self.local, self.number)
+        return batches.split(piece.batch, piece.size, self.micro_limit, self.is_stacked, piece.layout)
+
+    @contextlib.contextmanager
+    def passing(self, part: MicroBatch) -> Iterator[None]:
+        self.part = part
+        try:
+            yield
+        finally:
+            self.part = None
 
     def accumulate(self, parts: list[tuple[Any, int]]) -> Iterator[MicroBatch]:
         """Each of `cut`'s parts in turn. Both trainers make a forward and a backward pass for each."""

@@ -22,7 +22,7 @@ from runner.training.step import Step
 LossFn = Callable[[Any], Any]
 Loss = torch.Tensor | Pair | None  # None where the batch has failed
 
-_MIXED_LOSSES = (
+MIXED_LOSSES = (
     "loss_fn returned a (sum, count) pair for some batches and one number for others. Return the pair every time: "
     "its count may be zero."
 )
@@ -62,7 +62,7 @@ class Update:
         norm, verdict = self.guard.judge(self.optimizers, scale, bool(clip), empty)
         if clip:
             nn.utils.clip_grads_with_norm_(self.parameters, clip, torch.as_tensor(norm))
-            self.meter.average(f"{self.prefix}grad_norm", norm, self.step.number, 1)
+            self._log_norm(norm)
         return loss, verdict
 
     def finish(self, verdict: StepVerdict | None) -> None:
@@ -89,7 +89,7 @@ class Update:
             if is_lost:  # the step will be skipped, so the weight does not matter
                 loss = loss.mean if isinstance(loss, Pair) else loss
             elif isinstance(loss, Pair) != (counter is not None):
-                raise ConfigError(_MIXED_LOSSES)
+                raise ConfigError(MIXED_LOSSES)
             elif counter and part.size:
                 loss = counter.add(loss, self.parameters[0])
                 weight = 1 / group.weight  # which averaging undoes
@@ -128,11 +128,17 @@ class Update:
         loss = values.pop("loss")
         if loss is not None:
             values[f"{self.prefix}loss"] = loss
-        if part.size and not self.guard.spoiled:
+        if self._counts_in_logs(part):
             self._log(values, part.size)
         if isinstance(loss, torch.Tensor):
             return loss.reshape(()) if loss.ndim else loss
         return loss if isinstance(loss, Pair) else None
+
+    def _counts_in_logs(self, part: MicroBatch) -> bool:
+        return bool(part.size) and not self.guard.spoiled
+
+    def _log_norm(self, norm: torch.Tensor | float) -> None:
+        self.meter.average(f"{self.prefix}grad_norm", norm, self.step.number, 1)
 
     def _log(self, values: dict[str, Any], size: int) -> None:
         for key, value in values.items():

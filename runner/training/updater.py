@@ -20,6 +20,8 @@ from runner.training.cuda_graph.replay import Graphs
 from runner.training.guards import StepGuard
 from runner.training.metrics import Meter
 from runner.training.progress import Progress
+from runner.training.sliced_update import SlicedUpdate
+from runner.training.slicing import Slicing
 from runner.training.stages import Stages
 from runner.training.step import Step
 from runner.training.update import LossFn, Update
@@ -39,6 +41,7 @@ class Updater:
         guard: StepGuard,
         meter: Meter,
         graphs: Graphs | None,
+        slicing: Slicing | None,
     ) -> None:
         self._context = context
         self._progress = progress
@@ -49,6 +52,7 @@ class Updater:
         self._guard = guard
         self._meter = meter
         self._graphs = graphs
+        self._slicing = slicing
         self.is_active = False
         self._scalers: dict[str, torch.amp.GradScaler] = {}
         self._kinds = Kinds(context.group)
@@ -73,7 +77,8 @@ class Updater:
         if name not in self._seen:
             self._seen.add(name)
             self._check_modes(parameters)
-        update = Update(
+        kind = functools.partial(SlicedUpdate, slicing=self._slicing) if self._slicing else Update
+        update = kind(
             self._context,
             self._parallelism,
             self._guard,

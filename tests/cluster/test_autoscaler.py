@@ -8,9 +8,12 @@ import shutil
 from pathlib import Path
 
 import machines
+import psutil
 import pytest
 import sweeps
 from harness import assert_same_run, wait_for
+
+from runner.records.attempts import Attempt
 
 pytestmark = pytest.mark.ray
 HEAD = "f" * 51 + "00000"
@@ -28,16 +31,17 @@ TYPES = {
         "max_workers": 2,
     },
     "spare": {"resources": SMALL | {"nic": 1}, "labels": {"pool": "spare"}, "max_workers": 2},
+    "held": {"resources": SMALL | {"turn": 1}, "node_config": {"held": True}, "max_workers": 3},
     "t4": {"resources": SMALL | {"GPU": 1, "accelerator_type:T4": 1}, "max_workers": 1},
     "a10g": {"resources": SMALL | {"GPU": 1, "accelerator_type:A10G": 1, "nic": 1}, "max_workers": 1},
     "scarce": {"resources": SMALL | {"licence": 1}, "node_config": {"refusal": QUOTA}, "max_workers": 1},
 }
 SPOT = "workers.labels.ray.io/market-type=spot"
-# The command, with a shorter pause between two reminders of a wait.
+# The command, with shorter pauses between two looks at the cluster's size and between two reminders of a wait.
 PROMPT = """
 from runner.cli import main
-from runner.cluster import waiting
-waiting._REMINDER_SECONDS = 1
+from runner.cluster import train, waiting
+train._RESIZE_SECONDS = waiting._REMINDER_SECONDS = 1
 main()
 """
 
@@ -135,6 +139,40 @@ def test_a_run_takes_the_cluster_up_from_zero_on_its_own_kind_of_node(lab, head,
     assert driver.wait(200) == 0, driver.output()
     assert [kind for kind, *_ in lab.notes("node")] == [node_type] * 2
     assert_same_run(lab.run, lab.undisturbed(trainer, ranks=2))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("trainer", ["raw", "lightning"])
+def test_an_elastic_run_grows_loses_a_node_grows_again_and_ends_with_the_bits_of_one_worker(lab, trainer):
+    def trains_on(count):
+        assert driver.poll() is None, driver.output()
+        begun = driver.output().rpartition("Training on ")[2]
+        return begun.startswith(f"{count} worker") and "val/loss 0." in begun
+
+    def admit_a_node():
+        (head.home / f"ticket-{secrets.token_hex(4)}").touch()
+
+    options = ["train.virtual_workers=8", "train.batch_size=19", "params.size=950", "train.length=12ep"]
+    options.append("validate.every=7steps")
+    (lab.folder / "slowly").touch()
+    with autoscaling("Cloud") as head:
+        elastic = ["workers.count=[1,3]", "workers.resources.turn=1"]
+        driver = start(head, lab, "train", f"project/{trainer}.yaml", *options, *elastic, prompt=True)
+        for count in (1, 2, 3):
+            admit_a_node()
+            wait_for(lambda: trains_on(count), 200)
+        worker = psutil.Process(Attempt.latest(lab.run.store).heartbeats()[0]["pid"])
+        (raylet,) = (each for each in worker.parents() if each.name() == "raylet")
+        for process in [raylet, *raylet.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_for(lambda: trains_on(2), 200)
+        admit_a_node()
+        wait_for(lambda: trains_on(3), 200)
+        (lab.folder / "slowly").unlink()
+        assert driver.wait(300) == 0, driver.output()
+    assert "bits will differ" not in driver.output()
+    assert_same_run(lab.run, lab.twin().train(trainer, " ".join(options)))
 
 
 @pytest.mark.soak

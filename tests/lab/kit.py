@@ -46,6 +46,8 @@ def loss(net, batch, step, memory=None):
         raise torch.OutOfMemoryError("out of memory (simulated: there is no GPU to fill)")
     if step == 2 and (_FOLDER / "meeting").exists():
         _meet(int((_FOLDER / "meeting").read_text()))
+    if (_FOLDER / "slowly").exists():
+        time.sleep(0.05)
     action = fault(step)
     value = nn.functional.cross_entropy(net(features * float("nan") if action == "nan" else features), labels)
     return {"detached": value.detach(), "infinite": value + float("inf"), "none": None}.get(action, value)

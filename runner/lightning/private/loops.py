@@ -100,7 +100,8 @@ class _FitLoop(Mixin):
 
     def on_advance_end(self) -> None:
         self.loop.leave_step()  # on_train_batch_start may have ended the epoch
-        results.join_epoch_sums(self.context.group, self.epoch_loop._results)
+        if not self.context.settings.train.virtual_workers:  # or every rank has the whole sums already
+            results.join_epoch_sums(self.context.group, self.epoch_loop._results)
         self.context.seed("after the epoch", self.progress.clock.epoch)
         super().on_advance_end()
         _note_stop(self.trainer, self.progress)
@@ -112,12 +113,11 @@ class _OneBatch:
 
     def __init__(self, step: Step, index: int, device: Device) -> None:
         self.done = step.ends_epoch
-        self._step = step
+        self.batch = batches.pinned(step.local.batch, device)
         self._index = index
-        self._device = device
 
     def __next__(self) -> tuple[Any, int, int]:
-        return batches.pinned(self._step.local.batch, self._device), self._index, 0
+        return self.batch, self._index, 0
 
 
 class _EpochLoop(Mixin):

@@ -1,0 +1,157 @@
+"""The passes of one update under `train.virtual_workers`. Both trainers make them through `Slicing`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from runner.checkpoint.state import State
+from runner.common.log import say_once, warn
+from runner.data import own_generators
+from runner.data.micro_batching import MicroBatch
+from runner.data.slices import Joined, Slice
+from runner.distributed.virtual import TreeAverager
+from runner.training import slice_state
+from runner.training.context import Context
+from runner.training.step import Step
+from runner.watchdog.heartbeat import Phase
+
+_CHANGED = (
+    "The batch is changed before loss_fn or training_step gets its slices. The bits stay the same at any number of "
+    "workers only if that changes each sample by itself, with nothing random."
+)
+_DRAWN = (
+    "torch drew random numbers during a step, but outside loss_fn or training_step. Unless every worker draws the "
+    "same, the run depends on the number of workers despite train.virtual_workers. Draw them inside."
+)
+_CAUGHT = (
+    "loss_fn uses the loop's own batch, which is this worker's whole share, so the run depends on the number of "
+    "workers despite train.virtual_workers. Use its argument, which is one slice."
+)
+
+
+class Slicing:
+    """Gives each slice the seeds, buffers and metrics that it would have on a worker of its own."""
+
+    def __init__(self, context: Context, state: State, slices: int) -> None:
+        self._context = context
+        self._state = state
+        self._slices = slices
+        self._joined: Joined | None = None  # the batch of the step under way
+        self._updates = 0  # so far in that step
+        self._layers: slice_state.Layers = {}
+        self._watched: tuple[int, list[nn.Module]] | None = None  # the epoch and the modules that those are of
+        self._buffers = slice_state.Buffers({}, context.group)
+        self._generators: dict[str, own_generators.RandomGenerator] = {}
+        self._seeds: list[torch.Tensor] | None = None  # the generators' states, while they are watched
+        self._is_new = True  # in an epoch's or an attempt's first step, which is looked at more closely
+
+    def join(self, step: Step, slices: list[Slice], epoch: int) -> Any:
+        """The batch that the loop sees, given the step's slices on the device."""
+        self._is_new = self._watched != (epoch, list(self._state.modules.values()))
+        if self._is_new:
+            self._watch(epoch)
+        self._joined = Joined(slices, stacked=step.is_stacked)
+        self._updates = 0
+        self._seed_between(step)
+        return self._joined.batch
+
+    def check_function(self, loss_fn: object) -> None:
+        assert self._joined
+        if not self._is_new:
+            return
+        for cell in getattr(loss_fn, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # it is empty
+                if self._joined.holds(cell.cell_contents):
+                    warn(_CAUGHT)
+
+    def passes(self, step: Step, batch: Any, averager: TreeAverager) -> Iterator[MicroBatch]:
+        """Each micro-batch of each of this rank's slices. Once they are all done, the gradients are the batch's."""
+        assert self._joined
+        self._updates += 1
+        self._check_outside(batch)
+        numbers = slice_state.numbers_in(self._layers) if self._is_new else None
+        averager.begin(step.local.total)
+        self._buffers.begin()
+        generators = {name: own_generators.state(each) for name, each in self._generators.items()}
+        made = 0
+        for at, piece in enumerate(self._joined.cut(batch), 1):
+            self._seed_slice(step, piece)
+            parts = step.cut_slice(piece)
+            for number, (rows, size) in enumerate(parts, 1):
+                made += 1
+                size = 0 if piece.number is None else size
+                is_last = number == len(parts) and at == len(self._joined.slices)
+                part = MicroBatch(rows, size, made, size / step.local.total, is_last, piece.number, piece.fault)
+                with step.passing(part):
+                    yield part
+            averager.end_slice()
+            self._buffers.end_slice(piece.number)
+            self._context.heartbeat.tick()
+        averager.finish()
+        self._buffers.end()
+        for name, saved in generators.items():
+            own_generators.put(self._generators[name], saved)
+        if numbers is not None:
+            slice_state.warn_of_changed_numbers(numbers, self._layers)
+        self._seed_between(step)
+
+    def new_sums(self, width: int) -> "SliceSums":
+        return SliceSums(self._context, self._slices, width)
+
+    def _watch(self, epoch: int) -> None:
+        group, kept = self._context.group, self._state.kept
+        self._watched = epoch, list(self._state.modules.values())
+        self._layers = slice_state.layers_of(self._state.modules)
+        self._buffers = slice_state.Buffers(self._layers, group)
+        held = {name: each.target for name, each in kept.items()}
+        for path, layer in self._layers.items():
+            held |= {f"{path}.{name}": value for name, value in vars(layer).items()}
+        self._generators = {name: each for name, each in held.items() if own_generators.can_be_set(each)}
+
+    def _seed_slice(self, step: Step, piece: Slice) -> None:
+        moment = "slice", step.number, self._updates, piece.number or 0
+        self._context.seed(*moment)
+        for name, generator in self._generators.items():
+            own_generators.seed(generator, self._context.settings.seed, *moment, name)
+
+    def _seed_between(self, step: Step) -> None:
+        """The loop's own code draws the same on every rank."""
+        self._context.seed("between updates", step.number, self._updates)
+        self._seeds = self._context.device.generator_states() if self._is_new else None
+
+    def _check_outside(self, batch: Any) -> None:
+        assert self._joined
+        if self._seeds is None:
+            return
+        if not all(map(torch.equal, self._seeds, self._context.device.generator_states())):
+            warn(_DRAWN)
+        elif self._joined.is_changed(batch):
+            say_once(_CHANGED)
+
+
+class SliceSums:
+    """A few numbers from each pass, whose totals are the same on any number of ranks."""
+
+    def __init__(self, context: Context, slices: int, width: int) -> None:
+        self._group = context.group
+        # Each slice has a row. The other ranks add zeros to it, which is exact in any order.
+        self._table = torch.zeros(slices, width, dtype=torch.float64, device=context.device.torch)
+        self._transfer: dist.Work | None = None
+
+    def add(self, part: MicroBatch, *values: torch.Tensor | float) -> None:
+        """For every pass, before its backward pass, which the last one's transfer then overlaps."""
+        if part.slice is not None:
+            for column, value in enumerate(values):
+                self._table[part.slice, column].add_(value.detach() if torch.is_tensor(value) else value)
+        if part.is_last and self._group.world_size > 1:
+            self._transfer = dist.all_reduce(self._table, async_op=True)
+
+    def totals(self) -> torch.Tensor:
+        if self._transfer:
+            with self._group.heartbeat.during(Phase.COLLECTIVE):
+                self._transfer.wait()
+        return self._table.sum(0)
