@@ -1,4 +1,4 @@
-"""How a torch module keeps its parts among its attributes, which is private to torch."""
+"""How a torch module keeps its parts among its attributes, which is private to torch and torchmetrics."""
 
 from torch import nn
 
@@ -7,3 +7,5 @@ CHILDREN = "_modules"
 MEMBER_TABLES = (CHILDREN, "_parameters", "_buffers")  # whose items a module gives out as attributes
 FORWARD_HOOKS = frozenset({"_forward_hooks", "_forward_pre_hooks"})
 OTHER_HOOKS = frozenset(name for name in MODULE_INTERNALS if "hook" in name) - FORWARD_HOOKS
+# While these are false, a torchmetrics object starts no collective.
+METRIC_SYNC_FLAGS = ("sync_on_compute", "_to_sync", "dist_sync_on_step")

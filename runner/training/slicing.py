@@ -14,7 +14,8 @@ from runner.data import own_generators
 from runner.data.micro_batching import MicroBatch
 from runner.data.slices import Joined, Slice
 from runner.distributed.virtual import TreeAverager
-from runner.training import slice_state
+from runner.introspection.walk import Part
+from runner.training import slice_metrics, slice_state
 from runner.training.context import Context
 from runner.training.step import Step
 from runner.watchdog.heartbeat import Phase
@@ -45,7 +46,8 @@ class Slicing:
         self._layers: slice_state.Layers = {}
         self._watched: tuple[int, list[nn.Module]] | None = None  # the epoch and the modules that those are of
         self._buffers = slice_state.Buffers({}, context.group)
-        self._generators: dict[str, own_generators.RandomGenerator] = {}
+        self._metrics: list[Part] = []
+        self._generators: list[Part] = []  # those that are kept, or that a kept module holds
         self._seeds: list[torch.Tensor] | None = None  # the generators' states, while they are watched
         self._is_new = True  # in an epoch's or an attempt's first step, which is looked at more closely
 
@@ -76,25 +78,23 @@ class Slicing:
         numbers = slice_state.numbers_in(self._layers) if self._is_new else None
         averager.begin(step.local.total)
         self._buffers.begin()
-        generators = {name: own_generators.state(each) for name, each in self._generators.items()}
         made = 0
-        for at, piece in enumerate(self._joined.cut(batch), 1):
-            self._seed_slice(step, piece)
-            parts = step.cut_slice(piece)
-            for number, (rows, size) in enumerate(parts, 1):
-                made += 1
-                size = 0 if piece.number is None else size
-                is_last = number == len(parts) and at == len(self._joined.slices)
-                part = MicroBatch(rows, size, made, size / step.local.total, is_last, piece.number, piece.fault)
-                with step.passing(part):
-                    yield part
-            averager.end_slice()
-            self._buffers.end_slice(piece.number)
-            self._context.heartbeat.tick()
-        averager.finish()
-        self._buffers.end()
-        for name, saved in generators.items():
-            own_generators.put(self._generators[name], saved)
+        with (
+            own_generators.left_as_found(self._generators),
+            slice_metrics.joined(self._context, self._metrics) as counting,
+        ):
+            for piece in self._joined.cut(batch):
+                self._seed_slice(step, piece)
+                with counting(piece.number):
+                    for part in _micro_batches(step, piece, made):
+                        made = part.number
+                        with step.passing(part):
+                            yield part
+                averager.end_slice()
+                self._buffers.end_slice(piece.number)
+                self._context.heartbeat.tick()
+            averager.finish()
+            self._buffers.end()
         if numbers is not None:
             slice_state.warn_of_changed_numbers(numbers, self._layers)
         self._seed_between(step)
@@ -107,16 +107,17 @@ class Slicing:
         self._watched = epoch, list(self._state.modules.values())
         self._layers = slice_state.layers_of(self._state.modules)
         self._buffers = slice_state.Buffers(self._layers, group)
+        self._metrics = slice_metrics.among(self._layers)
         held = {name: each.target for name, each in kept.items()}
         for path, layer in self._layers.items():
             held |= {f"{path}.{name}": value for name, value in vars(layer).items()}
-        self._generators = {name: each for name, each in held.items() if own_generators.can_be_set(each)}
+        self._generators = [Part(name, each) for name, each in held.items() if own_generators.can_be_set(each)]
 
     def _seed_slice(self, step: Step, piece: Slice) -> None:
         moment = "slice", step.number, self._updates, piece.number or 0
         self._context.seed(*moment)
-        for name, generator in self._generators.items():
-            own_generators.seed(generator, self._context.settings.seed, *moment, name)
+        for generator in self._generators:
+            own_generators.seed(generator.value, self._context.settings.seed, *moment, generator.name)
 
     def _seed_between(self, step: Step) -> None:
         """The loop's own code draws the same on every rank."""
@@ -131,6 +132,16 @@ class Slicing:
             warn(_DRAWN)
         elif self._joined.is_changed(batch):
             say_once(_CHANGED)
+
+
+def _micro_batches(step: Step, piece: Slice, made: int) -> Iterator[MicroBatch]:
+    """`made` is how many passes this rank has made before them. A stand-in's have no weight."""
+    parts = step.cut_slice(piece)
+    is_last_slice = piece.number == step.local.slices[-1].number
+    for number, (rows, samples) in enumerate(parts, 1):
+        size = 0 if piece.number is None else samples
+        is_last = is_last_slice and number == len(parts)
+        yield MicroBatch(rows, size, made + number, size / step.local.total, is_last, piece.number, piece.fault)
 
 
 class SliceSums:
