@@ -24,10 +24,18 @@ class Scoring:
         if bridge.overrides(bridge.module, "validation_step"):
             if bridge.has_data("val"):
                 self._validation.declare(_NAME, functools.partial(self._score, "val"), is_test=False)
+                self._note_if_undivided()
             else:
                 warn("The module has a validation_step but no validation data. Pass val_dataloaders= to run.fit.")
         if bridge.overrides(bridge.module, "test_step") and bridge.has_data("test"):
             self._validation.declare(_NAME, functools.partial(self._score, "test"), is_test=True)
+
+    def _note_if_undivided(self) -> None:
+        """For the advice of `runner show`, which cannot tell from a config that the run is Lightning's."""
+        context = self._context
+        could_divide = not (context.settings.validate.divide or context.settings.train.shard)
+        if could_divide and context.group.world_size > 1 and context.recorder.usage:
+            context.recorder.usage.note_undivided_validation()
 
     def add(self, scores: dict[str, float]) -> None:
         self._scores |= scores

@@ -1,16 +1,19 @@
 """`validate.divide` against a stock Trainer in one process, and scores that do not depend on the worker count."""
 
 import collections
+import time
 
 import kit
 import pytest
 import pytorch_lightning as pl
 import torch
 import torchmetrics as tm
+from click.testing import CliRunner
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
 import runner
+from runner.cli import commands
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|LeafSpec|has `__len__`|srun|samples in targets)")
 DIVIDED = "validate.divide=true train.length=2steps train.epoch_steps=1 checkpoint.every=never"
@@ -347,3 +350,15 @@ def test_a_loops_metrics_under_virtual_workers_have_the_bits_of_a_plain_loop(lab
 def test_virtual_workers_refuse_a_per_rank_validation_set(lab):
     with pytest.raises(runner.ConfigError, match=r"train.virtual_workers' cannot score Points, a per-rank stream"):
         lab.train(scored_in_a_loop, "train.virtual_workers=4", params={"large": False, "per_rank": True})
+
+
+class Slow(Returns):
+    def validation_step(self, batch):
+        time.sleep(0.06)
+
+
+@pytest.mark.parametrize("divide", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_show_names_the_setting_when_validation_dominates(lab, divide):
+    lab.train(fits, f"{DIVIDED} validate.divide={divide}", ranks=2, params={"case": "Slow", "trainer": {}})
+    shown = CliRunner().invoke(commands, ["show", "runs/run"]).stdout
+    assert "validating" in shown and ("Set validate.divide=true" in shown) != divide
