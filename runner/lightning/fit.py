@@ -10,7 +10,7 @@ from runner.lightning import arguments
 from runner.lightning.bridge import Bridge, Split
 from runner.lightning.loaders import Loaders
 from runner.lightning.logger import LoggerRun, make_logger
-from runner.lightning.private import api, connector, division, evaluation, loops, micro_batches, results
+from runner.lightning.private import api, connector, division, evaluation, loops, micro_batches, results, slices
 from runner.lightning.private.quiet import quiet
 from runner.lightning.scoring import Scoring
 from runner.lightning.strategy import Delegates, make_strategy
@@ -49,11 +49,14 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any]) -> None:
         loaders=loaders,
         backward=backward,
     )
-    micro_batches.take_over(trainer, context=context, loop=parts.loop, backward=backward)
     evaluation.take_over(trainer, context=context)
     division.take_over(trainer, context=context, pl=pl)
     results.take_over(trainer, context=context, loop=parts.loop)
     connector.take_over(trainer, context=context, loop=parts.loop, add_scores=scoring.add, own_logger=logger)
+    if slicing := parts.slicing:
+        slices.take_over(trainer, context=context, loop=parts.loop, slicing=slicing, parallelism=parts.parallelism)
+    else:
+        micro_batches.take_over(trainer, context=context, loop=parts.loop, backward=backward)
     api.leave_signals_alone(trainer)
     # Only some ranks prepare data, and only once, so a random split in `setup` must not depend on it.
     api.call_after_prepare_data(trainer, lambda: context.seed("lightning set-up"))

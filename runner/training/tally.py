@@ -97,6 +97,14 @@ class Tally:
                 for state, reduction in private.state_reductions(metric).items():
                     self._keep(name, state, reduction, states[state])
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Around a batch that does not count."""
+        share, self._share = self._share, _Share()
+        with self.batch(0):
+            yield
+        self._share = share
+
     def _call(self, name: str, method: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_in_a_call:  # a wrapper's or a collection's call on its members, or forward's on update
             return function(*args, **kwargs)

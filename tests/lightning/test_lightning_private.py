@@ -13,7 +13,18 @@ import sys
 import pytest
 import torch
 
-from runner.lightning.private import api, connector, division, evaluation, loops, micro_batches, quiet, results
+from runner.lightning.private import (
+    api,
+    connector,
+    division,
+    evaluation,
+    loops,
+    micro_batches,
+    quiet,
+    results,
+    slice_logs,
+    slices,
+)
 from runner.lightning.private.logged_values import OPTIONS
 
 # What each mixin is put on, from a Trainer.
@@ -25,11 +36,15 @@ TARGETS = {
     division._DividedLoop: "validate_loop",
     division._NotedResults: "validate_loop._results",
     evaluation._Modes: "test_loop._module_mode",
+    slices._Transfers: "fit_loop.epoch_loop",
+    slices._Passes: "fit_loop.epoch_loop.automatic_optimization",
+    slice_logs.SliceResults: "fit_loop.epoch_loop._results",
     results._Results: "fit_loop.epoch_loop._results",
     connector._Connector: "_logger_connector",
 }
 OUR_OWN = {"_after_step", "_close_loaders", "log_unshared", "samples"}
 OUR_OWN |= {"_score", "_divide", "_owners", "_ignored", "tally", "set_aside", "log_again"}
+OUR_OWN |= {"_transfer", "_make_passes", "record", "recording", "log_recorded", "_log_whole"}
 ATTRIBUTES = """
     _run_sanity_check _results _signal_connector.register_signal_handlers _data_connector.prepare_data
     _checkpoint_connector._loaded_checkpoint _checkpoint_connector.dump_checkpoint _checkpoint_connector.restore_model
