@@ -1,6 +1,7 @@
 """A checkpoint's sharded tensors, through torch.distributed.checkpoint. A kept name's own file has stubs for them."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,11 +14,10 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from runner.checkpoint.private.dcp import Opener, Reader, writer_to
+from runner.checkpoint.restoring import SHARD_STUB
 from runner.common.nested import Key, dotted
 from runner.device import serialization
 from runner.storage import Store
-
-_STUB = "__runner_shard__"
 
 
 def take_out(states: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -29,9 +29,9 @@ def take_out(states: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Te
             return value
         shards[dotted(key)] = value
         dim = getattr(value.placements[0], "dim", None)
-        return {_STUB: (dotted(key), tuple(value.shape), value.dtype, dim)}
+        return {SHARD_STUB: (dotted(key), tuple(value.shape), value.dtype, dim)}
 
-    return serialization.mapped(states, stub, marker=_STUB), shards
+    return serialization.mapped(states, stub, marker=SHARD_STUB), shards
 
 
 def write(shards: dict[str, torch.Tensor], opener: Opener, group: ProcessGroup | None) -> None:
@@ -46,6 +46,10 @@ class Filler:
     folder: Store
     mesh: DeviceMesh | None
 
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        return Reader(self.folder)
+
     def __call__(self, state: Any, live: Mapping[str, Any] | None) -> Any:
         """`live` is a module's own state, whose tensors are read into where they fit."""
         shards = {}
@@ -53,7 +57,7 @@ class Filler:
         def fill(key: Key, value: Any) -> Any:
             if not isinstance(value, dict):
                 return value
-            name, shape, dtype, dim = value[_STUB]
+            name, shape, dtype, dim = value[SHARD_STUB]
             target: Any = live.get(dotted(key)) if live else None
             if torch.is_tensor(target) and (target.shape, target.dtype) == (shape, dtype):
                 shards[name] = target
@@ -64,10 +68,10 @@ class Filler:
                 shards[name] = dtensor.empty(shape, dtype=dtype, device_mesh=self.mesh, placements=[placement])
             return shards[name]
 
-        state = serialization.mapped(state, fill, marker=_STUB)
+        state = serialization.mapped(state, fill, marker=SHARD_STUB)
         if shards:
             with _own_errors():
-                dcp.load(shards, storage_reader=Reader(self.folder), no_dist=True)
+                dcp.load(shards, storage_reader=self._reader, no_dist=True)
         return state
 
 

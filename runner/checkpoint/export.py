@@ -2,16 +2,15 @@
 
 import os
 import shutil
-from typing import Any
+from typing import IO, Any
 
-import safetensors.torch
 import torch
 
-from runner.checkpoint import files
+from runner.checkpoint import files, streaming, unread
 from runner.common.errors import ConfigError, nearest
 from runner.records import references
 from runner.records.manifests import Manifest
-from runner.storage import Store
+from runner.storage import Store, is_uri
 
 
 def read_checkpoint(reference: str | os.PathLike[str], name: str) -> tuple[dict[str, Any], Any]:
@@ -25,25 +24,32 @@ def read_checkpoint(reference: str | os.PathLike[str], name: str) -> tuple[dict[
 
 
 def export(store: Store, manifest: Manifest, output: Store, only: str | None) -> None:
+    """One tensor at a time, so that a model need not fit in memory."""
+    scratch = None if is_uri(output.location) else output.parent.location
     with output.parent.writer(output.name) as file:
         if output.name.endswith(".ckpt"):
-            names = [entry["files"]["0"] for entry in manifest.state.values() if entry["kind"] == "lightning"]
-            if not names or only:
-                raise ConfigError(
-                    "A .ckpt file is a Lightning run's whole checkpoint. Export weights as .safetensors or .pt."
-                )
-            with store.reader(f"{manifest.folder}/{names[0]}") as source:
-                shutil.copyfileobj(source, file)
+            _export_lightning(store, manifest, only, file, scratch)
         elif output.name.endswith(".safetensors"):
-            # Tied weights share memory, which the format cannot express.
-            tensors = {key: each.contiguous().clone() for key, each in _weights(store, manifest, only).items()}
-            file.write(safetensors.torch.save(tensors, {"run": store.name, "step": str(manifest.step), "format": "pt"}))
+            metadata = {"run": store.name, "step": str(manifest.step), "format": "pt"}
+            streaming.save_safetensors(_weights(store, manifest, only), metadata, file)
         else:
-            torch.save(_weights(store, manifest, only), file)
+            streaming.save_torch(_weights(store, manifest, only), file, scratch)
+
+
+def _export_lightning(store: Store, manifest: Manifest, only: str | None, file: IO[bytes], scratch: str | None) -> None:
+    names = [name for name, entry in manifest.state.items() if entry["kind"] == "lightning"]
+    if not names or only:
+        raise ConfigError("A .ckpt file is a Lightning run's whole checkpoint. Export weights as .safetensors or .pt.")
+    has_stubs = manifest.bases or any("/" in name for name in manifest.files)
+    if has_stubs:
+        streaming.save_torch(unread.in_checkpoint(store, manifest, ["lightning"])[names[0]], file, scratch)
+        return
+    with store.reader(f"{manifest.folder}/{manifest.state[names[0]]['files']['0']}") as source:
+        shutil.copyfileobj(source, file)
 
 
 def _weights(store: Store, manifest: Manifest, only: str | None) -> dict[str, torch.Tensor]:
-    weights = files.weights(store, manifest)
+    weights = unread.weights(store, manifest)
     if only:
         modules = dict.fromkeys(key.partition(".")[0] for key in weights)
         weights = {key.removeprefix(f"{only}."): each for key, each in weights.items() if key.startswith(f"{only}.")}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from runner.checkpoint import restoring
 from runner.checkpoint.files import WEIGHT_KINDS, Item
@@ -53,14 +54,11 @@ class Kept:
         target = self.target
         origin = item.origin
         device = parallelism.group.device.torch
+        if self.kind == "optimizer":
+            restore_optimizer(target, item.state, origin, parallelism, weights_only)
+            return
         with restoring.streaming(origin):
-            if self.kind == "optimizer":
-                restoring.make_room(target)
-                state = item.state
-                if weights_only and restoring.has_no_weights(target):
-                    state = state | {"state": {}}
-                restoring.load_optimizer(target, parallelism.fit_state(target, origin.fill(state, None)), origin)
-            elif self.kind == "lightning":
+            if self.kind == "lightning":
                 self.put(item, reshape)
             elif self.kind == "module" or torch.is_tensor(target):  # which copy what they load
                 state = origin.fill(item.state, self.get() if self.kind == "module" else None)
@@ -69,3 +67,13 @@ class Kept:
                 target.load_state_dict(item.copy(device), device if from_cpu else None)
             else:
                 self.put(item.copy(device, self.get() if from_cpu else None))
+
+
+def restore_optimizer(
+    optimizer: Optimizer, state: dict[str, Any], origin: restoring.Origin, parallelism: Parallelism, weights_only: bool
+) -> None:
+    restoring.make_room(optimizer)
+    if weights_only and restoring.has_no_weights(optimizer):
+        state = state | {"state": {}}
+    with restoring.streaming(origin):
+        restoring.load_optimizer(optimizer, parallelism.fit_state(optimizer, origin.fill(state, None)), origin)

@@ -17,6 +17,7 @@ from runner.checkpoint.private import objects
 from runner.device import dtensors
 from runner.device.private import pytree, sparse_values
 
+SHARD_STUB = "__runner_shard__"  # the key of what stands for a sharded tensor: its name, shape, type and axis
 _COPIES = (torch.Tensor.copy_, torch.Tensor.to, torch.Tensor.clone)
 
 
@@ -32,6 +33,9 @@ class Origin:
     def was_on_gpu(self, tensor: torch.Tensor) -> bool:
         parts = sparse_values(tensor) if tensor.is_sparse else tensor
         return _address(parts) in self.on_gpu
+
+    def is_mapped(self, tensor: torch.Tensor) -> bool:
+        return _address(tensor) in self.mapped
 
     def keep_shared_pages(self, state: Any) -> None:
         """Where tensors are tied, a load hook's change to one would be lost with the pages of another."""

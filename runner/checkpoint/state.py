@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.checkpoint import restoring, structure
+from runner.checkpoint import meta, restoring, structure
 from runner.checkpoint.copies import Copies
 from runner.checkpoint.files import WEIGHT_KINDS, Item
 from runner.checkpoint.kept import Kept
@@ -26,6 +26,7 @@ from runner.distributed.parallelism import Parallelism
 from runner.introspection import accessors, variables
 
 _LAYOUT = "_layout"
+_MODULES = "_modules"  # in the layout: how the run treats its modules
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,15 @@ class State:
         self.warm_start = beginning.warm_start
         self.inheritance = beginning.inheritance
         self.schedules = beginning.schedules
-        self._weights_only = beginning.weights_only
+        self.weights_only = beginning.weights_only
         self._from_cpu = beginning.from_cpu
         self._cfg = cfg
         self._compiler = compiler
         # Each optimizer's class and groups.
         self._layout: dict[str, Any] = self.saved.pop(_LAYOUT).state if self.saved else {}
+        # A run that began by gathering sharded weights in fp32 goes on so, which keeps its bits.
+        self._narrow: bool = self._layout.get(_MODULES, {}).get("narrow", not self.saved)
+        self._has_meta = False
         self._resuming = bool(self.saved)
         self._training = False
         self._copies = Copies()
@@ -118,6 +122,8 @@ class State:
                 f"run.keep cannot keep '{name}', a {type(target).__name__}. "
                 "It takes anything with state_dict and load_state_dict, a random generator or a tensor."
             )
+        if torch.is_tensor(target) and target.is_meta:
+            raise ConfigError(f"'{name}' is on the meta device, where only a module's tensors can be initialised.")
         if isinstance(target, Optimizer):
             self.parallelism.adopt(target)
         if isinstance(target, nn.Module):
@@ -131,7 +137,8 @@ class State:
             self.add(name, Kept(target, *pair, "optimizer" if isinstance(target, Optimizer) else "other"))
 
     def _move_optimizers(self) -> None:
-        for optimizer in self.optimizers.values():
+        for name, optimizer in self.optimizers.items():
+            meta.check_optimizer(name, optimizer)
             restoring.follow_parameters(optimizer)
 
     def return_to_device(self) -> None:
@@ -157,9 +164,7 @@ class State:
     def add_module(self, name: str, kept: Kept, attributes: Attributes) -> None:
         if not self._training and name not in self.kept:
             self._copies.note(name, kept.target)
-        if self.warm_start:
-            self.warm_start.apply(kept.target, "" if kept.kind == "lightning" else f"{name}.")
-        self.parallelism.prepare(name, kept.target)
+        self._place(name, kept.target, is_lightning=kept.kind == "lightning")
         for optimizer in self.optimizers.values():
             self.parallelism.adopt(optimizer)
         if self._compiler:
@@ -168,6 +173,23 @@ class State:
         if self._training:
             attributes.mark()
         self.track(f"{name}.attributes", attributes)
+
+    def _place(self, name: str, module: nn.Module, *, is_lightning: bool) -> None:
+        """Put a module on the device, with its first weights. One on the meta device is split before it has any."""
+        prefix = "" if is_lightning else f"{name}."
+        unbuilt = meta.Unbuilt(module, prefix)
+        if self.warm_start and not unbuilt:
+            self.warm_start.apply(module, prefix, in_parts=False)
+        self.parallelism.split(name, module, has_steps=is_lightning, narrow=self._narrow)
+        if unbuilt:
+            self._has_meta = True
+            unbuilt.allocate(self.device)
+            filled = self.warm_start.apply(module, prefix, in_parts=True) if self.warm_start else []
+            if name in self.saved:
+                saved = self.saved[name].state
+                filled += meta.tensors_named(module, saved["state_dict"] if is_lightning else saved)
+            unbuilt.initialise(filled, self.parallelism.group.heartbeat.tick)
+        self.parallelism.prepare(name, module)
 
     def track(self, name: str, target: Any) -> None:
         self.add(name, Kept(target, target.state_dict, target.load_state_dict))
@@ -185,6 +207,7 @@ class State:
 
     def end_set_up(self) -> None:
         self._training = True
+        self.parallelism.end_set_up()
         self._move_optimizers()  # run.parallel moves a module too
         for name, kept in self.kept.items():
             if isinstance(kept.target, Attributes):
@@ -267,10 +290,11 @@ class State:
             state = kept.get()
             if state is not None:
                 items[name] = Item(kept.kind, state, kept.replicated())
-        layout = {
+        layout: dict[str, Any] = {
             name: {"class": type(each).__name__, "groups": structure.group_names(each, parameters)}
             for name, each in self.optimizers.items()
         }
+        layout[_MODULES] = {"narrow": self._narrow, "meta": self._has_meta}
         return items | {_LAYOUT: Item("other", self._layout | layout)}
 
     def _is_other(self, name: str) -> bool:
@@ -285,7 +309,7 @@ class State:
     def _restore(self, name: str, item: Item, reshape: bool) -> bool:
         """Returns False where the thing is not, or not yet, what was saved."""
         kept = self.kept[name]
-        if self._is_other(name):
+        if self._is_other(name) or (kept.kind == "optimizer" and meta.trains_unbuilt(kept.target)):
             return False
         if self.inheritance.inherited and not self._training and kept.has_settings:
             return False  # what set-up builds has to be seen first
@@ -299,7 +323,7 @@ class State:
                 return False
             structure.prune_alike(kept.target, item.state)
         try:
-            kept.load(item, self.parallelism, reshape=reshape, weights_only=self._weights_only, from_cpu=self._from_cpu)
+            kept.load(item, self.parallelism, reshape=reshape, weights_only=self.weights_only, from_cpu=self._from_cpu)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, KeyError) as error:

@@ -2,23 +2,21 @@
 
 import contextlib
 import fnmatch
-import pickle
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
-from runner.checkpoint import files
+from runner.checkpoint import unread
 from runner.checkpoint.private import objects
 from runner.common.errors import ConfigError
 from runner.common.log import say, warn
 from runner.common.nested import dotted, leaves
 from runner.config.schema import Init
+from runner.device import dtensors
 from runner.records import references
-from runner.storage import Store
 
 _MOST_LINES = 40  # of the report
 
@@ -33,23 +31,27 @@ class WarmStart:
         store, what = references.find(init.source)
         self._file: dict[str, Any] | None = None
         if isinstance(what, str):
-            self._file = _read_file(store, what)
+            self._file = unread.in_file(store, what)
             self.weights = {dotted(key): each for key, each in leaves(self._file) if isinstance(each, torch.Tensor)}
         else:
-            self.weights = files.weights(store, what)
+            self.weights = unread.weights(store, what)
         if init.into:
             self.weights = {f"{init.into}.{key}": value for key, value in self.weights.items()}
         self.loaded: list[str] = []
         self.skipped: dict[str, str] = {}
         self.used: set[str] = set()
 
-    def apply(self, module: nn.Module, prefix: str) -> None:
-        """Through `load_state_dict`, whose hooks may rename what the source has."""
+    def apply(self, module: nn.Module, prefix: str, *, in_parts: bool) -> list[torch.Tensor]:
+        """Through `load_state_dict`, whose hooks may rename what the source has. Returns the tensors that it filled.
+
+        `in_parts` reads one layer's tensors at a time.
+        """
         state = module.state_dict(keep_vars=True)
         own = {key: each for key, each in state.items() if isinstance(each, torch.Tensor)}
         their_prefix = self._their_prefix(own, prefix)
         theirs = {key.removeprefix(their_prefix): v for key, v in self.weights.items() if key.startswith(their_prefix)}
         taken = {key: self._takes(prefix + key, own[key], theirs[key]) for key in own if key in theirs}
+        filled = []
 
         def screen(layer: nn.Module, given: dict[str, Any], path: str, *_: object) -> None:
             """After the layer's other hooks, when each tensor has the name that it will be loaded under."""
@@ -60,12 +62,17 @@ class WarmStart:
                     taken[key] = self._takes(prefix + key, tensor, given[key])
                 if not taken.get(key, True):
                     given.pop(key, None)
+                elif torch.is_tensor(given.get(key)) and given[key] is not tensor:
+                    given[key] = dtensors.split_like(tensor, unread.read(given[key]))
+                    filled.append(tensor)
 
         with contextlib.ExitStack() as hooks:
             for layer in module.modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     hooks.enter_context(layer.register_load_state_dict_pre_hook(screen))
             offered = OrderedDict((key, each) for key, each in theirs.items() if taken.get(key, True))
+            if not in_parts:
+                offered.update({key: unread.read(each) for key, each in offered.items()})
             # A file has the layers' versions for its own names only.
             is_whole_file = self._file is not None and theirs.keys() == self._file.keys()
             objects.copy_layer_versions(self._file if is_whole_file else state, offered)
@@ -75,13 +82,14 @@ class WarmStart:
         for key in own:
             if key not in taken:
                 self._takes(prefix + key, own[key], None)
+        return filled
 
     def fill(self, parameter: nn.Parameter, name: str) -> None:
         """A kept Parameter. A source that lacks it still matches exactly, since many hold only a network."""
         if name in self.weights:
             self.used.add(name)
             if self._takes(name, parameter, self.weights[name]):
-                parameter.detach().copy_(self.weights[name])
+                parameter.detach().copy_(unread.read(self.weights[name]))
 
     def _their_prefix(self, own: Iterable[str], prefix: str) -> str:
         """A file of one module's weights has no kept name in its keys."""
@@ -125,17 +133,3 @@ class WarmStart:
 
 def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
-
-
-def _read_file(folder: Store, name: str) -> dict[str, Any]:
-    try:
-        with folder.reader(name) as file:
-            if name.endswith(".safetensors"):
-                return safetensors.torch.load(file.read())
-            content = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, safetensors.SafetensorError) as error:
-        cause = str(error)
-        if isinstance(error, pickle.UnpicklingError):
-            cause = "it is damaged, or holds objects that the safe loader refuses"
-        raise ConfigError(f"init.from cannot read weights from {folder.child(name).label}: {cause}.") from None
-    return content.get("state_dict", content) if isinstance(content, dict) else {}

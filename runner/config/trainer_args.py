@@ -22,7 +22,6 @@ _OWNED = {
     "fast_dev_run": "runner train --debug",
     "barebones": "runner train --quiet",
 }
-NO_SHARDING = "'train.shard' is not supported with Lightning. It works with a loop that calls run.update."
 
 
 def refusal(name: str) -> str | None:

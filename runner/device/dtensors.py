@@ -17,3 +17,13 @@ def local(tensor: Any) -> Any:
 def whole(tensor: Any) -> Any:
     """Every rank must call it."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def split_like(target: Any, value: Any) -> Any:
+    """A whole tensor that every rank has, split as its target is. Anything else stays as it is."""
+    if not is_sharded(target) or is_sharded(value) or getattr(value, "shape", None) != target.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    # The part may be a view of the whole.
+    return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None).clone()

@@ -1,8 +1,7 @@
 """`train.shard`: kept modules split among the ranks with FSDP2, under the user's own optimizers."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch.optim import Optimizer
 
 from runner.common.errors import ConfigError
 from runner.config.schema import Train
-from runner.device.dtensors import is_sharded
-from runner.device.private import pytree
-from runner.distributed import private
+from runner.device.dtensors import is_sharded, split_like
+from runner.distributed import narrowing, private
+from runner.distributed.gathering import Root, without_views
 from runner.distributed.group import Group
+from runner.distributed.layers import Layers
 from runner.distributed.parallelism import Averager, Parallelism, StepHealth
 
 _OWN_STEP = "Under train.shard, step through run.update, which weights each rank by its share of the batch."
@@ -27,37 +27,62 @@ class FullySharded(Parallelism):
 
     def __init__(self, group: Group, health: StepHealth, train: Train) -> None:
         super().__init__(group, health)
-        self._train = train
+        self._dtype = narrowing.DTYPES.get(train.precision)
+        self._layers = Layers(train.shard_layers)
+        self._roots: dict[nn.Module, Root] = {}
+        self._trained: set[nn.Parameter] = set()
         # The whole parameters, emptied, for optimizers that were built on them and are kept later.
         self._successors: dict[torch.Tensor, nn.Parameter] = {}
 
-    def prepare(self, name: str, module: nn.Module) -> None:
+    def split(self, name: str, module: nn.Module, *, has_steps: bool, narrow: bool) -> None:
         """Block by block, which moves it to the device too, so that no device ever holds it whole."""
-        from torch.distributed.fsdp import fully_shard
-
         before = {key: each for key, each in module.named_parameters() if not is_sharded(each)}
-        if not before:
-            module.to(self.group.device.torch)
-            return
         tied = [key for key, each in before.items() if each in self._successors]
         if tied:
             raise ConfigError(
                 f"'{name}.{tied[0]}' is tied to another kept module. "
                 "Under train.shard, keep one module that holds both."
             )
-        uses = Counter(each for _, each in module.named_parameters(remove_duplicate=False))
-        try:
-            for block in [*_blocks(module, uses), module]:
-                block.register_forward_hook(_without_views)
-                fully_shard(block, mesh=self.group.mesh, reshard_after_forward=True)
-        except (ValueError, NotImplementedError, AssertionError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise ConfigError(f"train.shard cannot split '{name}': {error}") from None
+        blocks = self._layers.of(module, "" if has_steps else name)
+        if not before and not has_steps:
+            return
+        dtype = self._dtype if narrow and self._dtype and narrowing.can_narrow(module, self._dtype) else None
+        if dtype:
+            narrowing.widen_where_needed(module, self.group.device.torch.type)
+        if has_steps:
+            root = self._roots[module] = Root(module)
+            self._shard(name, [*blocks, root], dtype)
+            root.follow_calls()
+        else:
+            self._shard(name, [*blocks, module], dtype)
         after = dict(module.named_parameters())
         for key, whole in before.items():
             self._successors[whole] = after[key]
             private.retire(whole)
+
+    def _shard(self, name: str, blocks: list[nn.Module], dtype: torch.dtype | None) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        policy = MixedPrecisionPolicy()
+        if dtype:  # Inputs such as times and targets need their precision, so autocast alone casts them.
+            policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        try:
+            for block in blocks:
+                block.register_forward_hook(without_views)
+                fully_shard(block, mesh=self.group.mesh, reshard_after_forward=True, mp_policy=policy)
+        except (ValueError, NotImplementedError, AssertionError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ConfigError(f"train.shard cannot split '{name}': {error}") from None
+
+    def prepare(self, name: str, module: nn.Module) -> None:
+        module.to(self.group.device.torch)
+
+    def end_set_up(self) -> None:
+        self._layers.check_all_matched()
+
+    def gathered(self, module: nn.Module, step: Callable[[], Any]) -> Any:
+        return self._roots[module].call(step)
 
     def wrap(self, module: nn.Module) -> nn.Module:
         raise ConfigError(_OWN_STEP)
@@ -70,6 +95,10 @@ class FullySharded(Parallelism):
             raise ConfigError(
                 f"Under train.shard, '{name}' must be kept, and train only the parameters of kept modules."
             )
+        if not self._trained.issuperset(parameters):
+            self._trained.update(parameters)
+            for module in modules:
+                private.note_what_trains(self._roots.get(module, module))
         return _Averager(self.group, self.health)
 
     def adopt(self, optimizer: Optimizer) -> None:
@@ -78,7 +107,7 @@ class FullySharded(Parallelism):
         for whole in [each for each in optimizer.state if each in self._successors]:
             part = self._successors[whole]
             state = optimizer.state.pop(whole)
-            optimizer.state[part] = {key: _split_like(part, value) for key, value in state.items()}
+            optimizer.state[part] = {key: split_like(part, value) for key, value in state.items()}
 
     def fit_state(self, target: object, state: Any) -> Any:
         if isinstance(target, Optimizer):
@@ -86,7 +115,10 @@ class FullySharded(Parallelism):
         if isinstance(target, nn.Module):
             own = target.state_dict()
             state = state.copy()
-            state.update({key: _split_like(own.get(key), each) for key, each in state.items()})
+            for key, each in state.items():
+                part = split_like(own.get(key), each)
+                if part is not each:  # at once, so that no second set of parts builds up
+                    state[key] = own[key].copy_(part)
         return state
 
 
@@ -99,31 +131,15 @@ class _Averager:
 
     def prepare(self, loss: torch.Tensor | None, weight: float, *, last: bool) -> torch.Tensor:
         if loss is None or not loss.requires_grad:
-            raise ConfigError("Under train.shard, loss_fn must always return a loss that has a gradient.")
+            raise ConfigError(
+                "Under train.shard, every batch must give a loss that has a gradient, since all ranks take part in "
+                "each backward pass. To skip a step, multiply its loss by NaN."
+            )
         weight *= math.nan if self._health.spoiled else self._group.weight * self._group.world_size
         return loss.float() * (loss.detach() * 0 + 1).float() * weight
 
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()
-
-
-def _without_views(module: nn.Module, inputs: object, output: Any) -> Any:
-    """A change in place to a view would drop the hook that gathers the weights for the backward pass."""
-
-    def own(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if tensor.requires_grad and private.is_view(tensor) else tensor
-
-    return pytree.tree_map_only(torch.Tensor, own, output)
-
-
-def _split_like(target: Any, value: Any) -> Any:
-    """A whole tensor, from a checkpoint of one worker, split as its target is."""
-    if not is_sharded(target) or is_sharded(value) or getattr(value, "shape", None) != target.shape:
-        return value
-    from torch.distributed.tensor import distribute_tensor
-
-    # The part may be a view of the whole.
-    return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None).clone()
 
 
 def _fit_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
@@ -132,16 +148,5 @@ def _fit_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> dict[st
     by_number = dict(zip(numbers, parameters, strict=False))
     parts = {}
     for number, part in state["state"].items():
-        parts[number] = {key: _split_like(by_number.get(number), each) for key, each in part.items()}
+        parts[number] = {key: split_like(by_number.get(number), each) for key, each in part.items()}
     return state | {"state": parts}
-
-
-def _blocks(module: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Module]:
-    """The members of each outermost list of layers. One that shares a weight stays with its parent."""
-    for child in module.children():
-        own = Counter(each for _, each in child.named_parameters(remove_duplicate=False))
-        is_member = isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
-        if is_member and own and all(uses[each] == count and not is_sharded(each) for each, count in own.items()):
-            yield child
-        else:
-            yield from _blocks(child, uses)

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -43,6 +43,12 @@ class Parallelism(ABC):
         """The ranks that divide a global batch. Its rank, and not the process's, chooses samples and seeds."""
         return self.group
 
+    def split(self, name: str, module: nn.Module, *, has_steps: bool, narrow: bool) -> None:  # noqa: B027
+        """Leave each rank its part of a kept module, which may still be on the meta device.
+
+        `has_steps` for a LightningModule. `narrow` lets weights be gathered in `train.precision`.
+        """
+
     @abstractmethod
     def prepare(self, name: str, module: nn.Module) -> None:
         """Put a kept module on the device."""
@@ -60,12 +66,19 @@ class Parallelism(ABC):
         """How many updates have hooks on their parameters."""
         return 0
 
+    def end_set_up(self) -> None:  # noqa: B027
+        """Every module that set-up builds has been kept."""
+
+    def gathered(self, module: nn.Module, step: Callable[[], Any]) -> Any:
+        """Call one of the steps of a module that has them, with its weights at hand."""
+        return step()
+
     def make_scaler(self) -> torch.amp.GradScaler:
         """For fp16's loss scale."""
         return torch.amp.GradScaler(self.group.device.torch.type)
 
     def adopt(self, optimizer: Optimizer) -> None:  # noqa: B027
-        """Point an optimizer at the parameters that `prepare` has put in place of its own."""
+        """Point an optimizer at the parameters that `split` has put in place of its own."""
 
     def fit_state(self, target: object, state: Any) -> Any:
         """A module's or an optimizer's saved state, ready to load into it."""

@@ -115,6 +115,32 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def begin_forward(module: Any) -> None:
+    """What FSDP does before a sharded module's `forward`."""
+    module._get_fsdp_state()._pre_forward(module, (), {})
+
+
+def end_forward(module: Any, output: Any) -> Any:
+    return module._get_fsdp_state()._post_forward(module, (), output)
+
+
+def note_what_trains(module: nn.Module) -> None:
+    """FSDP finds the gradients' type at its first pass, and finds none for a block that is frozen until later."""
+    for layer in module.modules():
+        if hasattr(layer, "_get_fsdp_state"):
+            for group in layer._get_fsdp_state()._fsdp_param_groups:  # type: ignore[operator]
+                group._init_mp_dtypes()
+
+
+def parameter_at(layer: nn.Module, name: str) -> torch.Tensor | None:
+    return layer._parameters.get(name)
+
+
+def put_parameter(layer: nn.Module, name: str, value: Any) -> None:
+    """An assignment would refuse a tensor that is computed from a parameter."""
+    layer._parameters[name] = value
+
+
 def retire(parameter: nn.Parameter) -> None:
     """Empty a whole parameter that sharding has replaced. Work on it would be lost in silence, so it now fails."""
     parameter.data = parameter.new_empty(0)

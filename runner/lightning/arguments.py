@@ -25,7 +25,7 @@ def check(pl: ModuleType, train: Train, module: Any, arguments: dict[str, Any]) 
             free = [each for each in known if not trainer_args.refusal(each)]
             raise ConfigError(f"Lightning's Trainer has no argument '{name}'.{nearest(name, free)}")
     if train.shard:
-        raise ConfigError(trainer_args.NO_SHARDING)
+        _check_for_sharding(pl, arguments)
     if train.graph:
         warn("train.graph is off, because it applies to run.update and not to a Trainer's loop.")
     if train.clip and arguments.get("gradient_clip_val"):
@@ -38,10 +38,24 @@ def check(pl: ModuleType, train: Train, module: Any, arguments: dict[str, Any]) 
         raise ConfigError(
             "A training_step that takes 'dataloader_iter' is not supported: the runner hands out the batches."
         )
-    for name in ("clip", "micro_batch"):
+    for name in ("clip", "micro_batch", "shard"):
         if getattr(train, name) and not module.automatic_optimization:
             raise ConfigError(
                 f"train.{name} cannot apply under manual optimization, where training_step steps the optimizers."
+            )
+
+
+def _check_for_sharding(pl: ModuleType, arguments: dict[str, Any]) -> None:
+    if arguments.get("sync_batchnorm"):
+        raise ConfigError(
+            "The trainer argument 'sync_batchnorm' would replace layers that train.shard has split. "
+            "Call nn.SyncBatchNorm.convert_sync_batchnorm on the module before run.fit."
+        )
+    for callback in _listed(arguments.get("callbacks")):
+        if isinstance(callback, pl.callbacks.WeightAveraging):
+            raise ConfigError(
+                f"The callback {type(callback).__name__} cannot be used with train.shard: it keeps a whole copy of "
+                "the model on every worker."
             )
 
 
@@ -84,6 +98,8 @@ def complete(
     }
     if saved_step is not None or not context.trains or not settings.validate.every:
         ours["num_sanity_val_steps"] = 0
+    if context.group.mesh is not None:
+        ours["inference_mode"] = False  # FSDP changes the gathered weights in place
     if context.job.debug:
         ours["limit_val_batches"] = ours["limit_test_batches"] = 2
     return defaults | given | ours

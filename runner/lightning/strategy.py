@@ -1,5 +1,6 @@
 """The Strategy that puts a Trainer on the runner's device, ranks and gradient averaging."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -18,6 +19,7 @@ from runner.lightning.loaders import Loaders
 from runner.lightning.private import api
 from runner.lightning.private.mixins import Mixin
 from runner.lightning.scoring import Scoring
+from runner.lightning.sharded import Sharded
 from runner.lightning.trainer_state import TrainerState
 from runner.lightning.update import Backward
 from runner.training.guards import StepGuard
@@ -50,7 +52,8 @@ def make_strategy(pl: ModuleType, group: Group) -> Any:
     api.set_global_rank(pl, group.rank)
     if group.world_size == 1:
         return type("RunnerStrategy", (_OnRunner, pl.strategies.SingleDeviceStrategy), {})(group.device.torch)
-    bases = (_OnRunner, _AmongRanks, api.WithoutLauncher, pl.strategies.DDPStrategy)
+    bases: tuple[type, ...] = (_AmongRanks, api.WithoutLauncher, pl.strategies.DDPStrategy)
+    bases = (_OnRunner, *bases) if group.mesh is None else (_OnRunner, Sharded, *bases)
     return type("RunnerStrategy", bases, {"ranks": group})()
 
 
@@ -67,6 +70,12 @@ class _OnRunner(Mixin):
         self._to.scoring.declare()
         super().setup(trainer)
         self._to.state.settle_optimizers()
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> contextlib.AbstractContextManager[object]:
+        """Where `configure_model` builds. A module that was made on the meta device makes its layers there too."""
+        if self.lightning_module is not None and self.lightning_module.device.type == "meta":
+            return torch.device("meta")
+        return super().tensor_init_context(empty_init)
 
     def teardown(self) -> None:
         """It copies everything to the host. After an error that can hang on a collective, or raise another error."""

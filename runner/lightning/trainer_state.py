@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from runner.checkpoint import restoring, structure
+from runner.checkpoint import meta, restoring, structure
 from runner.checkpoint.files import Item
-from runner.checkpoint.kept import Kept
+from runner.checkpoint.kept import Kept, restore_optimizer
 from runner.checkpoint.module_state import Attributes
 from runner.checkpoint.state import State
 from runner.device.private import pytree
@@ -35,6 +35,7 @@ class TrainerState:
         self._secrets = secrets
         ignored = vars(bridge.pl.LightningModule())
         self.attributes = Attributes(bridge.module, self._own_callbacks, self._managed, ignored, state.outside)
+        self._is_kept = False
         self._reshapes = False  # no hook will run again that might itself prune a layer or add a parameter group
         self._origin = restoring.Origin()  # of the checkpoint that Lightning is loading
 
@@ -45,6 +46,9 @@ class TrainerState:
     def keep(self) -> None:
         """Once the module's `setup` and `configure_model` have made all its layers."""
         state = self._state
+        if self._is_kept:
+            return
+        self._is_kept = True
         state.add_module(_NAME, Kept(self._module, self._dump, self._restore, "lightning"), self.attributes)
         logged = LoggedValues(self._trainer, lambda: self._bridge.is_fitting, self._progress, state.device)
         state.track(f"{_NAME}.logged", logged)
@@ -61,6 +65,8 @@ class TrainerState:
                 self._state.schedules.note(f"{_NAME}.lr_schedulers.{at}", scheduler)
 
     def saved_checkpoint(self) -> dict[str, Any]:
+        if self._state.parallelism.is_sharded or meta.Unbuilt(self._module, ""):
+            self.keep()  # Lightning loads before it sets the strategy up, and the weights need their place first
         return self._loadable(self._state.saved[_NAME])
 
     def load_weights(self, checkpoint: dict[str, Any], load: Callable[[], object]) -> None:
@@ -70,6 +76,7 @@ class TrainerState:
                 return
             structure.prune_alike(self._module, checkpoint["state_dict"])
         with restoring.streaming(self._origin):
+            checkpoint["state_dict"] = self._state.parallelism.fit_state(self._module, checkpoint["state_dict"])
             load()
 
     def load_optimizers(self, checkpoint: dict[str, Any]) -> None:
@@ -80,8 +87,7 @@ class TrainerState:
                 if not self._reshapes:
                     continue
                 structure.regroup(optimizer, groups[at], dict(self._module.named_parameters()))
-            restoring.make_room(optimizer)
-            restoring.load_optimizer(optimizer, state, self._origin)
+            restore_optimizer(optimizer, state, self._origin, self._state.parallelism, self._state.weights_only)
         api.move_optimizers(self._bridge.pl, self._trainer.strategy)
 
     def _settle(self, key: str, things: list[Any]) -> None:
@@ -110,8 +116,9 @@ class TrainerState:
         """Callbacks keep what they are given, and change it. The large parts are copied as they are loaded."""
         self._origin = item.origin
         large = {key: item.state[key] for key in ("state_dict", "optimizer_states")}
+        large["state_dict"] = item.origin.fill(large["state_dict"], self._module.state_dict())
         rest = {key: each for key, each in item.state.items() if key not in large}
-        callbacks = rest.pop("callbacks", {})
+        callbacks = item.origin.fill(rest.pop("callbacks", {}), None)
         on_gpu = rest.pop(_ON_GPU, ())
         for path, each in pytree.tree_leaves_with_path(callbacks):
             if pytree.keystr(path) in on_gpu and torch.is_tensor(each):

@@ -1,9 +1,9 @@
 """Taking a checkpoint of the run as it stands, and choosing the one to test. `Saver` writes the files."""
 
+from runner.checkpoint import verification
 from runner.checkpoint.final_weights import FinalWeights
 from runner.checkpoint.saver import Saver
 from runner.checkpoint.unkept import Unkept
-from runner.records import manifests
 from runner.records.manifests import Manifest
 from runner.training.buffers import FiniteCheck
 from runner.training.loop_state import LoopState
@@ -78,8 +78,7 @@ class Checkpoints:
             return None
         group.exchange("waiting for the last checkpoint", None)
         choices = ranked + self.saver.kept[-1:]
-        chosen = manifests.first_sound(self.saver.store, choices, group.heartbeat.tick) if group.is_main else None
-        chosen = group.from_main("choosing the best checkpoint", chosen)
+        chosen = verification.first_sound(self.saver.store, choices, group)
         damaged = choices[: choices.index(chosen)] if chosen else choices
         self.damaged = [each.name for each in damaged]
         if chosen in ranked and board.best_step in [each.step for each in damaged]:

@@ -11,6 +11,7 @@ from torch import nn
 from torchmetrics import MeanMetric
 
 import runner
+from runner.distributed.layers import Layers
 from runner.driver import actions
 from runner.records import manifests
 
@@ -103,7 +104,7 @@ def test_a_damaged_shard_is_passed_over_and_an_index_can_run_no_code(lab):
     run = lab.train("raw", f"{SHARD} train.length=2ep", ranks=2)
     last = run.checkpoints[-1]
     (run.dir / last.folder / "shards/__1_0.distcp").write_bytes(b"torn")
-    assert manifests.newest_sound(run.store).step == 7
+    assert manifests.select(run.store, "last", None, None).step == 7
     (run.dir / last.folder / "shards/.metadata").write_bytes(pickle.dumps(json.loads))
     with pytest.raises(runner.RunnerError, match=r"names json\.loads"):
         weights(run)
@@ -121,6 +122,72 @@ def in_place(run, cfg):
 @pytest.mark.any_device
 def test_changes_in_place_and_a_group_that_is_added_later_train_as_on_one_worker(lab):
     assert_close_weights(lab.train(in_place, SHARD, ranks=2), lab.twin().train(in_place))
+
+
+def test_shard_layers_names_layers_by_class_or_by_pattern():
+    net = nn.ModuleDict({"blocks": nn.ModuleList(kit.network() for _ in range(2)), "tied": Tied()})
+
+    def chosen(*patterns):
+        names = {layer: name for name, layer in net.named_modules()}
+        return [names[each] for each in Layers(patterns).of(net, "net")]
+
+    assert chosen() == chosen("other.*") == ["blocks.0", "blocks.1", "tied.blocks.0"]
+    assert chosen("net.blocks.*") == ["blocks.1", "blocks.0"]
+    assert chosen("Tied", "net.tied.head") == ["tied.head", "tied"]
+    with pytest.raises(runner.ConfigError, match=r"never called.*as in 'net.blocks.\*'"):
+        chosen("net.blocks")
+    with pytest.raises(runner.ConfigError, match=r"'net\.tied\.blocks\.1', which shares a weight"):
+        chosen("net.tied.blocks.*")
+
+
+def mixed(run, cfg):
+    """It has a norm with fp32 inputs, a layer that thaws, and a call outside autocast."""
+    net = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 16), nn.BatchNorm1d(16).eval(), nn.Tanh(), nn.Linear(16, 2))
+    net[1].requires_grad_(False)
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    run.keep(net=net, opt=opt)
+
+    def note(layer, inputs):
+        kit.note("gathered", [str(layer.weight.dtype), hasattr(net[4].weight, "to_local")])
+
+    hook = net[1].register_forward_pre_hook(note)
+    for batch in run.batches(kit.Points(24)):
+        net[1].requires_grad_(run.step > 0)
+        run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+        hook.remove()
+        with torch.no_grad():
+            run.log(probe=net(torch.ones(2, 4, device=run.device)).sum())
+
+
+@pytest.mark.any_device(soak_on_gpu=True)
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_weights_are_gathered_in_the_runs_precision_and_kept_in_fp32(lab, precision, dtype):
+    options = f"train.precision={precision} checkpoint.at_start=true checkpoint.keep_last=9"
+    run, alone = lab.train(mixed, f"{options} {SHARD}", ranks=2), lab.twin().train(mixed, options)
+    assert lab.notes("gathered") == [[str(dtype), True]] * 2
+    first, ours, theirs = weights(alone, 0), weights(run), weights(alone)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-3)
+    assert (ours["net.1.weight"] - first["net.1.weight"]).abs().max() > 1e-2
+    assert column(run, "probe") == pytest.approx(column(alone, "probe"), abs=0.03)
+
+
+@pytest.mark.soak
+def test_the_layers_that_are_named_are_gathered_together(lab):
+    lab.train(mixed, f"{SHARD} train.shard_layers=[LayerNorm]", ranks=2)
+    assert lab.notes("gathered") == [["torch.float32", False]] * 2
+
+
+@pytest.mark.soak
+@pytest.mark.any_device
+@pytest.mark.parametrize("fused", [False, True])
+def test_under_fp16_all_ranks_skip_one_ranks_overflow_and_the_run_resumes_exactly(lab, trainer, fused):
+    options = f"{SHARD} train.precision=fp16 train.clip=1 params.fused={fused}"
+    for each in (lab, twin := lab.twin()):
+        each.plan("infinite", step=2, rank=1, times=1)
+    lab.plan("kill", step=6)
+    run = lab.train(trainer, options, ranks=2)
+    assert 2 in column(run, "skipped") and len(column(run, "skipped")) < 4
+    assert_same_run(run, twin.train(trainer, options, ranks=2))
 
 
 def stale(run, cfg):
@@ -150,8 +217,7 @@ def loose(run, cfg):
 @pytest.mark.parametrize(
     ("experiment", "overrides", "message"),
     [
-        ("lightning", "", "'train.shard' is not supported with Lightning"),
-        ("raw", "train.precision=fp16", "Use train.precision=bf16"),
+        ("raw", "train.shard_layers=[Liner]", "'Liner' in train.shard_layers is neither .* Did you mean 'Linear'"),
         (stale, "", "from before run.keep"),
         (tied_across, "", "'other.weight' is tied to another kept module"),
         (own_step, "", "step through run.update"),

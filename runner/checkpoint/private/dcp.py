@@ -1,8 +1,11 @@
 """The private parts of torch.distributed.checkpoint: its writer's and its reader's file system, and its index."""
 
+import contextlib
+import functools
 import io
 import os
 import pickle
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import PurePosixPath
@@ -49,11 +52,14 @@ class _Files(FileSystem):
 
 
 class Reader(dcp.FileSystemReader):
-    """Reads the shards in a checkpoint's folder."""
+    """Reads the shards in a checkpoint's folder. Its files stay open, since each opening may be a download."""
 
     def __init__(self, folder: Store) -> None:
         super().__init__(FOLDER)
-        self.fs = _Files(folder.reader)
+        files = contextlib.ExitStack()
+        weakref.finalize(self, files.close)
+        opened = functools.cache(lambda name: files.enter_context(folder.reader(name)))
+        self.fs = _Files(lambda name: contextlib.nullcontext(opened(name)))
         self._metadata = _MetadataOnly(io.BytesIO(folder.get(f"{FOLDER}/.metadata") or b"")).load()
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:

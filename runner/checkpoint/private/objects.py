@@ -34,6 +34,27 @@ def set_buffer(layer: nn.Module, name: str, value: torch.Tensor | None) -> None:
     layer._buffers[name] = value
 
 
+def own_tensors(layer: nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters, buffers and plain attributes."""
+    everything = {**vars(layer), **layer._parameters, **layer._buffers}
+    return {name: each for name, each in everything.items() if isinstance(each, torch.Tensor)}
+
+
+def put_tensor(layer: nn.Module, name: str, value: Any) -> None:
+    """In the place of one of those, with none of the checks and hooks of an assignment."""
+    if name in layer._parameters:
+        layer._parameters[name] = value
+    elif name in layer._buffers:
+        layer._buffers[name] = value
+    else:
+        vars(layer)[name] = value
+
+
+def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Of two plain tensors. `swap_tensors` would refuse an RNN's weights, and lose a tensor's own attributes."""
+    torch._C._swap_tensor_impl(tensor, other)
+
+
 def unsaved_buffers(owner: Any) -> dict[str, torch.Tensor | None]:
     """Those that are not persistent. It takes any object, and runs none of its code unless it is a module."""
     names = variables.own_attributes(owner).get("_non_persistent_buffers_set", ())

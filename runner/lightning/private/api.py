@@ -1,8 +1,9 @@
 """Small reaches into Lightning's Trainer, its connectors and its callbacks. Written for 2.6."""
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +29,36 @@ class WithoutLauncher:
 
     def _configure_launcher(self) -> None:
         pass
+
+
+def offer_meshes(module: Any, meshes: dict[str, Any]) -> None:
+    """As `self.device_mesh`, for a `configure_model` that calls `fully_shard` itself."""
+    module._device_mesh = meshes
+
+
+@contextlib.contextmanager
+def uncounted(trainer: Any) -> Iterator[None]:
+    """Meanwhile `self.log` does nothing, and afterwards the module's torchmetrics objects are as they were."""
+    from torchmetrics import Metric
+
+    metrics = [each for each in trainer.lightning_module.modules() if isinstance(each, Metric)]
+    before = [(each, each._update_count, _copied_state(each)) for each in metrics]
+    results = trainer._results
+    results.log = lambda *args, **options: None
+    try:
+        yield
+    finally:
+        del results.log
+    for metric, count, state in before:
+        metric._update_count = count
+        metric._computed = None
+        for name, value in state.items():
+            setattr(metric, name, value)
+
+
+def _copied_state(metric: Any) -> dict[str, Any]:
+    """A list is only appended to, so its tensors need no copies."""
+    return {name: list(each) if isinstance(each, list) else each.clone() for name, each in metric.metric_state.items()}
 
 
 def save_under_the_stock_name(plugin: type) -> None:

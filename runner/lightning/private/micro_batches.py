@@ -1,10 +1,13 @@
 """`train.micro_batch` inside one of Lightning 2.6's optimizer steps."""
 
+import contextlib
+import copy
 from typing import Any
 
 from torch.optim import Optimizer
 
 from runner.common.log import say_once
+from runner.lightning.private import api
 from runner.lightning.private.mixins import Mixin, mix_in
 from runner.lightning.update import Backward
 from runner.training.context import Context
@@ -28,6 +31,8 @@ class _MicroBatches(Mixin):
         step = self.loop.step
         assert step
         parts = step.cut(kwargs["batch"])
+        if self.context.group.mesh is not None and step.is_split:
+            parts = self._with_idle_passes(parts)
         if len(parts) == 1:
             return closure
         say_once(
@@ -44,10 +49,12 @@ class _MicroBatches(Mixin):
                 self.backward.weigh(part)
                 logged.batch = part.batch
                 logged.batch_size = None
-                result = self._training_step(kwargs | {"batch": part.batch})
+                with contextlib.nullcontext() if part.size else api.uncounted(self.trainer):
+                    result = self._training_step(kwargs | {"batch": part.batch})
                 total = total + result.loss * part.weight
                 if not part.is_last:
                     closure._backward_fn(result.closure_loss)
+                if part.size and not part.is_last:
                     # Or a second micro-batch of an epoch's first step would clear the running sums.
                     self.trainer._logger_connector._first_loop_iter = False
             result.loss = total
@@ -55,3 +62,12 @@ class _MicroBatches(Mixin):
 
         closure._step_fn = accumulate
         return closure
+
+    def _with_idle_passes(self, parts: list[tuple[Any, int]]) -> list[tuple[Any, int]]:
+        """Each sharded pass is a collective, so a rank with a smaller share repeats a part with no weight.
+
+        That comes first, since the last pass gives the step its output and joins the ranks' logged values.
+        """
+        missing = max(self.context.group.exchange("counting micro-batches", len(parts))) - len(parts)
+        # training_step may change its batch.
+        return [(copy.deepcopy(parts[0][0]), 0) for _ in range(missing)] + parts

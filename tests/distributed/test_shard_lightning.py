@@ -1,0 +1,155 @@
+"""`train.shard` for Lightning, on gloo."""
+
+import kit
+import pytest
+import pytorch_lightning as pl
+import torch
+from harness import assert_close_weights, assert_same_run, column, weights
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+
+import runner
+from runner.driver import actions
+
+PLAIN = "params.noisy=false params.optimizer=SGD"
+SHARD = "train.shard=true"
+
+
+@pytest.mark.any_device
+def test_three_ranks_with_unequal_counts_of_micro_batches_train_and_log_as_one_worker_does(lab):
+    options = f"{PLAIN} train.batch_size=13 train.micro_batch=4 train.clip=0.05 train.length=2ep log.every=1steps"
+    run, alone = lab.train("lightning", f"{options} {SHARD}", ranks=3), lab.twin().train("lightning", options)
+    assert_close_weights(run, alone)
+    for key in ("loss", "mean_loss", "train_index", "val/loss", "val/index"):
+        assert column(alone, key) and column(run, key) == pytest.approx(column(alone, key), rel=1e-5)
+    assert "shards/__2_0.distcp" in run.checkpoints[-1].files
+
+
+@pytest.mark.slow
+@pytest.mark.any_device(soak_on_gpu=True)
+def test_it_resumes_exactly_and_all_ranks_skip_one_ranks_nan(lab):
+    for each in (lab, twin := lab.twin()):
+        each.plan("nan", step=2, rank=1)
+    lab.plan("kill", step=6, rank=1)
+    run = lab.train("lightning", SHARD, ranks=2)
+    assert run.summary()["attempts"] == 2 + lab.gpus and column(run, "skipped") == {2: 1}
+    assert_same_run(run, twin.train("lightning", SHARD, ranks=2))
+
+
+@pytest.mark.soak
+@pytest.mark.any_device
+def test_it_resumes_at_other_worker_counts_with_its_optimizers_state(lab):
+    for epochs, ranks in enumerate((2, 3, 1, 2), 1):
+        run = lab.train("lightning", f"params.noisy=false {SHARD} train.length={epochs}ep", ranks=ranks)
+    assert_close_weights(run, lab.twin().train("lightning", "params.noisy=false train.length=4ep"))
+
+
+class Late(pl.LightningModule):
+    """It makes its layers late, calls itself and then a part, and calls both outside any step."""
+
+    def __init__(self, width=7, shards_itself=False):
+        super().__init__()
+        self.save_hyperparameters()
+        self.body = None
+
+    def configure_model(self):
+        if self.body is None:
+            width = self.hparams.width
+            self.embed = nn.Linear(4, width)
+            self.body = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+            self.head = nn.Linear(width, 2)
+            if self.hparams.shards_itself and self.device_mesh:
+                assert self.device_mesh["tensor_parallel"].size() == 1
+                fully_shard(self.body, mesh=self.device_mesh["data_parallel"])
+
+    def forward(self, x):
+        return self.body(self.embed(x))
+
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self.head(self(batch[0])), batch[1]) + self.head.weight.square().sum()
+
+    def training_step(self, batch):
+        return {"loss": self.loss(batch)}
+
+    def validation_step(self, batch):
+        self.log("val/loss", self.loss(batch))
+
+    def on_validation_epoch_end(self):
+        self.log("val/probe", self.head(self(torch.ones(4, device=self.device))).sum())
+
+    def test_step(self, batch):
+        self.log("test/loss", self.loss(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+def late(run, cfg):
+    with torch.device("meta"):
+        module = Late(shards_itself=cfg.get("shards_itself", False))
+    held_out = DataLoader(kit.Points(13), batch_size=8)
+    own = pl.callbacks.ModelCheckpoint("own", "last", enable_version_counter=False)
+    clip = {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}
+    data = DataLoader(kit.Points(24), batch_size=12)
+    run.fit(module, data, val_dataloaders=held_out, test_dataloaders=held_out, callbacks=[own], **clip)
+
+
+@pytest.mark.slow
+@pytest.mark.any_device(soak_on_gpu=True)
+@pytest.mark.parametrize("shards_itself", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_layers_from_configure_model_train_as_in_a_stock_trainer_and_come_out_as_a_ckpt(lab, shards_itself):
+    options = f"{SHARD} +params.shards_itself={shards_itself} checkpoint.at_start=true checkpoint.keep_last=9"
+    lab.train(late, f"{options} train.shuffle=false train.length=1ep", ranks=2)
+    run = lab.train(late, f"{options} train.shuffle=false", ranks=3)
+    actions.export("runs/run@0", "first.ckpt")
+    actions.export("runs/run@last", "last.ckpt")
+
+    stock = Late.load_from_checkpoint("first.ckpt")
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    trainer = pl.Trainer(max_epochs=2, gradient_clip_val=0.1, gradient_clip_algorithm="value", **quiet)
+    trainer.fit(stock, DataLoader(kit.Points(24), batch_size=12), DataLoader(kit.Points(13), batch_size=8))
+    for file in ("last.ckpt", "own/last.ckpt"):
+        torch.testing.assert_close(Late.load_from_checkpoint(file).state_dict(), stock.state_dict())
+    moments = torch.load("last.ckpt")["optimizer_states"][0]["state"]
+    torch.testing.assert_close(moments, trainer.optimizers[0].state_dict()["state"])
+    expected = {key: value.item() for key, value in trainer.callback_metrics.items()}
+    expected["test/loss"] = expected["val/loss"]
+    assert {key: column(run, key)[4] for key in expected} == pytest.approx(expected, rel=1e-4)
+    assert actions.evaluate("runs/run@last", ["workers.count=1"]) == pytest.approx(expected | {"step": 4}, rel=1e-4)
+
+
+@pytest.mark.soak
+def test_a_module_on_the_meta_device_begins_alike_on_one_worker_and_takes_init_from(lab):
+    options = "checkpoint.at_start=true checkpoint.keep_last=9"
+    run, alone = lab.train(late, f"{SHARD} {options}", ranks=2), lab.twin().train(late, options)
+    torch.testing.assert_close(weights(run, 0), weights(alone, 0), rtol=0, atol=0)
+    warm = lab.train(late, f"{SHARD} {options} name=warm init.from=runs/run@last", ranks=3)
+    torch.testing.assert_close(weights(warm, 0), weights(run), rtol=0, atol=0)
+
+
+def manual(run, cfg):
+    module = Late()
+    module.automatic_optimization = False
+    run.fit(module, DataLoader(kit.Points(24)))
+
+
+def averaged(run, cfg):
+    run.fit(Late(), DataLoader(kit.Points(24)), callbacks=[pl.callbacks.WeightAveraging()])
+
+
+def synchronised(run, cfg):
+    run.fit(Late(), DataLoader(kit.Points(24)), sync_batchnorm=True)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "message"),
+    [
+        (manual, "train.shard cannot apply under manual optimization"),
+        (averaged, "WeightAveraging cannot be used with train.shard"),
+        (synchronised, "'sync_batchnorm' would replace layers"),
+    ],
+)
+def test_what_cannot_be_sharded_is_refused_by_name(lab, experiment, message):
+    with pytest.raises(runner.ConfigError, match=message):
+        lab.train(experiment, SHARD)
