@@ -1,6 +1,6 @@
 """What a release offered goes on working, and what it stored goes on opening. CONTRIBUTING.md has the rules.
 
-Never make `frozen/format-1.tar.gz` again: it stands for what users hold. A new format gets an archive of its own.
+Never make an archive in `frozen/` again: it stands for what users hold. A new format gets an archive of its own.
 """
 
 import importlib.util
@@ -149,15 +149,18 @@ def test_a_sweeps_default_name_is_the_one_that_it_always_had(lab):
     assert sweeps.plan(lab, "config=config.yaml").store.name == "sweep-fb9b92db"
 
 
-@pytest.fixture(params=sorted(FROZEN.glob("format-*.tar.gz")), ids=lambda file: file.name)
-def stored(request, lab):
+@pytest.fixture
+def stored(lab):
     """A project with a stopped run of each trainer, a stopped sweep, and a service's records."""
-    sweeps.unpack(lab, request.param.name.removesuffix(".tar.gz"))
+    sweeps.unpack(lab, "format-1")
     return lab
 
 
 @pytest.mark.parametrize("name", ["raw", "lit"])
-def test_a_stored_run_opens_and_continues(stored, name):
+@pytest.mark.parametrize("archive", sorted(file.name.removesuffix(".tar.gz") for file in FROZEN.glob("format-*")))
+def test_a_stored_run_opens_and_continues(lab, archive, name):
+    """Format 2 is only of checkpoints that leave frozen weights to a base, so its archive has only runs."""
+    sweeps.unpack(lab, archive)
     run = runner.RunDir.open(f"runs/{name}")
     assert (run.state, run.step, run.best["step"], list(column(run, "val/loss"))) == ("stopped", 6, 4, [4])
     assert run.summary()["time"]["seconds"] and run.checkpoints[-1].step == 6
@@ -166,6 +169,13 @@ def test_a_stored_run_opens_and_continues(stored, name):
         column(twin, "val/loss"), rel=1e-4
     )
     assert_close_weights(run, twin)  # another processor may round otherwise
+
+
+def test_a_stored_base_opens_whole_from_shards_too(lab):
+    sweeps.unpack(lab, "format-2")
+    whole, sharded = (runner.read_checkpoint(f"runs/{name}@4", "net")[1] for name in ("raw", "sharded"))
+    assert whole["0.weight"].shape == (256, 4) and torch.equal(whole["0.weight"], sharded["0.weight"])
+    torch.testing.assert_close(whole, sharded)
 
 
 def test_the_json_of_runs_and_sweeps_keeps_its_keys(stored):

@@ -58,6 +58,7 @@ class Bases:
         damaged = self._forget_damaged(group)
 
         wanted = self._unchanged(index, manifest.step) if self._index else weight_index.marked_frozen(items, weights)
+        wanted |= {key for each in damaged for key in each.used_by(index)}
         stored = {key for each in self._known for key in each.used_by(index)}
         new = {key: entry for key, entry in index.items() if key in wanted and key not in stored}
         new = group.from_main("choosing the frozen weights", new)

@@ -6,94 +6,22 @@ import shutil
 import signal
 from pathlib import Path
 
+import fake_wandb
 import kit
 import pytest
-import pytorch_lightning as pl
 import sweeps
 import torch
 from harness import assert_same_run, weights
 from torch import nn
-from torch.utils.data import DataLoader
+from tuned import ONCE, Tuned, assert_live, assert_nothing_spare, assert_whole, lightning, raw, train
 
 import runner
 from runner.checkpoint import files
 from runner.common.errors import StorageError
-from runner.device import dtensors
 from runner.driver import actions
+from runner.driver.trackers import sync
 from runner.records import manifests
 from runner.storage import open_store
-
-ONCE = "checkpoint.frozen=once checkpoint.keep_last=99"
-
-
-class Tuned(pl.LightningModule):
-    """Two frozen layers, the second one far larger, and a head that trains. `habit` is what it does before a step."""
-
-    def __init__(self, habit=None, width=64, lr=0.05):
-        super().__init__()
-        self.save_hyperparameters()
-        self.body = nn.Sequential(nn.Linear(4, width), nn.Linear(width, width)).requires_grad_(False)
-        self.head = nn.Linear(width, 2)
-        if habit == "average":
-            self.average = nn.Linear(width, width).requires_grad_(False)
-        if habit == "tied":
-            self.twin = self.body[1]
-        if habit == "left out":  # of the optimizer, though it has gradients
-            self.body.requires_grad_(True)
-        self.register_buffer("seen", torch.zeros(()))
-
-    def forward(self, batch):
-        return nn.functional.cross_entropy(self.head(self.body(batch[0]).tanh()), batch[1])
-
-    def before_step(self, step):
-        kit.fault(step)
-        self.seen += 1
-        habit = self.hparams.habit
-        if habit == "average":
-            self.average.weight.data.mul_(0.9)
-        if habit == "edit" and step == 3:
-            dtensors.local(self.body[0].weight.data)[0, 0] += 1
-        if habit in ("thaw 0", "thaw 1") and step >= 3:
-            self.body[int(habit[-1])].requires_grad_(True)
-
-    def note(self, step):
-        state = {key: dtensors.whole(each).cpu() for key, each in self.state_dict().items()}
-        if kit.rank() == 0:
-            torch.save(state, f"live-{step}.pt")
-
-    def on_train_batch_start(self, *_):
-        self.before_step(self.global_step + 1)
-
-    def training_step(self, batch):
-        return self(batch)
-
-    def on_train_batch_end(self, *_):
-        self.note(self.global_step)
-
-    def validation_step(self, batch):
-        self.log("val/loss", self(batch))
-
-    def val_dataloader(self):
-        return DataLoader(kit.Points(12, seed=1), batch_size=12)
-
-    def configure_optimizers(self):
-        trained = self.head if self.hparams.habit == "left out" else self
-        return torch.optim.SGD(trained.parameters(), lr=self.hparams.lr, momentum=0.9)
-
-
-def raw(run, cfg):
-    net = Tuned(**cfg)
-    opt = net.configure_optimizers()
-    run.keep(net=net, opt=opt)
-    run.validate("val", kit.Points(12, seed=1), lambda batch: {"loss": net(batch)})
-    for batch in run.batches(kit.Points(36)):
-        net.before_step(run.step + 1)
-        run.update(opt, net, batch)
-        net.note(run.step + 1)
-
-
-def lightning(run, cfg):
-    run.fit(Tuned(**cfg), DataLoader(kit.Points(36)))
 
 
 @pytest.fixture
@@ -101,27 +29,9 @@ def main(trainer):
     return {"raw": raw, "lightning": lightning}[trainer]
 
 
-def train(lab, main, overrides="", habit=None, width=64, **options):
-    return lab.train(main, f"{ONCE} {overrides}", params={"habit": habit, "width": width}, **options)
-
-
-def assert_live(lab, step, tensors):
-    ours = {key.removeprefix("net."): each for key, each in tensors.items()}
-    torch.testing.assert_close(ours, dict(torch.load(lab.folder / f"live-{step}.pt")), rtol=0, atol=0)
-
-
-def assert_whole(lab, run):
-    """Every checkpoint has the weights of its step, and nothing else takes room."""
-    assert any(each.bases for each in run.checkpoints)
-    for at, manifest in enumerate(run.checkpoints):
-        assert manifests.damage(run.store, manifest) is None
-        assert_live(lab, manifest.step, weights(run, at))
-    assert_nothing_spare(run)
-
-
-def assert_nothing_spare(run):
-    used = {holder.name for manifest in run.checkpoints for holder in manifest.holders}
-    assert {name for name in run.store.names("checkpoints") if run.store.has_files(f"checkpoints/{name}")} == used
+def assert_starts_from(lab, main, source, step):
+    options = f"name=child train.length=1steps init.from={source} init.match=exact checkpoint.at_start=true"
+    assert_live(lab, step, weights(lab.train(main, options), 0))
 
 
 def bases(run):
@@ -163,8 +73,7 @@ def test_every_command_sees_whole_weights_after_a_move(lab, main):
     actions.export("elsewhere/run@last", "weights.pt")
     assert_live(lab, 6, torch.load("weights.pt"))
     assert actions.evaluate(run.best["checkpoint"])["val/loss"] == pytest.approx(run.best["value"])
-    child = lab.train(main, "train.length=1steps init.from=elsewhere/run@4 init.match=exact checkpoint.at_start=true")
-    assert_live(lab, 4, weights(child, 0))
+    assert_starts_from(lab, main, "elsewhere/run@4", 4)
 
 
 @pytest.mark.parametrize("habit", ["average", "edit", "thaw 0", "thaw 1", "tied", "left out"])
@@ -307,3 +216,30 @@ def test_an_heir_has_its_donors_base_and_a_sweeps_retention_deletes_it(lab):
     assert sweep.best_run.checkpoints[-1].bases and not twin.best_run.checkpoints[-1].bases
     assert_same_run(sweep.best_run, twin.best_run)
     assert list(sweep.dir.rglob("frozen-*")) == bases(sweep.best_run) and len(bases(sweep.best_run)) == 1
+
+
+def test_a_warm_start_from_one_file_finds_its_base_or_says_that_it_lacks_it(lab, main):
+    run = train(lab, main, "train.length=2steps")
+    file = run.dir / run.checkpoints[-1].folder / ("net.pt" if main is raw else "lightning.ckpt")
+    assert_starts_from(lab, main, file, 2)
+    shutil.copy(file, "alone.pt")
+    with pytest.raises(runner.ConfigError, match=r"alone\.pt lacks its frozen weights"):
+        lab.train(main, "name=other init.from=alone.pt")
+
+
+def test_an_exported_ckpt_loads_without_the_runner(lab):
+    train(lab, lightning, "train.length=2steps")
+    actions.export("runs/run@last", "model.ckpt")
+    assert_live(lab, 2, Tuned.load_from_checkpoint("model.ckpt").state_dict())
+
+
+@pytest.mark.soak
+def test_a_wandb_artifact_has_the_frozen_weights(lab):
+    run = train(lab, raw, "train.length=1ep validate.metric=val/loss")
+    run.record["config"]["log"]["wandb"] = {"artifact": True}
+    with fake_wandb.in_this_process(lab.twin("wandb").folder) as server, runner.common.log.scope():
+        sync(run)
+    for name, data in server.uploads.items():
+        lab.write(name, data)
+    shutil.rmtree("runs")
+    assert_starts_from(lab, raw, "artifact/net.pt", 3)

@@ -14,6 +14,7 @@ import socket
 import ssl
 import threading
 import time
+from collections import defaultdict
 
 import botocore.session
 import botocore.validate
@@ -21,6 +22,7 @@ import machines
 import pytest
 import sweeps
 import trustme
+import tuned
 import urllib3
 from click.testing import CliRunner
 from faulty_proxy import Cut, FaultyProxy, Reply
@@ -549,6 +551,24 @@ def test_a_population_passes_checkpoints_through_s3(lab, endpoint):
     sweep = sweeps.run(lab, f"storage={machines.s3(endpoint, 'pbt')}")
     assert sweeps.decisions(sweep) == sweeps.decisions(sweeps.run(twin))
     assert runner.load(sweep.summary()["best_config"]).params["x"] == sweep.best["params"]["params.x"]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.soak)])
+def test_frozen_weights_go_up_once_and_again_if_they_are_deleted(lab, proxy, store, ranks):
+    def note(request):
+        if "/frozen-" in request.key and request.key.endswith(("/net.pt", "__0_0.distcp")):
+            seen[request.method].add(request.key.partition("/checkpoints/")[2].partition("/")[0])
+        if request.method == "PUT" and request.key.endswith("step-00000004-attempt-0002/opt.pt"):
+            store.delete(f"run/checkpoints/{first}/net.pt")
+
+    seen, first = defaultdict(set), "frozen-00000001-attempt-0001"
+    proxy.before = note
+    overrides = f"storage={store.location} train.shard={ranks > 1}"
+    tuned.train(lab, tuned.raw, f"{overrides} train.length=2steps", ranks=ranks)
+    assert seen == {"PUT": {first}, "LIST": {first}}  # a save asks for its date, and fetches nothing
+    run = tuned.train(lab, tuned.raw, overrides, ranks=ranks)
+    assert seen["PUT"] == {first, "frozen-00000005-attempt-0002"}
+    tuned.assert_whole(lab, run)
 
 
 def test_a_brief_outage_costs_only_its_time(lab, endpoint, relay):
