@@ -13,8 +13,6 @@ import pytest
 import sweeps
 from harness import assert_same_run, wait_for
 
-from runner.records.attempts import Attempt
-
 pytestmark = pytest.mark.ray
 HEAD = "f" * 51 + "00000"
 EMPTY = ["initialization_commands", "setup_commands", "cluster_synced_files", "rsync_exclude", "rsync_filter"]
@@ -161,8 +159,7 @@ def test_an_elastic_run_grows_loses_a_node_grows_again_and_ends_with_the_bits_of
         for count in (1, 2, 3):
             admit_a_node()
             wait_for(lambda: trains_on(count), 200)
-        worker = psutil.Process(Attempt.latest(lab.run.store).heartbeats()[0]["pid"])
-        (raylet,) = (each for each in worker.parents() if each.name() == "raylet")
+        _, raylet, *_ = sorted(head.processes("raylet"), key=psutil.Process.create_time)  # the first after the head
         for process in [raylet, *raylet.children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -79,6 +79,13 @@ def test_nothing_waits_between_log_periods_of_a_sharded_run(lab):
     assert steps_with_waits(lab, "raw", "train.shard=true params.fused=null", ranks=2) == [5, 10], lab.notes("wait")
 
 
+@pytest.mark.gpu(count=2)
+def test_nothing_waits_between_log_periods_with_virtual_workers(lab, trainer):
+    """Each rank has two slices in a step, and so notes two batches."""
+    options = "train.virtual_workers=4 params.fused=true train.clip=1"
+    assert set(steps_with_waits(lab, trainer, options, ranks=2)) - {2} == {10, 20}, lab.notes("wait")
+
+
 def test_a_log_period_costs_the_same_few_waits_whatever_its_length(lab):
     counts = []
     for steps in (2, 8):
@@ -142,6 +149,15 @@ def test_each_layers_gradient_is_sent_before_the_next_is_computed(lab, decay):
     """g is a weight's gradient, and R an all-reduce. The first is of a bias, and the last of DDP's list of uses."""
     lab.train(two_groups, "checkpoint.every=1h", ranks=2, params={"decay": decay})
     assert lab.notes("order") == ["RgRgRgRgRR"] * 2
+
+
+@pytest.mark.emulated
+@pytest.mark.gpu(count=2)
+def test_virtual_workers_send_their_buckets_during_the_last_slices_backward_pass(lab):
+    """The first R is the losses' sum. Each layer then fills a bucket."""
+    options = "train.virtual_workers=4 checkpoint.every=1h"
+    lab.train(two_groups, options, ranks=2, params={"decay": False})
+    assert [each[each.index("g") :] for each in lab.notes("order")] == ["ggggRgRgRgRgR"] * 2
 
 
 def on_a_slow_device(run, cfg):
