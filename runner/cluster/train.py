@@ -34,6 +34,7 @@ from runner.common.errors import StorageError
 from runner.lifecycle.job import Job
 from runner.lifecycle.restarts import Restarts
 from runner.records.attempts import AttemptFailed, Failure
+from runner.records.cadence import Timer
 
 _RESIZE_SECONDS = 10  # between an elastic run's looks at the size of the cluster
 
@@ -64,6 +65,36 @@ def train(
                 raise AttemptFailed(final) from None
         except ray.exceptions.RayError as error:
             raise AttemptFailed(Failure("lost", f"Ray failed: {error}")) from None
+
+
+def evaluate(job: Job, need: Need) -> dict[str, Any]:
+    """`runner eval` on several workers. It leaves the run as it is, and its first failure ends it."""
+    wait = waiting.Wait(job.config.guards.startup, need)
+    wanted = job.config.workers.fewest
+    room = Timer(1.0)
+
+    def look() -> None:
+        if not room.is_due():
+            return
+        if sum(each.holds(need) for each in resources.nodes().values()) >= wanted:
+            wait.end()
+        elif reason := wait.go_on(wanted):
+            raise AttemptFailed(Failure("lost", reason))
+
+    try:
+        return _fit_once(job, need, _NoRestarts(job.location, 0), look)
+    except ray.train.TrainingFailedError as error:
+        cause = cause_of(error)
+        if isinstance(cause, AttemptFailed):
+            raise cause from None
+        raise AttemptFailed(Failure("lost", f"Ray Train failed: {cause}")) from None
+    except ray.exceptions.RayError as error:
+        raise AttemptFailed(Failure("lost", f"Ray failed: {error}")) from None
+
+
+class _NoRestarts(Restarts):
+    def judge(self, failures: list[Failure]) -> Failure:
+        return min(failures, key=lambda each: (each.kind in ("lost", "peer"), each.kind == "peer"))
 
 
 def _fit_once(job: Job, need: Need, restarts: Restarts, look: Callable[[], None]) -> dict[str, Any]:

@@ -21,6 +21,8 @@ _STOPPING_SECONDS = 0.25
 
 def is_abandoned(location: str, lease_id: str) -> bool:
     """It may be asked often. The workers notice a lost lease sooner, so distant storage is seldom looked at."""
+    if not lease_id:  # an evaluation's
+        return False
     with contextlib.suppress(StorageError):
         return _abandonment_timer(location, lease_id).is_due() and lease.is_lost(open_store(location), lease_id)
     return False

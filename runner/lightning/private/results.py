@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from runner.common.log import say_once, warn
 from runner.data import batches
+from runner.device import dtensors
 from runner.device.private import pytree
 from runner.distributed.group import Group
 from runner.lightning.private.logged_values import OPTIONS
@@ -69,6 +70,7 @@ class _Results(Mixin):
 
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         options["prog_bar"] = False  # it would read the value back from the device at every step
+        value = dtensors.whole(value)  # such as the norm of a sharded gradient
         step = self.loop.step
         if not self.training or step is None:
             if options["on_step"] and not options["on_epoch"] and not self.training:
