@@ -11,7 +11,7 @@ import kit
 import pytest
 import sweeps
 import torch
-from harness import assert_same_run, weights
+from harness import assert_same_run, column, weights
 from torch import nn
 from tuned import ONCE, Tuned, assert_live, assert_nothing_spare, assert_whole, lightning, raw, train
 
@@ -179,15 +179,23 @@ def test_a_base_that_is_damaged_under_a_run_is_stored_again_for_earlier_checkpoi
 
 
 @pytest.mark.any_device(soak_on_gpu=True)
-def test_a_sharded_run_keeps_its_base_at_another_worker_count(lab):
-    train(lab, raw, "train.shard=true train.length=4steps", habit="edit", ranks=2)
-    run = train(lab, raw, "train.shard=true", habit="edit", ranks=3)
+@pytest.mark.parametrize("main", [raw, pytest.param(lightning, marks=pytest.mark.soak)])
+def test_a_sharded_run_keeps_its_base_at_another_worker_count(lab, main):
+    train(lab, main, "train.shard=true train.length=4steps", habit="edit", ranks=2)
+    run = train(lab, main, "train.shard=true", habit="edit", ranks=3)
     assert_whole(lab, run)
     layer = 64 * 64 * 4
     assert [size(each) > layer for each in bases(run)].count(True) == 1
     assert sum(each["bytes"] for name, each in run.checkpoints[-1].files.items() if "distcp" in name) < 2 * layer
     before, after = (torch.load(f"live-{step}.pt") for step in (4, 5))
     assert all(torch.equal(before[key], after[key]) for key in before if key.startswith("body"))
+    actions.export("runs/run@last", "weights.pt")
+    assert_live(lab, 6, torch.load("weights.pt"))
+    if main is lightning:
+        actions.export("runs/run@last", "model.ckpt")
+        assert_live(lab, 6, Tuned.load_from_checkpoint("model.ckpt", map_location="cpu").state_dict())
+    assert actions.evaluate("runs/run@last")["val/loss"] == pytest.approx(column(run, "val/loss")[6], rel=1e-5)
+    assert_starts_from(lab, main, "runs/run@5", 5)
 
 
 def test_a_copy_of_a_checkpoint_has_bases_of_its_own(lab):
