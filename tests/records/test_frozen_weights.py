@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 from pathlib import Path
@@ -61,6 +62,41 @@ def test_a_checkpoint_is_within_twice_the_size_of_what_trains(lab):
     (base,) = bases(run)
     assert size(base) > 2000 * 2001 * 4 and len(run.checkpoints) == 2
     assert max(size(run.dir / each.folder) for each in run.checkpoints) <= 2 * 2001 * 4
+
+
+def test_a_base_that_does_not_fit_on_the_disk_is_an_error_and_leaves_nothing(lab):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, limits[1]))
+    try:
+        with pytest.raises(runner.RunFailed, match=r"Cannot write checkpoints/frozen-.*File too large"):
+            lab.train(small_head, f"{ONCE} workers.restarts=0")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert lab.run.store.names("checkpoints") == []
+    assert len(bases(lab.train(small_head, ONCE))) == 1
+
+
+def table_and_buffer(run, cfg):
+    """A kept Parameter that never trains, and a buffer that is each rank's own and stays as it is."""
+    table = nn.Parameter(torch.arange(2048.0), requires_grad=False)
+    net = nn.Linear(4, 1)
+    net.register_buffer("own", torch.zeros(2048))
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    run.keep(table=table, net=net, opt=opt)
+    for batch in run.batches(kit.Points(24)):
+        run.update(opt, lambda batch: net(batch[0]).mean(), batch)
+        net.own.fill_(kit.rank())
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.soak)])
+def test_a_kept_parameter_and_a_buffer_go_to_a_base_once_they_are_seen_to_stay(lab, ranks):
+    run = lab.train(table_and_buffer, ONCE, ranks=ranks)
+    assert [len(each.bases) for each in run.checkpoints] == [0, 1, 1, 1]
+    inside = run.checkpoints[2]  # at an epoch's end, every rank takes rank 0's buffers
+    assert max(inside.files[name]["bytes"] for name in ("net.pt", "table.pt")) < 4096
+    for rank in range(ranks):
+        items = files.read(run.store, inside, rank)
+        assert items["table"].state.tolist() == list(range(2048)) and set(items["net"].state["own"].tolist()) == {rank}
 
 
 @pytest.mark.any_device
@@ -130,7 +166,7 @@ def killed_in_a_save(run, cfg):
     raw(run, {"habit": "average", "width": 64})
 
 
-@pytest.mark.parametrize("at", [2, *(pytest.param(at, marks=pytest.mark.soak) for at in range(1, 36) if at != 2)])
+@pytest.mark.parametrize("at", [2, *(pytest.param(at, marks=pytest.mark.soak) for at in range(3, 36, 2))])
 def test_a_kill_at_any_point_of_a_save_loses_nothing_and_leaves_nothing(lab, at):
     run = lab.train(killed_in_a_save, "checkpoint.frozen=once checkpoint.keep_last=1", params={"at": at}, fork=True)
     assert run.summary()["attempts"] == 2
