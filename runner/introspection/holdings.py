@@ -10,6 +10,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -88,14 +89,21 @@ class Holdings:
 
     def __init__(self, roots: Iterable[Part], ignored: Ignored = _nothing) -> None:
         roots = list(roots)
+
+        def is_inner_layer(value: object) -> bool:
+            return not any(value is each.value for each in roots) and _is_layer(value)
+
+        def left_out(value: object) -> Container[str] | None:
+            names = ignored(value)
+            return _WithCaches(value, names) if names is not None and is_inner_layer(value) else names
+
         self._noted: list[_Noted] = []
-        for part in reachable(roots, ignored):
+        for part in reachable(roots, left_out):
             value = part.value
             if _is_own_generator(value):
                 self._noted.append(_Generator(part))
             elif _has_attributes(value):
-                is_root = any(value is each.value for each in roots)
-                self._noted.append(_Attributes(part, ignored(value), is_layer=_is_layer(value) and not is_root))
+                self._noted.append(_Attributes(part, left_out(value), is_layer=is_inner_layer(value)))
             elif isinstance(value, dict | list | set | deque):
                 self._noted.append(_Items(part))
             elif _has_values(value):
@@ -111,6 +119,17 @@ class Holdings:
         """Undo the changes. Returns the names of those that cannot be undone."""
         changed = [(each, name) for each in self._noted if (name := each.change())]
         return [name for each, name in changed if not each.put_back()]
+
+
+@dataclass
+class _WithCaches:
+    """These names, and those of a layer's caches, which it fills in evaluation mode. A list is taken to collect."""
+
+    layer: object
+    names: Container[str]
+
+    def __contains__(self, name: Any) -> bool:
+        return name in self.names or ("cache" in name and not isinstance(vars(self.layer).get(name), list))
 
 
 def _is_layer(value: object) -> bool:
@@ -155,7 +174,7 @@ class _Attributes(_Noted):
     def change(self) -> str | None:
         now = _attributes(self.value, self._ignored)
         for key in self._before | now:
-            # A layer's forward pass may leave an activation, a cache or a weight that it has worked out.
+            # A layer's forward pass may leave an activation, or a weight that it has worked out.
             is_scratch = self._is_layer and torch.is_tensor(now.get(key)) and now[key].ndim > 1
             if not is_scratch and not _is_same(self._before.get(key, _ABSENT), now.get(key, _ABSENT)):
                 return f"{self.name}.{key}"

@@ -22,6 +22,7 @@ class Meter:
 class Attention(nn.Linear):
     def forward(self, x):
         self.weights = super().forward(x)
+        self.bias_cache = {len(x): self.bias * 2}
 
 
 class Gatherer(nn.Module):
@@ -82,7 +83,7 @@ def test_a_change_is_named_and_put_back(name):
     assert before.put_back() == [] and owner.held() == twin.held()
 
 
-def test_a_forward_pass_that_leaves_an_activation_in_its_layer_is_no_change():
+def test_a_forward_pass_that_leaves_an_activation_or_a_cache_in_its_layer_is_no_change():
     owner = Owner().eval()
     before = Holdings([Part("Owner", owner)])
     owner.attention(owner.norm(ROWS))

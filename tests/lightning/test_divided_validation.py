@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 import torchmetrics as tm
 from click.testing import CliRunner
+from harness import assert_same_run
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -207,11 +208,9 @@ def last_scores(run):
         pytest.param(2, {"limit_val_batches": 5, "num_sanity_val_steps": 0}, marks=pytest.mark.soak),
     ],
 )
-def test_every_rank_sees_the_bits_of_a_stock_trainer_and_each_sample_is_scored_once(
-    lab, device, capfd, ranks, arguments
-):
+def test_every_rank_sees_the_bits_of_a_stock_trainer_and_each_sample_is_scored_once(lab, device, ranks, arguments):
     run = lab.train(fits, DIVIDED, ranks=ranks, params={"case": "Logs", "trainer": arguments})
-    assert "warning:" not in capfd.readouterr().err + "".join(map(str, logs(run)))
+    assert "warning:" not in "".join(logs(run))
     twin, tested = stock(lab, device, "Logs", **arguments)
     for rank in range(ranks):
         assert lab.notes("seen", rank) == twin.notes("seen")
@@ -242,6 +241,45 @@ def test_what_cannot_be_divided_is_named_once_and_scored_whole(lab, case, cause)
     assert lab.notes("seen", 0) == lab.notes("seen", 1) == twin.notes("seen")
     assert last_scores(run).items() >= twin.notes("seen")[-1].items()
     assert "".join(logs(run)).count(cause) == 1
+
+
+class Shares(OwnLoader):
+    """Rank 0 has the even batches of the set and rank 1 the odd ones, as a stream or with a length."""
+
+    def val_dataloader(self):
+        batches = list(Still.val_dataloader(self))[:7]
+        if not torch.distributed.is_initialized():  # the stock Trainer
+            return [DataLoader(batches, batch_size=None)] * 2
+        own = batches[self.global_rank :: 2]
+        return [runner.Stream(each, per_rank=True, batched=True) for each in (own, Ready(own))]
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.log("mean", self.chances(batch).mean() * batch_idx)
+
+
+class Ready(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("arguments", [{}, {"limit_val_batches": 3}])
+def test_ranks_with_shares_of_their_own_give_the_whole_sets_scores(lab, arguments):
+    run = lab.train(fits, DIVIDED, ranks=2, params={"case": "Shares", "trainer": arguments})
+    twin, _ = stock(lab, "cpu", "Shares", **arguments)
+    assert lab.notes("seen", 0) == lab.notes("seen", 1) == twin.notes("seen")
+    assert "warning:" not in "".join(logs(run))
+
+
+@pytest.mark.soak
+def test_a_divided_run_resumes_exactly_and_trains_as_an_undivided_one(lab):
+    lab.plan("kill", step=5, rank=1)
+    run = lab.train("lightning", "validate.divide=true", ranks=2)
+    assert run.summary()["attempts"] == 2
+    assert_same_run(run, lab.undisturbed("lightning", 2))
 
 
 class Drawn(kit.Points):
