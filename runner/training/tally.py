@@ -24,7 +24,7 @@ from runner.training import private
 from runner.training.context import Context
 
 _MOST_FLOATS_FOR_A_BATCH = 4096  # a larger state is summed on its rank, so that memory does not grow with the set
-_METHODS = ("update", "forward", "compute", "reset")
+METHODS = ("update", "forward", "compute", "reset")
 _OPERATIONS: dict[str | None, Callable[[Any, Any], Any]] = {"sum": torch.add, "min": torch.min, "max": torch.max}
 
 
@@ -81,8 +81,8 @@ class Tally:
                 stack.callback(_put_states, metric, *_take_states(metric))
                 stack.enter_context(private.groups_left_as_they_are(metric))
             for name, metric in self.metrics.items():
-                for method in _METHODS:
-                    stack.enter_context(_wrapped(metric, method, functools.partial(self._call, name, method)))
+                for method in METHODS:
+                    stack.enter_context(wrapped(metric, method, functools.partial(self._call, name, method)))
             yield
         _undo(self._repeated_before)
 
@@ -228,7 +228,7 @@ def _put_states(metric: Any, count: int, states: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _wrapped(metric: Any, method: str, around: Callable[..., Any]) -> Iterator[None]:
+def wrapped(metric: Any, method: str, around: Callable[..., Any]) -> Iterator[None]:
     own = vars(metric)
     before = own.get(method)
     function = getattr(metric, method)
