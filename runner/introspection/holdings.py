@@ -18,14 +18,14 @@ import torch
 from torch import nn
 
 from runner.introspection import accessors, places, private, variables
-from runner.introspection.ownership import is_ours
+from runner.introspection.ownership import is_ours, is_users
 from runner.introspection.walk import Part, breadth_first
 
 _MOST_COPIED_BYTES = 2**24
 _MOST_ITEMS = 20_000  # a larger container is compared, but its items are not entered
-# Their objects change by themselves or report what happens, and hold no results.
+# Their objects change by themselves, report what happens or are data. They hold no results.
 _CLOSED_PACKAGES = sys.stdlib_module_names | {
-    *("torch", "numpy", "ray", "omegaconf", "tqdm", "rich"),
+    *("torch", "numpy", "pandas", "pyarrow", "datasets", "ray", "omegaconf", "tqdm", "rich"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "wandb", "mlflow", "tensorboardX"),
 }
 _INTERNALS = private.MODULE_INTERNALS - private.FORWARD_HOOKS - set(private.MEMBER_TABLES)
@@ -70,10 +70,10 @@ def _has_attributes(value: object) -> bool:
     kind = type(value)
     if issubclass(kind, nn.Module) or kind is types.SimpleNamespace:
         return True
-    if issubclass(kind, type | dict | list | tuple | set | deque | torch.Tensor) or variables.is_data(value):
+    if issubclass(kind, (type, dict, list, tuple, set, deque, torch.Tensor, *variables.TORCH_DATA)) or is_ours(value):
         return False
-    is_closed = kind.__module__.partition(".")[0] in _CLOSED_PACKAGES
-    return bool(kind.__dictoffset__) and not is_closed and not is_ours(value)
+    is_closed = kind.__module__.partition(".")[0] in _CLOSED_PACKAGES and not is_users(kind.__module__)
+    return not is_closed and bool(kind.__dictoffset__ or hasattr(kind, "__slots__"))
 
 
 def _attributes(value: object, ignored: Container[str] | None) -> dict[str, Any]:
@@ -181,10 +181,10 @@ class _Attributes(_Noted):
         return None
 
     def put_back(self) -> bool:
-        own = variables.own_attributes(self.value)
         for key in _attributes(self.value, self._ignored).keys() - self._before.keys():
-            del own[key]
-        own.update(self._before)
+            object.__delattr__(self.value, key)
+        for key, each in self._before.items():
+            object.__setattr__(self.value, key, each)
         return True
 
 

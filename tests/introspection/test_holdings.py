@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import random
 
 import numpy as np
@@ -17,6 +18,19 @@ calls = 0
 
 class Meter:
     total = 0.0
+
+
+@dataclasses.dataclass(slots=True)
+class Rows:
+    """It looks like a data set, and has no `__dict__`."""
+
+    count: int = 0
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return index
 
 
 class Attention(nn.Linear):
@@ -41,6 +55,7 @@ class Owner(nn.Module):
         self.by_class = collections.defaultdict(list, {at: [] for at in range(1000)})
         self.ids = {1}
         self.meter = Meter()
+        self.rows = Rows()
         self.cells = torch.tensor([float("nan"), 0])
         self.array = np.zeros(2)
         self.dice = random.Random(0)
@@ -54,7 +69,7 @@ class Owner(nn.Module):
 
     def held(self):
         plain = self.outputs, self.by_class, self.ids, vars(self.meter), self.array, self.dice.getstate()
-        return repr([*plain, self.cells, self.state_dict(), self.gatherer.rows, sorted(vars(self))])
+        return repr([*plain, self.rows, self.cells, self.state_dict(), self.gatherer.rows, sorted(vars(self))])
 
 
 ROWS = torch.tensor([[1.0, 2], [3, 5]])
@@ -64,6 +79,7 @@ CHANGES = {
     "Owner.by_class": lambda owner: owner.by_class["new"].append(2),
     "Owner.ids": lambda owner: owner.ids.add(2),
     "Owner.meter.total": lambda owner: setattr(owner.meter, "total", 1.0),
+    "Owner.rows.count": lambda owner: setattr(owner.rows, "count", 1),
     "Owner.last": lambda owner: setattr(owner, "last", ROWS),
     "Owner.cells": lambda owner: owner.cells.data.add_(1),
     "Owner.array": lambda owner: owner.array.fill(1),
