@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.checkpoint import meta, restoring, structure
+from runner.checkpoint import files, meta, restoring, structure
 from runner.checkpoint.copies import Copies
 from runner.checkpoint.files import WEIGHT_KINDS, Item
 from runner.checkpoint.kept import Kept
@@ -24,6 +24,8 @@ from runner.common.periods import Position
 from runner.device import serialization
 from runner.distributed.parallelism import Parallelism
 from runner.introspection import accessors, variables
+from runner.records.manifests import Manifest
+from runner.storage import Store
 
 _LAYOUT = "_layout"
 _MODULES = "_modules"  # in the layout: how the run treats its modules
@@ -39,6 +41,12 @@ class Beginning:
     schedules: Schedules | None  # on a resume at another length
     weights_only: bool  # one process scores a sharded run, and may have no room for its optimizers
     from_cpu: bool  # the checkpoint is from a CPU, and this is a GPU
+
+
+def was_on_meta(store: Store, manifest: Manifest) -> bool:
+    """Whether the run that saved this checkpoint built a module on the meta device."""
+    items = files.read(store, replace(manifest, state={_LAYOUT: manifest.state[_LAYOUT]}))
+    return items[_LAYOUT].state.get(_MODULES, {}).get("meta", False)
 
 
 class Compiler(Protocol):

@@ -7,13 +7,15 @@ from typing import Any
 
 from runner.common.errors import ConfigError
 from runner.common.log import say
-from runner.config.merge import Overrides
+from runner.config.config import Config
+from runner.config.merge import Overrides, parse_overrides
 from runner.device import torch_version
 from runner.lifecycle import admission, recall
 from runner.lifecycle.job import Job
 from runner.lifecycle.trial import LEASE_PREFIX
 from runner.records import lease, references
 from runner.records.attempts import Attempt, AttemptFailed
+from runner.records.manifests import Manifest
 from runner.records.run import RunDir
 from runner.records.sweep import SweepDir
 from runner.storage import open_store
@@ -24,20 +26,50 @@ _REMINDER_SECONDS = 10.0
 
 
 def evaluate(reference: str, overrides: Overrides = ()) -> dict[str, Any]:
-    """The validations and tests of a checkpoint, in this process. The run is left as it is."""
+    """The validations and tests of a checkpoint, in this process or on sharded workers. The run is left as it is."""
     from runner.driver import in_process
     from runner.driver.train import as_error
 
     run, manifest = references.open_checkpoint(reference)
-    config = recall.to_evaluate(run, overrides if isinstance(overrides, Mapping) else list(overrides))
+    overrides = overrides if isinstance(overrides, Mapping) else list(overrides)
+    config = recall.to_evaluate(run, overrides)
     torch_version.warn_if_untested()
     admission.report_code_changes(config, run)
-    config = config.replace(workers={"gpus": 0 if config.workers.gpus == 0 else "auto"})
+    count = _workers_to_score(config, overrides, run, manifest)
     try:
-        scores = in_process.inspect(Job(config, run.store.location, "eval", checkpoint=manifest))
+        if count == 1:
+            config = config.replace(workers={"gpus": 0 if config.workers.gpus == 0 else "auto"})
+            scores = in_process.inspect(Job(config, run.store.location, "eval", checkpoint=manifest))
+        else:
+            config = config.replace(workers={"count": count})
+            scores = _score_on_ray(Job(config, run.store.location, "eval", checkpoint=manifest))
     except AttemptFailed as error:
         raise as_error(error.failure) from None
     return {"step": manifest.step} | scores
+
+
+def _workers_to_score(config: Config, overrides: Overrides, run: RunDir, manifest: Manifest) -> int:
+    """A model that was built on the meta device may fit in no one process."""
+    from runner.checkpoint.state import was_on_meta
+
+    if not config.train.shard:
+        return 1
+    named = [(name.lstrip("+"), document.value) for name, document in parse_overrides(overrides)]
+    if any(name == "workers.count" or (name == "workers" and "count" in value) for name, value in named):
+        return config.workers.fewest
+    if manifest.world_size == 1 or not was_on_meta(run.store, manifest):
+        return 1
+    say(f"Scoring on {manifest.world_size} workers, as the run trained. workers.count=N chooses another number.")
+    return manifest.world_size
+
+
+def _score_on_ray(job: Job) -> dict[str, Any]:
+    from runner.cluster import connection
+
+    with connection.connected(job.config) as embedded:
+        from runner.cluster import resources, train
+
+        return train.evaluate(job, resources.need(job.config.workers, embedded))
 
 
 def export(reference: str, output: str, only: str | None = None) -> int:
