@@ -94,3 +94,15 @@ def test_an_index_that_names_anything_else_is_refused(tmp_path, named):
     store.put(f"{dcp.FOLDER}/.metadata", pickle.dumps(named))
     with pytest.raises(StorageError, match=f"names .*{named.__name__}, so it is not loaded"):
         dcp.Reader(store)
+
+
+def test_a_layers_tensors_can_be_listed_replaced_and_given_memory_in_place():
+    layer = nn.BatchNorm1d(2, device="meta")
+    layer.plain = torch.ones(1)
+    own = objects.own_tensors(layer)
+    assert own.keys() == {"plain", *layer.state_dict()}, "a module keeps its tensors elsewhere"
+    objects.swap_contents(own["bias"], torch.ones(2, requires_grad=True))
+    assert layer.bias is own["bias"] and isinstance(layer.bias, nn.Parameter) and layer.bias.tolist() == [1, 1]
+    for name in own:
+        objects.put_tensor(layer, name, other := torch.zeros(2))
+        assert getattr(layer, name) is other

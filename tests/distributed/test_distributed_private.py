@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -74,3 +76,17 @@ def test_a_retired_parameter_is_still_a_key_and_refuses_work():
     for work in (lambda: parameter + 1, lambda: parameter.data):
         with pytest.raises(runner.ConfigError, match="has replaced it"):
             work()
+
+
+def test_fsdps_passes_can_be_begun_by_hand_and_it_can_be_told_of_a_layer_that_thaws(one_rank):
+    layer = nn.Linear(2, 1, bias=False).requires_grad_(False)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    fully_shard(layer, mesh=init_device_mesh("cpu", (1,)), mp_policy=policy, reshard_after_forward=True)
+    layer(torch.ones(2))
+    layer.requires_grad_(True)
+    private.note_what_trains(layer)
+    private.begin_forward(layer)
+    gathered = private.parameter_at(layer, "weight")
+    assert type(gathered) is nn.Parameter and gathered.dtype == torch.bfloat16, "FSDP gathers elsewhere"
+    private.end_forward(layer, 3 * gathered.sum()).backward()
+    assert layer.weight.grad.dtype == torch.float32 and layer.weight.grad.to_local().tolist() == [[3, 3]]

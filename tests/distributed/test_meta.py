@@ -113,6 +113,16 @@ def test_it_resumes_exactly(lab, options):
     assert_same_run(lab.train(train, options, ranks=2), lab.twin().train(train, options, ranks=2))
 
 
+@pytest.mark.ray
+@pytest.mark.soak
+def test_eval_scores_it_on_its_workers_and_leaves_the_run_alone(lab):
+    run = lab.train(train, SHARD, ranks=2)
+    files, before = sorted(run.dir.rglob("*")), len(lab.notes("phases", 1))
+    output = lab.command("eval", "runs/run@last")
+    assert float(output.split()[-1]) == pytest.approx(column(run, "val/loss")[4])
+    assert len(lab.notes("phases", 1)) == before + 1 and sorted(run.dir.rglob("*")) == files
+
+
 @pytest.mark.parametrize(
     "source",
     ["w.safetensors", pytest.param("w.pt", marks=pytest.mark.soak), pytest.param("run", marks=pytest.mark.soak)],

@@ -171,6 +171,27 @@ def test_weights_are_gathered_in_the_runs_precision_and_kept_in_fp32(lab, precis
     assert column(run, "probe") == pytest.approx(column(alone, "probe"), abs=0.03)
 
 
+def before_narrowing(run, cfg):
+    """Its first checkpoints say nothing of how weights are gathered, as those of the first release."""
+    if not run.step:
+        snapshot = run._parts.state.snapshot
+
+        def as_before():
+            items = snapshot()
+            del items["_layout"].state["_modules"]
+            return items
+
+        run._parts.state.snapshot = as_before
+    mixed(run, cfg)
+
+
+@pytest.mark.soak
+def test_a_stored_run_goes_on_gathering_in_fp32(lab):
+    for epochs in (1, 2, 3):
+        lab.train(before_narrowing, f"{SHARD} train.precision=bf16 train.length={epochs}ep", ranks=2)
+    assert [dtype for dtype, _ in lab.notes("gathered", 0)[1:]] == ["torch.float32"] * 2
+
+
 @pytest.mark.soak
 def test_the_layers_that_are_named_are_gathered_together(lab):
     lab.train(mixed, f"{SHARD} train.shard_layers=[LayerNorm]", ranks=2)

@@ -7,6 +7,7 @@ import torch
 from harness import assert_close_weights, assert_same_run, column, weights
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import runner
@@ -126,6 +127,49 @@ def test_a_module_on_the_meta_device_begins_alike_on_one_worker_and_takes_init_f
     torch.testing.assert_close(weights(run, 0), weights(alone, 0), rtol=0, atol=0)
     warm = lab.train(late, f"{SHARD} {options} name=warm init.from=runs/run@last", ranks=3)
     torch.testing.assert_close(weights(warm, 0), weights(run), rtol=0, atol=0)
+
+
+class Attending(pl.LightningModule):
+    """It uses a layer's weights without calling it, recomputes activations, and logs its gradients' norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Linear(1, 8)
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True) for _ in range(2))
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, x):
+        x = self.embed(x[..., None])
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return checkpoint(self.head, x.mean(1), use_reentrant=False)
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log("norm", nn.utils.get_total_norm([each.grad for each in self.parameters()]))
+
+    def on_train_epoch_end(self):
+        with torch.no_grad():
+            self.log("probe", self(torch.ones(1, 4, device=self.device)).sum())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def attending(run, cfg):
+    run.fit(Attending(), DataLoader(kit.Points(24)))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("more", ["", "train.compile=true"])
+def test_attention_with_activation_checkpointing_under_bf16_is_close_to_one_worker(lab, more):
+    run = lab.train(attending, f"{SHARD} train.precision=bf16 {more}", ranks=2)
+    alone = lab.twin().train(attending, "train.precision=bf16")
+    torch.testing.assert_close(weights(run), weights(alone), rtol=0, atol=5e-3)
+    for key in ("norm", "probe"):
+        assert column(alone, key) and column(run, key) == pytest.approx(column(alone, key), rel=0.03, abs=0.02)
 
 
 def manual(run, cfg):
