@@ -79,13 +79,11 @@ class Slicing:
         averager.begin(step.local.total)
         self._buffers.begin()
         made = 0
-        with (
-            own_generators.left_as_found(self._generators),
-            slice_metrics.joined(self._context, self._metrics) as counting,
-        ):
+        metrics = slice_metrics.SliceMetrics(self._context, self._metrics)
+        with own_generators.left_as_found(self._generators), metrics.joined():
             for piece in self._joined.cut(batch):
                 self._seed_slice(step, piece)
-                with counting(piece.number):
+                with metrics.counting(piece.number):
                     for part in _micro_batches(step, piece, made):
                         made = part.number
                         with step.passing(part):
