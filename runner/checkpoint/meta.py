@@ -84,11 +84,11 @@ class Unbuilt:
         """In place, so that ties, optimizers and other references hold. A plain attribute belongs on the host."""
         for slot in self._slots:
             tensor = slot.tensor
-            zeros = torch.zeros_like(tensor, device=device if slot.is_registered else "cpu")
+            empty = torch.empty_like(tensor, device=device if slot.is_registered else "cpu")
             if dtensors.is_sharded(tensor):
-                torch.utils.swap_tensors(tensor, nn.Parameter(zeros, tensor.requires_grad))
+                torch.utils.swap_tensors(tensor, nn.Parameter(empty, tensor.requires_grad))
             else:
-                objects.swap_contents(tensor, zeros.requires_grad_(tensor.requires_grad))
+                objects.swap_contents(tensor, empty.requires_grad_(tensor.requires_grad))
 
     def initialise(self, filled: Iterable[torch.Tensor], tick: Callable[[], None]) -> None:
         """All but the tensors that are `filled` from a file. The global generators are left as they were."""

@@ -189,15 +189,16 @@ class State:
         if self.warm_start and not unbuilt:
             self.warm_start.apply(module, prefix, in_parts=False)
         self.parallelism.split(name, module, has_steps=is_lightning, narrow=self._narrow)
+        unbuilt.allocate(self.device)
+        # Before the memory is touched, since FSDP now copies the parts that it has to pad.
+        self.parallelism.prepare(name, module)
         if unbuilt:
             self._has_meta = True
-            unbuilt.allocate(self.device)
             filled = self.warm_start.apply(module, prefix, in_parts=True) if self.warm_start else []
             if name in self.saved:
                 saved = self.saved[name].state
                 filled += meta.tensors_named(module, saved["state_dict"] if is_lightning else saved)
             unbuilt.initialise(filled, self.parallelism.group.heartbeat.tick)
-        self.parallelism.prepare(name, module)
 
     def track(self, name: str, target: Any) -> None:
         self.add(name, Kept(target, target.state_dict, target.load_state_dict))
