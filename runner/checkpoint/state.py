@@ -15,6 +15,7 @@ from runner.checkpoint.files import WEIGHT_KINDS, Item
 from runner.checkpoint.kept import Kept
 from runner.checkpoint.module_state import Attributes
 from runner.checkpoint.pbt import Inheritance
+from runner.checkpoint.placing import Placer
 from runner.checkpoint.private import objects
 from runner.checkpoint.schedules import Schedules
 from runner.checkpoint.warm_start import WarmStart
@@ -73,9 +74,7 @@ class State:
         self._compiler = compiler
         # Each optimizer's class and groups.
         self._layout: dict[str, Any] = self.saved.pop(_LAYOUT).state if self.saved else {}
-        # A run that began by gathering sharded weights in fp32 goes on so, which keeps its bits.
-        self._narrow: bool = self._layout.get(_MODULES, {}).get("narrow", not self.saved)
-        self._has_meta = False
+        self._placer = Placer(parallelism, self._layout.get(_MODULES, {}) if self.saved else None)
         self._resuming = bool(self.saved)
         self._training = False
         self._copies = Copies()
@@ -172,7 +171,9 @@ class State:
     def add_module(self, name: str, kept: Kept, attributes: Attributes) -> None:
         if not self._training and name not in self.kept:
             self._copies.note(name, kept.target)
-        self._place(name, kept.target, is_lightning=kept.kind == "lightning")
+        self._placer.place(
+            name, kept.target, self.warm_start, self.saved.get(name), is_lightning=kept.kind == "lightning"
+        )
         for optimizer in self.optimizers.values():
             self.parallelism.adopt(optimizer)
         if self._compiler:
@@ -181,24 +182,6 @@ class State:
         if self._training:
             attributes.mark()
         self.track(f"{name}.attributes", attributes)
-
-    def _place(self, name: str, module: nn.Module, *, is_lightning: bool) -> None:
-        """Put a module on the device, with its first weights. One on the meta device is split before it has any."""
-        prefix = "" if is_lightning else f"{name}."
-        unbuilt = meta.Unbuilt(module, prefix)
-        if self.warm_start and not unbuilt:
-            self.warm_start.apply(module, prefix, in_parts=False)
-        self.parallelism.split(name, module, has_steps=is_lightning, narrow=self._narrow)
-        unbuilt.allocate(self.device)
-        # Before the memory is touched, since FSDP now copies the parts that it has to pad.
-        self.parallelism.prepare(name, module)
-        if unbuilt:
-            self._has_meta = True
-            filled = self.warm_start.apply(module, prefix, in_parts=True) if self.warm_start else []
-            if name in self.saved:
-                saved = self.saved[name].state
-                filled += meta.tensors_named(module, saved["state_dict"] if is_lightning else saved)
-            unbuilt.initialise(filled, self.parallelism.group.heartbeat.tick)
 
     def track(self, name: str, target: Any) -> None:
         self.add(name, Kept(target, target.state_dict, target.load_state_dict))
@@ -303,7 +286,7 @@ class State:
             name: {"class": type(each).__name__, "groups": structure.group_names(each, parameters)}
             for name, each in self.optimizers.items()
         }
-        layout[_MODULES] = {"narrow": self._narrow, "meta": self._has_meta}
+        layout[_MODULES] = self._placer.state_dict()
         return items | {_LAYOUT: Item("other", self._layout | layout)}
 
     def _is_other(self, name: str) -> bool:
