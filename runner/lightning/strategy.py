@@ -60,6 +60,7 @@ def make_strategy(pl: ModuleType, group: Group) -> Any:
 class _OnRunner(Mixin):
     def delegate_to(self, delegates: Delegates) -> None:
         self._to = delegates
+        self._is_on_meta = delegates.bridge.module.device.type == "meta"  # Lightning overwrites that before `setup`
 
     def setup(self, trainer: Any) -> None:
         if not self._to.bridge.is_fitting:
@@ -73,7 +74,7 @@ class _OnRunner(Mixin):
 
     def tensor_init_context(self, empty_init: bool | None = None) -> contextlib.AbstractContextManager[object]:
         """Where `configure_model` builds. A module that was made on the meta device makes its layers there too."""
-        if self.lightning_module is not None and self.lightning_module.device.type == "meta":
+        if self._is_on_meta and self._to.bridge.is_fitting:
             return torch.device("meta")
         return super().tensor_init_context(empty_init)
 

@@ -60,6 +60,7 @@ class Late(pl.LightningModule):
             self.embed = nn.Linear(4, width)
             self.body = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
             self.head = nn.Linear(width, 2)
+            kit.note("built on", self.head.weight.device.type)
             if self.hparams.shards_itself and self.device_mesh:
                 assert self.device_mesh["tensor_parallel"].size() == 1
                 fully_shard(self.body, mesh=self.device_mesh["data_parallel"])
@@ -103,6 +104,7 @@ def test_layers_from_configure_model_train_as_in_a_stock_trainer_and_come_out_as
     options = f"{SHARD} +params.shards_itself={shards_itself} checkpoint.at_start=true checkpoint.keep_last=9"
     lab.train(late, f"{options} train.shuffle=false train.length=1ep", ranks=2)
     run = lab.train(late, f"{options} train.shuffle=false", ranks=3)
+    assert lab.notes("built on") == ["meta"] * 5
     actions.export("runs/run@0", "first.ckpt")
     actions.export("runs/run@last", "last.ckpt")
 
