@@ -43,6 +43,9 @@ class Unjoined:
     def __init__(self, pieces: _Pieces) -> None:
         self.pieces = pieces
 
+    def to(self, *args: Any, **kwargs: Any) -> "Unjoined":
+        return Unjoined([each.to(*args, **kwargs) for each in self.pieces])
+
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise ConfigError(
             "Under train.virtual_workers each slice of a batch is collated by itself, and this part of the batch, a "
@@ -70,7 +73,7 @@ class Joined:
         self._stacked = stacked
         self._size = sum(each.size for each in slices)
         # By id. Each entry holds its object, so that no other can get that id.
-        self._whole: dict[int, tuple[Any, _Pieces]] = {}  # values that are not cut, but handed back as they came
+        self._whole: dict[int, Any] = {}  # values that are not cut by rows
         self._lists: dict[int, tuple[Any, bool]] = {}  # whether each holds samples, and not fields
         self._tensors: dict[int, tuple[torch.Tensor, int]] = {}  # with their versions
         self.batch = self._join([each.batch for each in slices], 0)
@@ -128,7 +131,7 @@ class Joined:
 
     def _set_aside(self, pieces: _Pieces) -> Any:
         value = Unjoined(pieces) if len(pieces) > 1 else pieces[0]
-        self._whole[id(value)] = value, pieces
+        self._whole[id(value)] = value
         return value
 
     def _note_list(self, value: Any, *, holds_samples: bool) -> Any:
@@ -136,8 +139,10 @@ class Joined:
         return value
 
     def _cut(self, value: Any, at: int, rows: slice, depth: int) -> Any:
+        if isinstance(value, Unjoined):
+            return _own_memory(value.pieces[at])
         if id(value) in self._whole:
-            return self._whole[id(value)][1][at]
+            return _own_memory(value)
         cutter = batches.Cutter(self._size, self._stacked, {}, _REFUSAL)
         if getattr(value, "grad_fn", None) is not None:
             raise ConfigError(_COMPUTED_BEFORE)
@@ -145,7 +150,7 @@ class Joined:
             return _own_memory(cutter.cut(value, rows))
         _, holds_samples = self._lists.get(id(value)) or (value, cutter.holds_samples(value, depth))
         if holds_samples:
-            return value[rows]
+            return _own_memory(value[rows])
         if not batches.items(value):
             return value if len(self.slices) == 1 else cutter.cut(value, rows)
         return batches.rebuild(value, lambda item: self._cut(item, at, rows, depth + 1))
@@ -160,9 +165,13 @@ def _form(rows: torch.Tensor | np.ndarray, size: int) -> object:
     return rows.shape[1:], rows.dtype, getattr(rows, "device", None)
 
 
-def _own_memory(rows: torch.Tensor | np.ndarray) -> Any:
+def _own_memory(value: Any) -> Any:
     """A kernel may round otherwise at another alignment or stride, and those of a view depend on what it is part of."""
-    if isinstance(rows, np.ndarray):
-        return rows.copy()
-    is_channels_last = rows.ndim == 4 and rows.stride(1) == 1 and min(rows.shape[1], rows[0, 0].numel()) > 1
-    return rows.clone(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if not isinstance(value, torch.Tensor):
+        return batches.rebuild(value, _own_memory) if batches.items(value) else value
+    if value.layout != torch.strided or value.is_nested:
+        return value
+    is_channels_last = value.ndim == 4 and value.stride(1) == 1 and min(value.shape[1], value.shape[2:].numel()) > 1
+    return value.clone(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)

@@ -88,6 +88,9 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
     loop_state = LoopState(context, state, progress, data, stages, guard, logbook, validation, module_order)
     checkpoints = Checkpoints(loop_state, resume, unkept)
     observers = Observers()
+    slicing = Slicing(context, state, slices) if slices else None
+    if slicing:
+        observers.add(slicing)
     between_steps = BetweenSteps(context, progress, observers, logbook, validation, checkpoints)
     view = UserView(context, progress, resume, validation)
     loop = Loop(
@@ -113,7 +116,7 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
         stages=stages,
         guard=guard,
         parallelism=parallelism,
-        slicing=Slicing(context, state, slices) if slices else None,
+        slicing=slicing,
         state=state,
         data=data,
         micro_batching=micro_batching,

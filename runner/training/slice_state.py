@@ -1,13 +1,11 @@
-"""What a forward pass changes besides gradients, which must not pass from one slice of a batch to the next."""
+"""The buffers that a forward pass changes, which must not pass from one slice of a batch to the next."""
 
-import math
 from collections import defaultdict
 
 import torch
 from torch import nn
 
 from runner.common.errors import ConfigError
-from runner.common.log import warn
 from runner.device.private import copy_all
 from runner.distributed.group import Group
 from runner.training import private
@@ -87,24 +85,3 @@ class _Copy:
     def put(self, tensors: list[torch.Tensor]) -> None:
         for places in self._by_type.values():
             copy_all([tensors[at].data for at in places], [self.parts[at] for at in places])
-
-
-def numbers_in(layers: Layers) -> dict[str, int | float]:
-    """The layers' plain attributes. A torchmetrics object's are its own business."""
-    return {
-        f"{path}.{name}": value
-        for path, layer in layers.items()
-        if not hasattr(layer, "metric_state")
-        for name, value in vars(layer).items()
-        if type(value) in (int, float) and not math.isnan(value)
-    }
-
-
-def warn_of_changed_numbers(before: dict[str, int | float], layers: Layers) -> None:
-    changed = [name for name, value in numbers_in(layers).items() if before.get(name, value) != value]
-    for name in changed:
-        warn(
-            f"'{name}' changes in each training pass, and under train.virtual_workers a worker makes one pass for each "
-            "of its slices. If training reads it, the run depends on the number of workers. Make it a buffer, or "
-            "change it once a step."
-        )

@@ -1,6 +1,5 @@
 """The passes of one update under `train.virtual_workers`. Both trainers make them through `Slicing`."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch.distributed as dist
 from torch import nn
 
 from runner.checkpoint.state import State
-from runner.common.log import say_once, warn
 from runner.data import own_generators
 from runner.data.micro_batching import MicroBatch
 from runner.data.slices import Joined, Slice
@@ -17,24 +15,13 @@ from runner.distributed.virtual import TreeAverager
 from runner.introspection.walk import Part
 from runner.training import slice_metrics, slice_state
 from runner.training.context import Context
+from runner.training.observers import Observer
+from runner.training.slice_checks import StepChecks
 from runner.training.step import Step
 from runner.watchdog.heartbeat import Phase
 
-_CHANGED = (
-    "The batch is changed before loss_fn or training_step gets its slices. The bits stay the same at any number of "
-    "workers only if that changes each sample by itself, with nothing random."
-)
-_DRAWN = (
-    "torch drew random numbers during a step, but outside loss_fn or training_step. Unless every worker draws the "
-    "same, the run depends on the number of workers despite train.virtual_workers. Draw them inside."
-)
-_CAUGHT = (
-    "loss_fn uses the loop's own batch, which is this worker's whole share, so the run depends on the number of "
-    "workers despite train.virtual_workers. Use its argument, which is one slice."
-)
 
-
-class Slicing:
+class Slicing(Observer):
     """Gives each slice the seeds, buffers and metrics that it would have on a worker of its own."""
 
     def __init__(self, context: Context, state: State, slices: int) -> None:
@@ -48,34 +35,35 @@ class Slicing:
         self._buffers = slice_state.Buffers({}, context.group)
         self._metrics: list[Part] = []
         self._generators: list[Part] = []  # those that are kept, or that a kept module holds
-        self._seeds: list[torch.Tensor] | None = None  # the generators' states, while they are watched
-        self._is_new = True  # in an epoch's or an attempt's first step, which is looked at more closely
+        self._checks: StepChecks | None = None  # in an epoch's or an attempt's first step
 
     def join(self, step: Step, slices: list[Slice], epoch: int) -> Any:
         """The batch that the loop sees, given the step's slices on the device."""
-        self._is_new = self._watched != (epoch, list(self._state.modules.values()))
-        if self._is_new:
-            self._watch(epoch)
         self._joined = Joined(slices, stacked=step.is_stacked)
         self._updates = 0
         self._seed_between(step)
+        self._checks = None
+        if self._watched != (epoch, list(self._state.modules.values())):
+            self._watch(epoch)
+            self._checks = StepChecks(self._context.device, self._layers, self._metrics, self._joined)
         return self._joined.batch
 
     def check_function(self, loss_fn: object) -> None:
-        assert self._joined
-        if not self._is_new:
-            return
-        for cell in getattr(loss_fn, "__closure__", None) or ():
-            with contextlib.suppress(ValueError):  # it is empty
-                if self._joined.holds(cell.cell_contents):
-                    warn(_CAUGHT)
+        if self._checks:
+            self._checks.check_function(loss_fn)
+
+    def after_step(self) -> None:
+        if self._checks:
+            self._checks.check_metrics()
+        self._checks = None
+        self._joined = None
 
     def passes(self, step: Step, batch: Any, averager: TreeAverager) -> Iterator[MicroBatch]:
         """Each micro-batch of each of this rank's slices. Once they are all done, the gradients are the batch's."""
         assert self._joined
         self._updates += 1
-        self._check_outside(batch)
-        numbers = slice_state.numbers_in(self._layers) if self._is_new else None
+        if self._checks:
+            self._checks.before_passes(batch)
         averager.begin(step.local.total)
         self._buffers.begin()
         made = 0
@@ -93,9 +81,10 @@ class Slicing:
                 self._context.heartbeat.tick()
             averager.finish()
             self._buffers.end()
-        if numbers is not None:
-            slice_state.warn_of_changed_numbers(numbers, self._layers)
         self._seed_between(step)
+        if self._checks:
+            self._checks.after_passes()
+            self._checks.resume_loop()
 
     def new_sums(self, width: int) -> "SliceSums":
         return SliceSums(self._context, self._slices, width)
@@ -120,16 +109,6 @@ class Slicing:
     def _seed_between(self, step: Step) -> None:
         """The loop's own code draws the same on every rank."""
         self._context.seed("between updates", step.number, self._updates)
-        self._seeds = self._context.device.generator_states() if self._is_new else None
-
-    def _check_outside(self, batch: Any) -> None:
-        assert self._joined
-        if self._seeds is None:
-            return
-        if not all(map(torch.equal, self._seeds, self._context.device.generator_states())):
-            warn(_DRAWN)
-        elif self._joined.is_changed(batch):
-            say_once(_CHANGED)
 
 
 def _micro_batches(step: Step, piece: Slice, made: int) -> Iterator[MicroBatch]:

@@ -185,6 +185,24 @@ def test_a_mean_over_tokens_is_the_whole_batchs_even_where_a_short_batch_leaves_
     assert list(column(run, "returned").values()) == pytest.approx(losses)
 
 
+def sounds(run, cfg):
+    """Each slice is padded by itself and transposed, and the loss changes it in place."""
+    net = nn.Conv1d(16, 4, 3)
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    run.keep(net=net, opt=opt)
+    clips = [torch.randn(5 + number, 16) for number in range(24)]
+    loader = DataLoader(clips, collate_fn=lambda some: {"x": nn.utils.rnn.pad_sequence(some, True).transpose(1, 2)})
+    for batch in run.batches(loader):
+        batch = {key: value.to(run.device) for key, value in batch.items()}
+        for _ in range(2):
+            run.update(opt, lambda batch: net(batch["x"].mul_(0.5)).square().mean(), batch)
+
+
+def test_a_slice_that_cannot_be_joined_is_the_same_as_on_a_worker_of_its_own(lab):
+    options = "train.virtual_workers=2"
+    assert_same_run(lab.train(sounds, options), lab.twin().train(sounds, options, ranks=2))
+
+
 class Flawed(kit.Points):
     """One sample cannot be read, another is not finite, and all get noise from a generator of the set's own."""
 
@@ -258,11 +276,14 @@ class Augmenting(pl.LightningModule):
         self.index(batch[2].float())
         self.log_dict(self.scores, on_step=False, on_epoch=True)
         self.log("index", self.index, on_step=True, on_epoch=True)
-        return {"loss": F.cross_entropy(logits, batch[1]), "spread": logits.std(), "logits": logits}
+        more = {"spread": logits.std(), "samples": len(logits)}
+        return {"loss": F.cross_entropy(logits, batch[1]), "logits": logits, "more": more}
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         assert len(outputs["logits"]) == len(batch[0])
-        self.log("outputs", outputs["loss"] + outputs["spread"], on_step=True, on_epoch=True)
+        self.log("outputs", outputs["loss"] + outputs["more"]["spread"], on_step=True, on_epoch=True)
+        self.log("returned", outputs["more"]["samples"].float())
+        self.log("shares", float(len(batch[0])), on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
 
     def on_train_epoch_end(self):
         self.log("correlation", self.correlation.compute())
@@ -282,6 +303,7 @@ def test_a_modules_hooks_and_metrics_keep_the_bits_on_a_stream(lab, precision):
     alone = lab.train(augmenting, options)
     assert column(alone, "index_epoch") == {3: 13, 6: 13}
     assert column(alone, "index_step")[1] == 5.5
+    assert (column(alone, "returned")[1], column(alone, "shares")[3]) == (12, 27)
     assert_same_run(lab.twin().train(augmenting, options, ranks=3), alone)
 
 
@@ -290,12 +312,16 @@ def habits(run, cfg):
     if cfg.habit == "sync":
         net.append(nn.SyncBatchNorm(2))
     net.passes = 0
+    net.register_buffer("codebook", torch.zeros(3), persistent=False)
+    net.late = torchmetrics.SumMetric()
     opt = torch.optim.SGD(net.parameters(), lr=0.1)
     run.keep(net=net, opt=opt)
     data = DataLoader(sentences(), collate_fn=padded) if cfg.habit == "ragged" else kit.Points(24)
 
     def loss(batch):
         net.passes += cfg.habit == "counter"
+        net.codebook += cfg.habit == "codebook"
+        net[0].bias.data += cfg.habit == "weight"
         outputs = net(batch[0])
         return (run.gather(outputs) if cfg.habit == "gather" else outputs).mean()
 
@@ -315,6 +341,8 @@ def habits(run, cfg):
             run.update(opt, lambda _: loss(batch), batch)
         else:
             run.update(opt, loss, batch)
+        if cfg.habit == "late":
+            net.late.update(len(batch[0]))
 
 
 @pytest.mark.parametrize(
@@ -325,6 +353,7 @@ def habits(run, cfg):
         ("shares", "each rank has a share of its own"),
         ("sync", "SyncBatchNorm"),
         ("ragged", "Use it only inside loss_fn"),
+        ("weight", "The parameter 'net.0.bias' changes in a training pass"),
         ("before", "must be computed inside loss_fn"),
     ],
 )
@@ -338,6 +367,8 @@ def test_what_cannot_be_exact_is_refused_by_name(lab, habit, message):
     [
         ("noise", "warning: torch drew random numbers"),
         ("counter", "warning: 'net.passes' changes in each training pass"),
+        ("codebook", "warning: 'net.codebook' changes in each training pass"),
+        ("late", "warning: 'net.late' is updated outside"),
         ("caught", "warning: loss_fn uses the loop's own batch"),
         ("scaled", "The batch is changed before"),
     ],

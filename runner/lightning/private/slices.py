@@ -16,6 +16,7 @@ from runner.distributed.parallelism import Parallelism, trainable
 from runner.distributed.virtual import TreeAverager
 from runner.lightning.private import slice_logs
 from runner.lightning.private.mixins import Mixin, mix_in
+from runner.lightning.private.slice_logs import Path
 from runner.training.context import Context
 from runner.training.loop import Loop
 from runner.training.slicing import Slicing
@@ -103,32 +104,39 @@ class _Passes(Mixin):
             results.batch = part.batch
             results.batch_size = None
             result = self._training_step(kwargs | {"batch": part.batch})
-            outputs.append(_output_of(part, result.extra, logged))
+            outputs.append(Slice(part.slice, _without_numbers(result.extra, (), part, logged), part.size or 1))
             loss = averager.prepare(result.closure_loss, part.weight, last=part.is_last)
             sums.add(part, loss)
             precision.backward(precision.pre_backward(loss, module), module, optimizer)
         results.batch = kwargs["batch"]
         results.batch_size = step.local.total
         result.loss = result.closure_loss = sums.totals()[0].to(loss.dtype)
-        result.extra = _joined(outputs) | results.log_recorded(logged)
+        result.extra = _joined(outputs, results.log_recorded(logged))
         return result
 
 
-def _output_of(part: MicroBatch, extra: dict[str, Any], logged: slice_logs.Record) -> Slice:
-    """What training_step returned besides its loss. Single numbers are averaged, and the rest is joined by rows."""
-    rest = {}
-    for key, value in extra.items():
-        if isinstance(value, Real) or (torch.is_tensor(value) and not value.ndim):
-            logged.add_output(part, key, value)
-        else:
-            rest[key] = value.detach() if torch.is_tensor(value) else value
-    return Slice(part.slice, rest, part.size or 1)
+def _without_numbers(output: Any, path: Path, part: MicroBatch, logged: slice_logs.Record) -> Any:
+    """What training_step returned besides its loss. Single numbers are left to `logged`, which joins all ranks'."""
+    if type(output) is dict:
+        return {key: _without_numbers(each, (*path, key), part, logged) for key, each in output.items()}
+    if isinstance(output, Real) or (torch.is_tensor(output) and not output.ndim):
+        logged.add_output(part, path, output)
+        return None
+    return output.detach() if torch.is_tensor(output) else output
 
 
-def _joined(outputs: list[Slice]) -> dict[str, Any]:
+def _joined(outputs: list[Slice], numbers: dict[Path, torch.Tensor]) -> dict[str, Any]:
     keys = dict.fromkeys(key for each in outputs for key in each.batch)
     columns = {key: [each._replace(batch=each.batch[key]) for each in outputs if key in each.batch] for key in keys}
-    return {key: Joined(column, stacked=False).batch for key, column in columns.items()}
+    joined = {key: Joined(column, stacked=False).batch for key, column in columns.items()}
+    for (*outer, name), value in numbers.items():
+        table = joined
+        for key in outer:
+            if not isinstance(table.get(key), dict):
+                table[key] = {}
+            table = table[key]
+        table[name] = value
+    return joined
 
 
 @contextlib.contextmanager
