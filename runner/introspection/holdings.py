@@ -1,10 +1,7 @@
 """What some objects hold at one moment, so that later changes can be named and undone."""
 
-import copy
 import functools
 import itertools
-import operator
-import pickle
 import random
 import sys
 import types
@@ -17,12 +14,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from runner.introspection import accessors, places, private, variables
+from runner.introspection import accessors, places, private, snapshots, variables
 from runner.introspection.ownership import is_ours, is_users
 from runner.introspection.walk import Part, breadth_first
 
-_MOST_COPIED_BYTES = 2**24
-_MOST_ITEMS = 20_000  # a larger container is compared, but its items are not entered
+_MOST_CELLS = 2**21
 # Their objects change by themselves, report what happens or are data. They hold no results.
 _CLOSED_PACKAGES = sys.stdlib_module_names | {
     *("torch", "numpy", "pandas", "pyarrow", "datasets", "ray", "omegaconf", "tqdm", "rich"),
@@ -57,9 +53,12 @@ def _inside(part: Part, ignored: Ignored) -> Iterable[Part]:
         attributes = _attributes(value, ignored(value))
         found = [Part(f"{name}.{key}", each) for key, each in attributes.items()]
         return [*found, Part(name, type(value))]
+    if isinstance(value, variables.TORCH_DATA):  # it may fill a cache as it is read, but a list is taken to collect
+        empty = {key: each for key, each in variables.own_attributes(value).items() if type(each) is list and not each}
+        return [Part(f"{name}.{key}", each) for key, each in empty.items()]
     if isinstance(value, dict) and name.endswith(_MEMBER_TABLES):
         return [Part(f"{name.rpartition('.')[0]}.{key}", each) for key, each in value.items()]
-    if isinstance(value, dict | list | tuple | deque) and len(value) <= _MOST_ITEMS:
+    if isinstance(value, dict | list | tuple | deque) and len(value) <= snapshots.MOST_ITEMS:
         return [Part(label, each) for label, each in variables.items(name, value)]
     if isinstance(value, types.MethodType | types.FunctionType | functools.partial | type):
         return [Part(label, read()) for label, read in places.inside(name, value)]
@@ -85,7 +84,7 @@ def _attributes(value: object, ignored: Container[str] | None) -> dict[str, Any]
 
 
 class Holdings:
-    """Parameters and data sets are left out, and so is the inside of an object that keeps its state in C."""
+    """Parameters and most of a data set are left out, and so is the inside of an object that keeps its state in C."""
 
     def __init__(self, roots: Iterable[Part], ignored: Ignored = _nothing) -> None:
         roots = list(roots)
@@ -97,19 +96,21 @@ class Holdings:
             names = ignored(value)
             return _WithCaches(value, names) if names is not None and is_inner_layer(value) else names
 
-        self._noted: list[_Noted] = []
+        self._noted: list[snapshots.Snapshot] = []
         for part in reachable(roots, left_out):
             value = part.value
             if _is_own_generator(value):
-                self._noted.append(_Generator(part))
+                self._noted.append(snapshots.Generator(part))
             elif _has_attributes(value):
                 self._noted.append(_Attributes(part, left_out(value), is_layer=is_inner_layer(value)))
             elif isinstance(value, dict | list | set | deque):
-                self._noted.append(_Items(part))
+                self._noted.append(snapshots.Items(part))
             elif _has_values(value):
-                self._noted.append(_Values(part))
+                self._noted.append(snapshots.Values(part))
+            elif _is_table(value):
+                self._noted.append(snapshots.Table(part))
             elif isinstance(value, types.FunctionType | type):
-                self._noted.append(_Variables(part))
+                self._noted.append(snapshots.Variables(part))
 
     def changes(self) -> list[str]:
         """The names of what has changed, nearest first."""
@@ -143,28 +144,19 @@ def _has_values(value: object) -> bool:
     return variables.is_dense(value) and not isinstance(value, nn.Parameter)
 
 
+def _is_table(value: object) -> bool:
+    """A pandas frame or column, or an array of text or objects. A large one is taken for data."""
+    pandas = sys.modules.get("pandas")
+    is_table = type(value) is np.ndarray or (pandas is not None and type(value) in (pandas.DataFrame, pandas.Series))
+    return is_table and value.size <= _MOST_CELLS  # type: ignore[attr-defined]
+
+
 def _is_own_generator(value: object) -> bool:
     is_global = any(value is each for each in _GLOBAL_GENERATORS)
     return isinstance(value, accessors.GENERATORS) and not isinstance(value, random.SystemRandom) and not is_global
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, places.SCALARS) and bool(a == b))
-
-
-class _Noted:
-    def __init__(self, part: Part) -> None:
-        self.name = part.name
-        self.value = part.value
-
-    def change(self) -> str | None:
-        raise NotImplementedError
-
-    def put_back(self) -> bool:
-        return False
-
-
-class _Attributes(_Noted):
+class _Attributes(snapshots.Snapshot):
     def __init__(self, part: Part, ignored: Container[str] | None, *, is_layer: bool) -> None:
         super().__init__(part)
         self._ignored = ignored
@@ -176,7 +168,10 @@ class _Attributes(_Noted):
         for key in self._before | now:
             # A layer's forward pass may leave an activation, or a weight that it has worked out.
             is_scratch = self._is_layer and torch.is_tensor(now.get(key)) and now[key].ndim > 1
-            if not is_scratch and not _is_same(self._before.get(key, _ABSENT), now.get(key, _ABSENT)):
+            before = self._before.get(key, _ABSENT)
+            if torch.is_tensor(before) and not before.numel():  # it was emptied, ready to collect
+                is_scratch = False
+            if not is_scratch and not snapshots.is_same(before, now.get(key, _ABSENT)):
                 return f"{self.name}.{key}"
         return None
 
@@ -186,86 +181,3 @@ class _Attributes(_Noted):
         for key, each in self._before.items():
             object.__setattr__(self.value, key, each)
         return True
-
-
-class _Items(_Noted):
-    def __init__(self, part: Part) -> None:
-        super().__init__(part)
-        self._before = dict(self.value) if isinstance(self.value, dict) else list(self.value)
-
-    def change(self) -> str | None:
-        now, before = self.value, self._before
-        if len(now) != len(before):
-            return self.name
-        if isinstance(before, dict):
-            is_same = all(map(_is_same, now, before)) and all(map(_is_same, now.values(), before.values()))
-        else:
-            is_same = all(map(operator.is_, now, before)) or all(map(_is_same, now, before))
-        return None if is_same else self.name
-
-    def put_back(self) -> bool:
-        self.value.clear()
-        if isinstance(self._before, dict):
-            for key, each in self._before.items():
-                self.value[key] = each
-        elif isinstance(self.value, set):
-            self.value.update(self._before)
-        else:
-            self.value.extend(self._before)
-        return True
-
-
-class _Values(_Noted):
-    """A tensor or an array. Of a large one only the sum is kept."""
-
-    def __init__(self, part: Part) -> None:
-        super().__init__(part)
-        self._is_copied = self.value.nbytes <= _MOST_COPIED_BYTES
-        self._before = self._read()
-
-    def _read(self) -> Any:
-        if not self._is_copied:
-            return self.value.sum().reshape(1)
-        return self.value.detach().clone() if torch.is_tensor(self.value) else self.value.copy()
-
-    def change(self) -> str | None:
-        now, before = self._read(), self._before
-        if now.shape != before.shape:
-            return self.name
-        are_both_nan = (now != now) & (before != before)
-        return None if ((now == before) | are_both_nan).all() else self.name
-
-    def put_back(self) -> bool:
-        if not self._is_copied or self.value.shape != self._before.shape:
-            return False
-        self.value[...] = self._before
-        return True
-
-
-class _Generator(_Noted):
-    def __init__(self, part: Part) -> None:
-        super().__init__(part)
-        self._read, self._write = accessors.required(self.value)
-        self._before = copy.deepcopy(self._read())
-
-    def change(self) -> str | None:
-        return None if _plain(self._read()) == _plain(self._before) else self.name
-
-    def put_back(self) -> bool:
-        self._write(self._before)
-        return True
-
-
-def _plain(state: Any) -> bytes:
-    return pickle.dumps(state.tolist() if torch.is_tensor(state) else state)
-
-
-class _Variables(_Noted):
-    """The closure and the globals of a function, or the attributes of a class."""
-
-    def __init__(self, part: Part) -> None:
-        super().__init__(part)
-        self._before = [(label, read, read()) for label, read in places.inside(self.name, self.value)]
-
-    def change(self) -> str | None:
-        return next((label for label, read, before in self._before if not _is_same(read(), before)), None)

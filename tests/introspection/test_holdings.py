@@ -6,6 +6,7 @@ import dataclasses
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -58,9 +59,14 @@ class Owner(nn.Module):
         self.rows = Rows()
         self.cells = torch.tensor([float("nan"), 0])
         self.array = np.zeros(2)
+        self.words = np.full(2, "", dtype=object)
+        self.frame = pd.DataFrame({"loss": [float("nan"), 0]})
+        self.data = torch.utils.data.TensorDataset(torch.zeros(2))
+        self.data.results = []
         self.dice = random.Random(0)
         self.norm = nn.BatchNorm1d(2)
         self.attention = Attention(2, 2)
+        self.attention.seen = torch.zeros(0, 2)
         self.gatherer = Gatherer()
 
     def count(self):
@@ -69,6 +75,7 @@ class Owner(nn.Module):
 
     def held(self):
         plain = self.outputs, self.by_class, self.ids, vars(self.meter), self.array, self.dice.getstate()
+        plain += self.words, self.frame, self.data.results, self.attention.seen
         return repr([*plain, self.rows, self.cells, self.state_dict(), self.gatherer.rows, sorted(vars(self))])
 
 
@@ -83,6 +90,10 @@ CHANGES = {
     "Owner.last": lambda owner: setattr(owner, "last", ROWS),
     "Owner.cells": lambda owner: owner.cells.data.add_(1),
     "Owner.array": lambda owner: owner.array.fill(1),
+    "Owner.words": lambda owner: owner.words.fill("seen"),
+    "Owner.frame": lambda owner: owner.frame.fillna(1, inplace=True),
+    "Owner.data.results": lambda owner: owner.data.results.append(1),
+    "Owner.attention.seen": lambda owner: setattr(owner.attention, "seen", ROWS),
     "Owner.dice": lambda owner: owner.dice.random(),
     "Owner.norm.running_mean": lambda owner: owner.norm(ROWS),
     "Owner.gatherer.rows": lambda owner: owner.gatherer(ROWS),
@@ -109,7 +120,9 @@ def test_a_forward_pass_that_leaves_an_activation_or_a_cache_in_its_layer_is_no_
 def test_what_cannot_be_put_back_is_named():
     owner = Owner()
     owner.large = torch.zeros(5_000_000)
+    owner.by_query = [[] for _ in range(20_001)]
     before = Holdings([Part("Owner", owner)])
+    owner.by_query[7].append(1)
     owner.count()
     owner.large[7] = 1
-    assert before.put_back() == ["Owner.large", "calls"]
+    assert before.put_back() == ["Owner.large", "Owner.by_query", "calls"]

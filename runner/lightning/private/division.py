@@ -25,7 +25,15 @@ def take_over(trainer: Any, *, context: Context, pl: ModuleType) -> None:
         return
     internals = vars(pl.LightningModule()).keys() - MODULE_INTERNALS
     for each in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        mix_in(each, _DividedLoop, context=context, pl=pl, internals=internals, whole=set())
+        mix_in(
+            each,
+            _DividedLoop,
+            context=context,
+            pl=pl,
+            internals=internals,
+            trainers_own=set(vars(trainer)),
+            whole=set(),
+        )
         mix_in(each._results, _NotedResults)
 
 
@@ -46,6 +54,7 @@ class _DividedLoop(Mixin):
     context: Context
     pl: ModuleType
     internals: Container[str]  # the attributes that every LightningModule has
+    trainers_own: set[str]  # the attributes that the Trainer was built with
     whole: set[int]  # the loaders whose batches have proved not to bear division
 
     def reset(self) -> None:
@@ -115,7 +124,9 @@ class _DividedLoop(Mixin):
         own = [each for each in owners if each is not None and not type(each).__module__.startswith("runner.")]
         kinds = [type(each).__name__ for each in own]
         names = [f"{kind} {at}" if kind in kinds[:at] else kind for at, kind in enumerate(kinds)]
-        return [Part(name, each) for name, each in zip(names, own, strict=True)]
+        added = {key: each for key, each in vars(trainer).items() if key not in self.trainers_own and key[0] != "_"}
+        parts = [Part(name, each) for name, each in zip(names, own, strict=True)]
+        return parts + [Part(f"trainer.{key}", each) for key, each in added.items()]
 
     def _ignored(self, value: object) -> Container[str]:
         return self.internals if isinstance(value, self.pl.LightningModule) else ()
