@@ -6,17 +6,25 @@ from typing import Any
 
 from torch import nn
 
+from runner.checkpoint import adapters
+
 _OWN = ("reset_parameters", "_reset_parameters")  # torch's
 _FOR_EACH_LAYER = "_init_weights"  # transformers' and nanoGPT's, which takes a layer
 _FINAL = ("_init_weights", "init_weights")  # timm's and torchtitan's
 
 
-def run(layer: nn.Module, wanted: Container[nn.Module]) -> list[nn.Module]:
+def run(layer: nn.Module, wanted: Container[nn.Module], peft_config: Any = None) -> list[nn.Module]:
     """Inner layers come first, as in a constructor. Returns those that no `_init_weights` has been given yet."""
+    peft_config = getattr(layer, "peft_config", peft_config)
+    own_adapters = [each for each in adapters.of(layer) if each in wanted]
     waiting = []
     for child in reversed(list(layer.children())):  # so that a tied weight is left as its first layer makes it
         if child in wanted:
-            waiting += run(child, wanted)
+            inside = run(child, wanted, peft_config)
+            if child not in own_adapters:
+                waiting += inside
+    if own_adapters:
+        adapters.initialise(layer, peft_config or {})
     waiting.append(layer)
     for name in _OWN:
         if _takes(getattr(layer, name, None), 0):

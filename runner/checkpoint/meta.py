@@ -19,7 +19,8 @@ from runner.checkpoint import initialisers
 from runner.checkpoint.private import objects
 from runner.checkpoint.restoring import tensors_in
 from runner.common.errors import ConfigError
-from runner.common.log import warn
+from runner.common.format import plural
+from runner.common.log import say, warn
 from runner.device import dtensors
 from runner.device.private import version_of
 from runner.device.rng import seed_cpu
@@ -46,8 +47,12 @@ class _Slot:
         return objects.own_tensors(self.layer)[self.name]
 
     @property
+    def is_parameter(self) -> bool:
+        return objects.is_parameter(self.layer, self.name)
+
+    @property
     def is_registered(self) -> bool:
-        return objects.is_parameter(self.layer, self.name) or objects.is_buffer(self.layer, self.name)
+        return self.is_parameter or objects.is_buffer(self.layer, self.name)
 
     @property
     def is_saved(self) -> bool:
@@ -76,6 +81,10 @@ class Unbuilt:
             if nn.parameter.is_lazy(slot.tensor):
                 raise ConfigError(f"'{prefix}{slot.key}' is lazy, so it has no shape to build from the meta device.")
         self._changes = {slot: version_of(slot.tensor) for slot in self._slots}  # that its constructor made
+        # torch's layers change each of their parameters, so an unchanged one beside those has been put there since.
+        changed = {slot.layer for slot in self._slots if self._changes[slot] and slot.is_parameter}
+        self._replaced = {s for s in self._slots if s.is_parameter and not self._changes[s] and s.layer in changed}
+        self._has_warned = False
 
     def __bool__(self) -> bool:
         return bool(self._slots)
@@ -109,6 +118,11 @@ class Unbuilt:
                 f"Nothing gives values to {', '.join(unset[:_MOST_NAMES])}{more}, built on the meta device. Set each "
                 "in a reset_parameters() method of its layer or of one around it, or build it outside the meta device."
             )
+        if count := sum(slot.is_saved for slot in wanted):
+            say(
+                f"Initialised {plural(count, 'tensor')} from the meta device, by reset_parameters() and its like. "
+                "What a constructor did to their values is not repeated."
+            )
 
     def _initialise_part(self, part: list[_Slot]) -> list[str]:
         """Returns the names of the tensors that are still without values."""
@@ -128,8 +142,10 @@ class Unbuilt:
                 continue
             slot.tensor.detach().copy_(dtensors.split_like(slot.tensor, value.detach()))
             is_repeated = value is not blank or version_of(blank) - version >= self._changes[slot]
-            if not is_repeated and initialisers.is_torchs(slot.layer):
-                self._changes = dict.fromkeys(self._changes, 0)  # one warning will do
+            if slot in self._replaced:
+                is_repeated = version_of(blank) - version > 1  # by more than its own layer
+            if not is_repeated and initialisers.is_torchs(slot.layer) and not self._has_warned:
+                self._has_warned = True
                 warn(
                     f"A constructor changed {label} after its layer had initialised it. On the meta device that had no "
                     "effect. Move such code to a reset_parameters() method, which the runner calls."

@@ -6,6 +6,7 @@ from torch import nn
 
 from runner.checkpoint import meta
 from runner.checkpoint.files import Item
+from runner.checkpoint.private import objects
 from runner.checkpoint.warm_start import WarmStart
 from runner.distributed.parallelism import Parallelism
 
@@ -19,6 +20,7 @@ class Placer:
         # A run that began by gathering sharded weights in fp32 goes on so, which keeps its bits.
         self._narrow: bool = saved is None or saved.get("narrow", False)
         self._has_meta = False
+        objects.count_skipped_initialisers()
 
     def place(
         self, name: str, module: nn.Module, warm_start: WarmStart | None, saved: Item | None, *, is_lightning: bool
@@ -29,7 +31,7 @@ class Placer:
         unbuilt = meta.Unbuilt(module, prefix)
         if warm_start and not unbuilt:
             warm_start.apply(module, prefix, in_parts=False)
-        parallelism.split(name, module, has_steps=is_lightning, narrow=self._narrow)
+        parallelism.split(name, module, has_steps=is_lightning, as_released=not self._narrow)
         unbuilt.allocate(group.device.torch)
         parallelism.prepare(name, module)  # before the memory is touched, since FSDP copies the parts that it pads
         if not unbuilt:

@@ -16,6 +16,7 @@ from runner.distributed.gathering import Root, without_views
 from runner.distributed.group import Group
 from runner.distributed.layers import Layers
 from runner.distributed.parallelism import Averager, Parallelism, StepHealth
+from runner.distributed.passes import Passes
 
 _OWN_STEP = "Under train.shard, step through run.update, which weights each rank by its share of the batch."
 
@@ -29,12 +30,14 @@ class FullySharded(Parallelism):
         super().__init__(group, health)
         self._dtype = narrowing.DTYPES.get(train.precision)
         self._layers = Layers(train.shard_layers)
+        self._passes = Passes(group)
+        private.guard_sharded_tensors()
         self._roots: dict[nn.Module, Root] = {}
         self._trained: set[nn.Parameter] = set()
         # The whole parameters, emptied, for optimizers that were built on them and are kept later.
         self._successors: dict[torch.Tensor, nn.Parameter] = {}
 
-    def split(self, name: str, module: nn.Module, *, has_steps: bool, narrow: bool) -> None:
+    def split(self, name: str, module: nn.Module, *, has_steps: bool, as_released: bool) -> None:
         """Block by block, which moves it to the device too, so that no device ever holds it whole."""
         before = {key: each for key, each in module.named_parameters() if not is_sharded(each)}
         tied = [key for key, each in before.items() if each in self._successors]
@@ -46,16 +49,17 @@ class FullySharded(Parallelism):
         blocks = self._layers.of(module, "" if has_steps else name)
         if not before and not has_steps:
             return
-        dtype = self._dtype if narrow and self._dtype and narrowing.can_narrow(module, self._dtype) else None
+        self._passes.fills_unused = not as_released
+        dtype = self._dtype if self._dtype and not as_released and narrowing.can_narrow(module, self._dtype) else None
         if dtype:
             narrowing.widen_where_needed(module, self.group.device.torch.type)
-        if has_steps:
-            root = self._roots[module] = Root(module)
-            self._shard(name, [*blocks, root], dtype)
+        root = Root(module, self._passes.after_forward) if has_steps else module
+        self._shard(name, [*blocks, root], dtype)
+        if isinstance(root, Root):
+            self._roots[module] = root
             root.follow_calls()
-        else:
-            self._shard(name, [*blocks, module], dtype)
         after = dict(module.named_parameters())
+        self._passes.add([*blocks, root], {after[key]: key if has_steps else f"{name}.{key}" for key in before})
         for key, whole in before.items():
             self._successors[whole] = after[key]
             private.retire(whole)
@@ -69,6 +73,7 @@ class FullySharded(Parallelism):
         try:
             for block in blocks:
                 block.register_forward_hook(without_views)
+                block.register_forward_hook(self._passes.after_forward)
                 fully_shard(block, mesh=self.group.mesh, reshard_after_forward=True, mp_policy=policy)
         except (ValueError, NotImplementedError, AssertionError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
@@ -80,6 +85,12 @@ class FullySharded(Parallelism):
 
     def end_set_up(self) -> None:
         self._layers.check_all_matched()
+
+    def after_backward(self) -> None:
+        self._passes.after_backward()
+
+    def before_saving(self) -> None:
+        self._passes.check_unchanged()
 
     def gathered(self, module: nn.Module, step: Callable[[], Any]) -> Any:
         return self._roots[module].call(step)
@@ -99,7 +110,7 @@ class FullySharded(Parallelism):
             self._trained.update(parameters)
             for module in modules:
                 private.note_what_trains(self._roots.get(module, module))
-        return _Averager(self.group, self.health)
+        return _Averager(self.group, self.health, self._passes)
 
     def adopt(self, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
@@ -125,8 +136,9 @@ class FullySharded(Parallelism):
 class _Averager:
     """Gradients are averaged by FSDP itself. It takes the ranks' plain mean, so their shares weight the loss."""
 
-    def __init__(self, group: Group, health: StepHealth) -> None:
+    def __init__(self, group: Group, health: StepHealth, passes: Passes) -> None:
         self._group = group
+        self._passes = passes
         self._health = health
 
     def prepare(self, loss: torch.Tensor | None, weight: float, *, last: bool) -> torch.Tensor:
@@ -135,11 +147,13 @@ class _Averager:
                 "Under train.shard, every batch must give a loss that has a gradient, since all ranks take part in "
                 "each backward pass. To skip a step, multiply its loss by NaN."
             )
+        self._passes.before_backward()
         weight *= math.nan if self._health.spoiled else self._group.weight * self._group.world_size
         return loss.float() * (loss.detach() * 0 + 1).float() * weight
 
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()
+        self._passes.after_backward()
 
 
 def _fit_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:

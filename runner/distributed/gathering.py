@@ -17,9 +17,10 @@ class Root(nn.Module):
     The user's module keeps its class, and a `self(x)` inside a step does not put the weights away early.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, after_forward: Callable[[nn.Module], None]) -> None:
         super().__init__()
         self.module = module
+        self._after_forward = after_forward
         self._depth = 0
 
     def follow_calls(self) -> None:
@@ -48,6 +49,7 @@ class Root(nn.Module):
         self._depth -= 1
         if self._depth:
             return output
+        self._after_forward(self)
         return private.end_forward(self, without_views(layer, inputs, output))
 
 

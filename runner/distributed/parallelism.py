@@ -43,10 +43,10 @@ class Parallelism(ABC):
         """The ranks that divide a global batch. Its rank, and not the process's, chooses samples and seeds."""
         return self.group
 
-    def split(self, name: str, module: nn.Module, *, has_steps: bool, narrow: bool) -> None:  # noqa: B027
+    def split(self, name: str, module: nn.Module, *, has_steps: bool, as_released: bool) -> None:  # noqa: B027
         """Leave each rank its part of a kept module, which may still be on the meta device.
 
-        `has_steps` for a LightningModule. `narrow` lets weights be gathered in `train.precision`.
+        `has_steps` for a LightningModule. `as_released` for a run of the first release, which keeps its bits.
         """
 
     @abstractmethod
@@ -72,6 +72,12 @@ class Parallelism(ABC):
     def gathered(self, module: nn.Module, step: Callable[[], Any]) -> Any:
         """Call one of the steps of a module that has them, with its weights at hand."""
         return step()
+
+    def after_backward(self) -> None:  # noqa: B027
+        """For a trainer that differentiates a prepared loss itself."""
+
+    def before_saving(self) -> None:  # noqa: B027
+        """Refuse weights that have been trained wrongly. It may wait for the device."""
 
     def make_scaler(self) -> torch.amp.GradScaler:
         """For fp16's loss scale."""

@@ -1,6 +1,7 @@
 """Everything in this package that reaches into the private API of torch, or of a library that asks for its rank."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from torch import nn
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 
 from runner.common.errors import ConfigError
-from runner.common.log import say_once
+from runner.common.log import say_once, warn
 
 
 class ReentrantDDP(DistributedDataParallel):
@@ -130,6 +131,43 @@ def note_what_trains(module: nn.Module) -> None:
         if hasattr(layer, "_get_fsdp_state"):
             for group in layer._get_fsdp_state()._fsdp_param_groups:  # type: ignore[operator]
                 group._init_mp_dtypes()
+
+
+def gathered_parameters(block: Any) -> list[tuple[nn.Parameter, nn.Parameter]]:
+    """Each of a sharded block's own parameters that is gathered now: this rank's part, and the whole copy."""
+    groups = [group for group in block._get_fsdp_state()._fsdp_param_groups if group.is_unsharded]
+    return [(each.sharded_param, each.unsharded_param) for group in groups for each in group.fsdp_params]
+
+
+@functools.cache
+def guard_sharded_tensors() -> None:
+    """DTensor ignores an assignment to `.data`, and gives one rank's partial result for a number, both in silence."""
+    from torch.distributed.tensor import DTensor
+
+    data: Any = torch.Tensor.data
+
+    def assign(tensor: Any, value: Any) -> None:
+        # `weight.data += x` assigns what it has changed in place.
+        if not isinstance(value, DTensor) or value._local_tensor.data_ptr() != tensor._local_tensor.data_ptr():
+            raise ConfigError(
+                "Under train.shard, an assignment to a sharded tensor's .data would be lost. Change it in place: "
+                "write `weight.data.copy_(value)`, and not `weight.data = value`."
+            )
+
+    def checked(method: Any) -> Any:
+        def read(tensor: Any) -> Any:
+            if any(each.is_partial() for each in tensor.placements):
+                warn(
+                    "A number was read from a sum, norm or extreme of a sharded tensor, and covers only this rank's "
+                    "part. Log the tensor itself, or call .full_tensor() on it first, on every rank."
+                )
+            return method(tensor)
+
+        return read
+
+    setattr(DTensor, "data", property(data.__get__, assign))  # noqa: B010
+    for name in ("item", "__float__", "__int__", "__bool__"):
+        setattr(DTensor, name, checked(getattr(torch.Tensor, name)))
 
 
 def parameter_at(layer: nn.Module, name: str) -> torch.Tensor | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 from typing import Any
 
 import torch
@@ -41,6 +42,27 @@ class Sharded(Mixin):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._gathered(super().training_step, args, kwargs)
+
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super().backward(*args, **kwargs)
+        self._to.parallelism.after_backward()
+        return loss
+
+    def on_exception(self, exception: BaseException) -> None:
+        """torch's own errors say nothing of sharding."""
+        super().on_exception(exception)
+        functions = [each.name for each in traceback.extract_tb(exception.__traceback__)]
+        if "grad_norm" in functions:
+            exception.add_note(
+                "Lightning's grad_norm cannot join the gradients that train.shard has split. Log "
+                "torch.nn.utils.get_total_norm([p.grad for p in self.parameters() if p.grad is not None])."
+            )
+        elif "DTensor" in str(exception):
+            exception.add_note(
+                "Under train.shard, a block's weights are whole only while that block is called, and elsewhere they "
+                "are DTensors. Use them inside its forward, or leave the block out of train.shard_layers. For an L2 "
+                "penalty, use the optimizer's weight_decay."
+            )
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._gathered(super().validation_step, args, kwargs)

@@ -44,6 +44,7 @@ class Checkpoints:
         """`last` where no step may follow, so that there is nothing to gain from writing in the background."""
         step = self._progress.clock.step
         self._logbook.flush(())
+        self._state.parallelism.before_saving()
         self._finite_check.check(self._state.modules, step)
         is_final = self._progress.is_over
         if is_final:

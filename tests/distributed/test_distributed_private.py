@@ -90,3 +90,12 @@ def test_fsdps_passes_can_be_begun_by_hand_and_it_can_be_told_of_a_layer_that_th
     assert type(gathered) is nn.Parameter and gathered.dtype == torch.bfloat16, "FSDP gathers elsewhere"
     private.end_forward(layer, 3 * gathered.sum()).backward()
     assert layer.weight.grad.dtype == torch.float32 and layer.weight.grad.to_local().tolist() == [[3, 3]]
+
+
+def test_a_blocks_gathered_copies_are_found_beside_its_parts(one_rank):
+    layer = fully_shard(nn.Linear(2, 1, bias=False), mesh=init_device_mesh("cpu", (1,)))
+    part = layer.weight
+    assert private.gathered_parameters(layer) == []
+    layer.unshard()
+    ((found, gathered),) = private.gathered_parameters(layer)
+    assert found is part and gathered is layer.weight, "FSDP keeps a parameter's two forms elsewhere"

@@ -181,6 +181,22 @@ def test_a_transformers_model_gets_its_own_initialisation_and_its_rotary_frequen
         assert mine.std().item() == pytest.approx(theirs.std().item(), rel=0.15)
 
 
+@pytest.mark.slow
+def test_a_lora_adapter_begins_as_no_change_and_one_that_needs_the_base_is_refused():
+    import peft
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def adapted(**options):
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+        base = LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes))
+        return peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj"], **options))
+
+    for mine, theirs in zip(built(adapted).parameters(), adapted().parameters(), strict=True):
+        assert mine.std().item() == pytest.approx(theirs.std().item(), rel=0.2)
+    with pytest.raises(runner.ConfigError, match="peft's ModulesToSaveWrapper cannot be initialised"):
+        built(lambda: adapted(modules_to_save=["lm_head"]))
+
+
 class Forgetful(nn.Module):
     def __init__(self):
         super().__init__()
@@ -221,16 +237,20 @@ def test_what_would_be_left_without_values_is_refused_by_name(lab, experiment, m
         lab.train(experiment)
 
 
-def zeroed_by_its_constructor(run, cfg):
+def changed_by_its_constructor(run, cfg):
     net = nn.Linear(4, 2, device="meta")
-    nn.init.zeros_(net.weight)
+    if cfg.way == "assignment":
+        net.weight = nn.Parameter(torch.zeros(2, 4, device="meta"))
+    else:
+        getattr(nn.init, cfg.way)(net.weight)
     run.keep(net=net)
     for _ in run.batches(kit.Points(12)):
         pass
 
 
-def test_initialisation_that_a_constructor_did_in_vain_is_warned_of(lab, capfd):
-    lab.train(zeroed_by_its_constructor)
+@pytest.mark.parametrize("way", ["zeros_", "trunc_normal_", "orthogonal_", "assignment"])
+def test_initialisation_that_a_constructor_did_in_vain_is_warned_of(lab, capfd, way):
+    lab.train(changed_by_its_constructor, f"+params.way={way}")
     assert "A constructor changed 'net.weight'" in capfd.readouterr().err
 
 

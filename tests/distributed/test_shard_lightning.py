@@ -174,6 +174,72 @@ def test_attention_with_activation_checkpointing_under_bf16_is_close_to_one_work
         assert column(alone, key) and column(run, key) == pytest.approx(column(alone, key), rel=0.03, abs=0.02)
 
 
+class Habits(pl.LightningModule):
+    """In the first step each of two ranks uses one head. No rank uses `spare` after that step."""
+
+    def __init__(self, habit=None):
+        super().__init__()
+        self.habit = habit
+        torch.manual_seed(0)
+        self.net = kit.network()
+        heads = [nn.Linear(4, 2), nn.Linear(4, 2)]
+        self.heads = nn.ModuleList(heads) if habit == "experts" else nn.ModuleDict(zip("ab", heads, strict=True))
+        self.spare = nn.Linear(4, 2)
+
+    def training_step(self, batch):
+        features, labels, indices = batch
+        if self.habit == "clamp":
+            self.spare.weight.data.clamp_(-0.1, 0.1)
+        scores = self.net(features) + (0 if self.global_step else self.spare(features))
+        for head, rows in zip(self.heads.children(), (indices < 6, indices >= 6), strict=True):
+            if rows.any():
+                scores = scores + rows[:, None] * head(features)
+        penalty = sum(each.square().sum() for each in self.parameters()) if self.habit == "penalty" else 0
+        return nn.functional.cross_entropy(scores, labels) + penalty
+
+    def on_before_optimizer_step(self, optimizer):
+        if self.habit == "grad_norm":
+            pl.utilities.grad_norm(self, 2)
+
+    def on_train_batch_end(self, *_):
+        self.spare.weight.data *= 0.9
+        if self.habit == "assign":
+            self.spare.weight.data = self.spare.weight.data * 0.9
+        self.spare.weight.sum().item()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
+
+
+def habits(run, cfg):
+    run.fit(Habits(cfg.get("habit")), DataLoader(kit.Points(24)))
+
+
+@pytest.mark.any_device(soak_on_gpu=True)
+def test_weights_that_some_ranks_or_none_use_train_as_in_a_stock_trainer_and_a_partial_sum_is_warned_of(lab):
+    run, stock = lab.train(habits, f"{SHARD} train.shuffle=false", ranks=2), Habits()
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    pl.Trainer(max_epochs=2, **quiet).fit(stock, DataLoader(kit.Points(24), batch_size=12))
+    torch.testing.assert_close(weights(run), dict(stock.state_dict()))
+    assert "covers only this rank's part" in "".join(file.read_text() for file in run.dir.rglob("*.log"))
+
+
+@pytest.mark.any_device(soak_on_gpu=True)
+@pytest.mark.parametrize(
+    ("habit", "message"),
+    [
+        ("clamp", "'spare.weight' was changed inside a forward pass or a step"),
+        ("assign", "an assignment to a sharded tensor's .data would be lost"),
+        ("experts", "The ranks have called different layers"),
+        ("penalty", "a block's weights are whole only while that block is called"),
+        ("grad_norm", "Lightning's grad_norm cannot join the gradients"),
+    ],
+)
+def test_what_sharding_would_get_wrong_is_named(lab, habit, message):
+    with pytest.raises(runner.RunnerError, match=message):
+        lab.train(habits, f"{SHARD} train.shuffle=false +params.habit={habit}", ranks=2)
+
+
 def manual(run, cfg):
     module = Late()
     module.automatic_optimization = False

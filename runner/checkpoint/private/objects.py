@@ -1,5 +1,6 @@
 """The private parts of torch's modules, schedulers and loaded tensors."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,6 +54,23 @@ def put_tensor(layer: nn.Module, name: str, value: Any) -> None:
 def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Of two plain tensors. `swap_tensors` would refuse an RNN's weights, and lose a tensor's own attributes."""
     torch._C._swap_tensor_impl(tensor, other)
+
+
+@functools.cache
+def count_skipped_initialisers() -> None:
+    """These return at once on the meta device. From now on they leave the mark of a change there, as the others do."""
+
+    def counting(initialise: Any) -> Any:
+        @functools.wraps(initialise)
+        def counted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if tensor.is_meta:
+                torch.autograd.graph.increment_version(tensor)
+            return initialise(tensor, *args, **kwargs)
+
+        return counted
+
+    for name in ("_no_grad_trunc_normal_", "orthogonal_", "dirac_", "sparse_"):
+        setattr(nn.init, name, counting(getattr(nn.init, name)))
 
 
 def unsaved_buffers(owner: Any) -> dict[str, torch.Tensor | None]:
