@@ -1,5 +1,8 @@
 """Modules that are built on the meta device."""
 
+import os
+import sys
+
 import kit
 import pytest
 import safetensors.torch
@@ -118,7 +121,7 @@ def test_it_resumes_exactly(lab, options):
 def test_eval_scores_it_on_its_workers_and_leaves_the_run_alone(lab):
     run = lab.train(train, SHARD, ranks=2)
     files, before = sorted(run.dir.rglob("*")), len(lab.notes("phases", 1))
-    output = lab.command("eval", "runs/run@last")
+    output = lab.command("eval", "runs/run@last", env={"PYTHONPATH": os.pathsep.join(sys.path)}, cold=True)
     assert float(output.split()[-1]) == pytest.approx(column(run, "val/loss")[4])
     assert len(lab.notes("phases", 1)) == before + 1 and sorted(run.dir.rglob("*")) == files
 
