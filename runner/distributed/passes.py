@@ -34,7 +34,10 @@ class Passes:
         self._names |= names
         for block in blocks:
             self._blocks[block] = len(self._blocks)
-            block.set_reduce_scatter_unused_params(self.fills_unused, recurse=False)  # type: ignore[operator]
+            if fill := getattr(block, "set_reduce_scatter_unused_params", None):
+                fill(self.fills_unused, recurse=False)
+            else:  # torch 2.11
+                self.fills_unused = False
 
     @torch.compiler.disable
     def after_forward(self, block: nn.Module, inputs: object = (), output: object = None) -> None:
@@ -94,8 +97,8 @@ class Passes:
             )
         if len(set(unused)) > 1 and not self.fills_unused:
             raise ConfigError(
-                "The ranks have used different weights in this step, which a sharded run of the first release sums "
-                "wrongly. Start a new run, with init.from for these weights."
+                "The ranks have used different weights in this step, which is summed wrongly in a sharded run of the "
+                "first release, or before torch 2.13. Start a new run on that, with init.from for these weights."
             )
         by_all = frozenset.intersection(*unused)
         for each in self._without_gradient:

@@ -129,13 +129,21 @@ def note_what_trains(module: nn.Module) -> None:
     """FSDP finds the gradients' type at its first pass, and finds none for a block that is frozen until later."""
     for layer in module.modules():
         if hasattr(layer, "_get_fsdp_state"):
-            for group in layer._get_fsdp_state()._fsdp_param_groups:  # type: ignore[operator]
+            for group in _parameter_groups(layer):
                 group._init_mp_dtypes()
+
+
+def _parameter_groups(block: Any) -> list[Any]:
+    """torch 2.11 has at most one for a block."""
+    state = block._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def gathered_parameters(block: Any) -> list[tuple[nn.Parameter, nn.Parameter]]:
     """Each of a sharded block's own parameters that is gathered now: this rank's part, and the whole copy."""
-    groups = [group for group in block._get_fsdp_state()._fsdp_param_groups if group.is_unsharded]
+    groups = [group for group in _parameter_groups(block) if group.is_unsharded]
     return [(each.sharded_param, each.unsharded_param) for group in groups for each in group.fsdp_params]
 
 
