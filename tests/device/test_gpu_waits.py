@@ -155,7 +155,7 @@ def test_each_layers_gradient_is_sent_before_the_next_is_computed(lab, decay):
 @pytest.mark.gpu(count=2)
 def test_virtual_workers_send_their_buckets_during_the_last_slices_backward_pass(lab):
     """The first R is the losses' sum. Each layer then fills a bucket."""
-    options = "train.virtual_workers=4 checkpoint.every=1h"
+    options = "train.virtual_workers=4 checkpoint.every=1h train.epoch_steps=2"  # an epoch's first step is checked
     lab.train(two_groups, options, ranks=2, params={"decay": False})
     assert [each[each.index("g") :] for each in lab.notes("order")] == ["ggggRgRgRgRgR"] * 2
 

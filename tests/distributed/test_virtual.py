@@ -241,7 +241,7 @@ def adversaries(run, cfg):
 
 
 @pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=pytest.mark.soak)])
-@pytest.mark.any_device
+@pytest.mark.any_device(soak_on_gpu=True)
 def test_two_optimizers_with_stages_and_bad_steps_keep_the_bits(lab, precision):
     options = f"train.virtual_workers=6 train.precision={precision} guards.bad_batches=2 log.every=4steps"
     settings = {"params": {"weight": 0.01}, "stages": [{"at": "7steps", "params": {"weight": 0.02}}]}

@@ -52,6 +52,10 @@ class Record:
             own["reduce_fx"] = "metric"
         self.add(hook, name, value, own, float(options["batch_size"] or samples))
 
+    def add_loss(self, part: MicroBatch, weighted: torch.Tensor) -> None:
+        if part.size:
+            self.add(_OUTPUT, ("loss",), weighted, {"reduce_fx": "sum"}, part.size)
+
     def add_output(self, part: MicroBatch, path: Path, value: Any) -> None:
         say_once(
             "Of the numbers that training_step returns, hooks get the sum over the batch's slices for an integer, and "

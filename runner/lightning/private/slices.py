@@ -98,7 +98,6 @@ class _Passes(Mixin):
             raise ConfigError("There is nothing to train: every parameter of the optimizer is frozen.")
         averager = self.parallelism.averager("lightning", parameters, [module])
         assert step and isinstance(averager, TreeAverager)
-        sums = self.slicing.new_sums(1)
         outputs = []
         for part in self.slicing.passes(step, kwargs["batch"], averager):
             results.batch = part.batch
@@ -106,12 +105,12 @@ class _Passes(Mixin):
             result = self._training_step(kwargs | {"batch": part.batch})
             outputs.append(Slice(part.slice, _without_numbers(result.extra, (), part, logged), part.size or 1))
             loss = averager.prepare(result.closure_loss, part.weight, last=part.is_last)
-            sums.add(part, loss)
+            logged.add_loss(part, loss)
             precision.backward(precision.pre_backward(loss, module), module, optimizer)
         results.batch = kwargs["batch"]
         results.batch_size = step.local.total
-        result.loss = result.closure_loss = sums.totals()[0].to(loss.dtype)
         result.extra = _joined(outputs, results.log_recorded(logged))
+        result.loss = result.closure_loss = result.extra.pop("loss")
         return result
 
 
