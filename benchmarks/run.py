@@ -255,6 +255,7 @@ ON_CPU |= {
     "tracking": script("tracking.py"),
     "service": script("service.py"),
 }
+ON_CPU |= {"validation": script("validation.py")}
 ON_GPU = {
     "gpu_cnn": gpu_step("CNN", CNN, GRAPH),
     "gpu_cnn_compiled": gpu_step("CNN", CNN, GRAPH, COMPILE),
