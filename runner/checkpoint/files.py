@@ -164,13 +164,20 @@ def read(
 
 def weights(store: Store, manifest: Manifest) -> dict[str, torch.Tensor]:
     """Every kept module's tensors, as `name.key`. A LightningModule's have no prefix."""
+    items = read(store, manifest, kinds=(*WEIGHT_KINDS, "parameter"))
+    return weights_in(manifest, {name: item.state for name, item in items.items()})
+
+
+def weights_in(manifest: Manifest, states: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """As `weights`, of the states that have been read, by name."""
     tensors: dict[str, torch.Tensor] = {}
-    for name, item in read(store, manifest, kinds=(*WEIGHT_KINDS, "parameter")).items():
-        if item.kind == "parameter":
-            state = {name: item.state}
-        elif item.kind == "lightning":
-            state = item.state["state_dict"]
+    for name, state in states.items():
+        kind = manifest.state[name]["kind"]
+        if kind == "parameter":
+            named = {name: state}
+        elif kind == "lightning":
+            named = state["state_dict"]
         else:
-            state = {f"{name}.{key}": value for key, value in item.state.items()}
-        tensors |= {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+            named = {f"{name}.{key}": value for key, value in state.items()}
+        tensors |= {key: value for key, value in named.items() if isinstance(value, torch.Tensor)}
     return tensors

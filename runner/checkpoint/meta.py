@@ -6,11 +6,9 @@ weights do not depend on the number of workers, or on the device.
 
 import contextlib
 import math
-import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -22,8 +20,9 @@ from runner.common.errors import ConfigError
 from runner.common.format import plural
 from runner.common.log import say, warn
 from runner.device import dtensors
+from runner.device.base import CPU
 from runner.device.private import version_of
-from runner.device.rng import seed_cpu
+from runner.device.rng import keeping_all, seed_cpu
 
 _PART_BYTES = 32 << 20  # it decides the random numbers, so a change would give other first weights
 _UNSET_BYTE = 0xA5  # fills a tensor that has no NaN
@@ -107,7 +106,8 @@ class Unbuilt:
         parts = [*_parts(each for each in wanted if each.is_saved), *_parts(e for e in wanted if not e.is_saved)]
         seed = torch.initial_seed()
         unset: list[str] = []
-        with _own_generators(), torch.no_grad():
+        # Or the rest of set-up would draw other numbers on a resume, which initialises less.
+        with keeping_all(CPU), torch.no_grad():
             for part in parts:
                 seed_cpu(seed, "initialising", self._prefix + part[0].key)
                 unset += self._initialise_part(part)
@@ -211,18 +211,6 @@ def _is_unset(value: torch.Tensor) -> bool:
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().view(-1).view(torch.uint8)
-
-
-@contextlib.contextmanager
-def _own_generators() -> Iterator[None]:
-    """Or the rest of set-up would draw other numbers on a resume, which initialises less."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def tensors_named(module: nn.Module, keys: Iterable[str]) -> list[torch.Tensor]:

@@ -63,16 +63,7 @@ def in_checkpoint(store: Store, manifest: Manifest, kinds: Iterable[str]) -> dic
 
 def weights(store: Store, manifest: Manifest) -> dict[str, torch.Tensor]:
     """As `files.weights`."""
-    tensors: dict[str, torch.Tensor] = {}
-    for name, state in in_checkpoint(store, manifest, (*files.WEIGHT_KINDS, "parameter")).items():
-        kind = manifest.state[name]["kind"]
-        if kind == "parameter":
-            tensors[name] = state
-        elif kind == "lightning":
-            tensors |= state["state_dict"]
-        else:
-            tensors |= {f"{name}.{key}": value for key, value in state.items()}
-    return {key: value for key, value in tensors.items() if isinstance(value, torch.Tensor)}
+    return files.weights_in(manifest, in_checkpoint(store, manifest, (*files.WEIGHT_KINDS, "parameter")))
 
 
 def in_file(folder: Store, name: str) -> dict[str, Any]:

@@ -3,13 +3,11 @@
 import contextlib
 import functools
 import pickle
-import random
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-import numpy as np
 import torch
 
 from runner.common.errors import ConfigError
@@ -18,7 +16,7 @@ from runner.config.params import Params
 from runner.device import gpu_in_use
 from runner.device.base import CPU, Device
 from runner.device.private import base_of, pytree, version_of
-from runner.device.rng import seed_all
+from runner.device.rng import keeping_all, seed_all
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -78,16 +76,10 @@ def _versions(result: object) -> list[int]:
 
 @contextlib.contextmanager
 def _own_seed() -> Iterator[None]:
-    python = random.getstate()
-    numpy = np.random.get_state()
     device = gpu_in_use() or CPU
-    try:
-        with device.keeping_generators():
-            seed_all(device, "cached")
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with keeping_all(device):
+        seed_all(device, "cached")
+        yield
 
 
 class Residence:

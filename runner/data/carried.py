@@ -19,7 +19,7 @@ from runner.data.attribute_watch import Watch, attributes
 from runner.data.cursor import Cursor
 from runner.data.source import Source
 from runner.data.stream import Stream
-from runner.introspection import variables
+from runner.introspection import accessors, variables
 from runner.introspection.accessors import GENERATORS, has_state
 from runner.introspection.walk import Part
 
@@ -57,7 +57,7 @@ class Carried:
     def end_set_up(self, roots: dict[str, Any]) -> None:
         """`roots` are data that the trainer was given, which no variable may name."""
         for name, thing in _made_by_set_up(roots):
-            if own_generators.can_be_set(thing):
+            if accessors.is_own_generator(thing):
                 self._generators[name] = _Generator(thing, own_generators.checksum(thing))
             elif _is_holder(thing) and type(thing).__weakrefoffset__:
                 identities = {key: id(each) for key, each in attributes(thing).items()}
@@ -143,7 +143,7 @@ class Carried:
         in_use += [watch.holder for watch in self._watches.values()]
         for thing, checksum in self._strays:
             if any(thing is each for each in in_use) and _checksum(thing) == checksum:
-                remedy = "Pass it to run.keep." if own_generators.can_be_set(thing) else _REMEDY
+                remedy = "Pass it to run.keep." if accessors.is_own_generator(thing) else _REMEDY
                 warn(
                     f"A {type(thing).__name__} in {source.name} carries state from one epoch to the next, and a "
                     f"resume between epochs will lose it. {remedy}"
@@ -197,7 +197,7 @@ def _made_by_set_up(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     names = set()
     for root_name, root in [*roots.items(), *found]:
         for path, value, _ in contents.parts(root):
-            if id(value) not in seen and (own_generators.can_be_set(value) or _is_holder(value)):
+            if id(value) not in seen and (accessors.is_own_generator(value) or _is_holder(value)):
                 name = f"{root_name}.{path}".rstrip(".") + f" ({type(value).__name__})"
                 while name in names:
                     name += "'"
@@ -223,7 +223,7 @@ def _holders(source: Source) -> dict[str, Any]:
 
 
 def _checksum(thing: Any) -> int:
-    if own_generators.can_be_set(thing):
+    if accessors.is_own_generator(thing):
         return own_generators.checksum(thing)
     return contents.fingerprint(attributes(thing))
 

@@ -17,25 +17,18 @@ from runner.introspection.walk import Part
 
 T = TypeVar("T")
 RandomGenerator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-_GLOBAL = (torch.default_generator, np.random.rand.__self__, random.seed.__self__)  # type: ignore[attr-defined]
 
 
 def find(root: object) -> dict[str, Part]:
     """By a name that is the same in every process."""
     found: dict[str, Part] = {}
     for part in contents.parts(root):
-        if can_be_set(part.value):
+        if accessors.is_own_generator(part.value):
             name = part.name
             while name in found:
                 name += "'"
             found[name] = part
     return found
-
-
-def can_be_set(value: object) -> bool:
-    if not isinstance(value, accessors.GENERATORS) or isinstance(value, random.SystemRandom):
-        return False
-    return not any(value is each for each in _GLOBAL)
 
 
 def state(generator: RandomGenerator) -> Any:

@@ -1,6 +1,8 @@
 """Setting the global random generators from a computed seed."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -20,3 +22,16 @@ def seed_cpu(*parts: int | str) -> int:
 
 def seed_all(device: Device, *parts: int | str) -> None:
     device.seed(seed_cpu(*parts))
+
+
+@contextlib.contextmanager
+def keeping_all(device: Device) -> Iterator[None]:
+    """Afterwards the global generators are as they were."""
+    python = random.getstate()
+    numpy = np.random.get_state()
+    try:
+        with device.keeping_generators():
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

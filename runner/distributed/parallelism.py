@@ -79,10 +79,6 @@ class Parallelism(ABC):
     def before_saving(self) -> None:  # noqa: B027
         """Refuse weights that have been trained wrongly. It may wait for the device."""
 
-    def make_scaler(self) -> torch.amp.GradScaler:
-        """For fp16's loss scale."""
-        return torch.amp.GradScaler(self.group.device.torch.type)
-
     def adopt(self, optimizer: Optimizer) -> None:  # noqa: B027
         """Point an optimizer at the parameters that `split` has put in place of its own."""
 

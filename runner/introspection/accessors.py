@@ -13,6 +13,14 @@ from runner.introspection import variables
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_GLOBAL = (torch.default_generator, np.random.rand.__self__, random.seed.__self__)  # type: ignore[attr-defined]
+
+
+def is_own_generator(value: object) -> bool:
+    """One whose state can be set, other than the global ones, which the runner seeds."""
+    if not isinstance(value, GENERATORS) or isinstance(value, random.SystemRandom):
+        return False
+    return not any(value is each for each in _GLOBAL)
 
 
 def has_state(thing: object) -> bool:

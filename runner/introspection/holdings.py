@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import random
 import sys
 import types
 from collections import deque
@@ -26,8 +25,6 @@ _CLOSED_PACKAGES = sys.stdlib_module_names | {
 }
 _INTERNALS = private.MODULE_INTERNALS - private.FORWARD_HOOKS - set(private.MEMBER_TABLES)
 _MEMBER_TABLES = tuple(f".{name}" for name in private.MEMBER_TABLES)
-# They are seeded for each batch.
-_GLOBAL_GENERATORS = (torch.default_generator, np.random.rand.__self__, random.seed.__self__)  # type: ignore[attr-defined]
 _ABSENT = object()
 
 # The attributes of an object to leave out, or None to leave out the whole object.
@@ -99,7 +96,7 @@ class Holdings:
         self._noted: list[snapshots.Snapshot] = []
         for part in reachable(roots, left_out):
             value = part.value
-            if _is_own_generator(value):
+            if accessors.is_own_generator(value):
                 self._noted.append(snapshots.Generator(part))
             elif _has_attributes(value):
                 self._noted.append(_Attributes(part, left_out(value), is_layer=is_inner_layer(value)))
@@ -149,11 +146,6 @@ def _is_table(value: object) -> bool:
     pandas = sys.modules.get("pandas")
     is_table = type(value) is np.ndarray or (pandas is not None and type(value) in (pandas.DataFrame, pandas.Series))
     return is_table and value.size <= _MOST_CELLS  # type: ignore[attr-defined]
-
-
-def _is_own_generator(value: object) -> bool:
-    is_global = any(value is each for each in _GLOBAL_GENERATORS)
-    return isinstance(value, accessors.GENERATORS) and not isinstance(value, random.SystemRandom) and not is_global
 
 
 class _Attributes(snapshots.Snapshot):

@@ -88,7 +88,7 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
     loop_state = LoopState(context, state, progress, data, stages, guard, logbook, validation, module_order)
     checkpoints = Checkpoints(loop_state, resume, unkept)
     observers = Observers()
-    slicing = Slicing(context, state, slices) if slices else None
+    slicing = Slicing(context, state) if slices else None
     if slicing:
         observers.add(slicing)
     between_steps = BetweenSteps(context, progress, observers, logbook, validation, checkpoints)

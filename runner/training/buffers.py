@@ -8,6 +8,7 @@ from torch import nn
 
 from runner.common.errors import Diverged
 from runner.device import dtensors
+from runner.device.private import copy_all
 from runner.training import private
 from runner.training.metrics import to_numbers
 
@@ -46,14 +47,14 @@ class Rollback:
         if buffers:
             if not (self._copies and self._copies.follow(buffers)):
                 self._copies = _Copies(buffers)
-            private.copy_all(self._copies.before_parts, self._copies.buffers)
+            copy_all(self._copies.before_parts, self._copies.buffers)
 
     def undo_if(self, bad: torch.Tensor) -> None:
         copies = self._copies
         if copies and copies.follow(private.buffers_at(self._slots)):
-            private.copy_all(copies.now_parts, copies.buffers)
+            copy_all(copies.now_parts, copies.buffers)
             torch.where(bad.to(self.device), copies.before, copies.now, out=copies.now)
-            private.copy_all(copies.buffers, copies.now_parts)
+            copy_all(copies.buffers, copies.now_parts)
 
 
 class _Copies:

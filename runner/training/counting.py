@@ -79,9 +79,10 @@ class Counter:
 
     def add(self, pair: Pair, parameter: torch.Tensor) -> torch.Tensor:
         """This micro-batch's part of the step's loss. `parameter` is any that is trained."""
-        self._own_total = self._own_total + pair.counted_total.detach()
+        total = pair.counted_total
+        self._own_total = self._own_total + total.detach()
         self._own_number = self._own_number + pair.number
-        return divided(pair, _or_one(self._estimate), parameter)
+        return divided(total, pair.number, _or_one(self._estimate), parameter)
 
     def lose(self) -> None:
         """A micro-batch has no loss, which is a fault and not a count of zero."""
@@ -105,13 +106,14 @@ class Counter:
         return self.group.sum(torch.zeros((), dtype=torch.float64, device=self.group.device.torch) + number)
 
 
-def divided(pair: Pair, divisor: torch.Tensor | float, parameter: torch.Tensor) -> torch.Tensor:
-    """The pair's sum over a divisor that is not zero. `parameter` is any that is trained."""
-    total = pair.counted_total
+def divided(
+    total: torch.Tensor, number: torch.Tensor | float, divisor: torch.Tensor | float, parameter: torch.Tensor
+) -> torch.Tensor:
+    """A pair's `counted_total` over a divisor that is not zero. `parameter` is any that is trained."""
     if not total.requires_grad and not dtensors.is_sharded(parameter):
         # A constant is a fair sum of no tokens. Otherwise it is a loss with no gradient, which skips the step.
         nothing = (parameter.sum().real * 0).to(total.device)
-        total = nothing + (total * 0).masked_fill(~_is_zero(pair.number, total.device), math.nan)
+        total = nothing + (total * 0).masked_fill(~_is_zero(number, total.device), math.nan)
     return total / (divisor.to(total.device, total.dtype) if torch.is_tensor(divisor) else divisor)
 
 

@@ -31,11 +31,6 @@ def buffers_at(slots: Iterable[tuple[nn.Module, str]]) -> list[torch.Tensor]:
     return [each for each in found if each is not None]
 
 
-def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """In one kernel, where the device has one."""
-    torch._foreach_copy_(targets, sources)
-
-
 def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 

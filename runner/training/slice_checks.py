@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
 from runner.data.slices import Joined
 from runner.device.base import Device
+from runner.introspection import variables
 from runner.introspection.walk import Part
 from runner.training import private
 from runner.training.metrics import to_numbers
@@ -113,10 +113,9 @@ def _summaries(named: Iterator[tuple[str, Any]]) -> dict[str, tuple[object, Any]
 
 
 def _can_be_summed(value: Any) -> bool:
-    if type(value) not in (torch.Tensor, nn.Parameter) or value.layout != torch.strided:
+    if not variables.is_dense(value) or value.is_complex():
         return False
-    is_odd = value.is_meta or value.is_nested or value.is_quantized or value.is_complex()
-    return not is_odd and (value.element_size() > 1 or not value.is_floating_point())
+    return value.element_size() > 1 or not value.is_floating_point()
 
 
 def _changed(before: dict[str, tuple[object, Any]], after: dict[str, tuple[object, Any]]) -> Iterator[str]:

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from runner.common.errors import ConfigError
 from runner.data.micro_batching import MicroBatch
 from runner.distributed.virtual import TreeAverager
 from runner.training import counting
+from runner.training.context import Context
 from runner.training.counting import Pair
 from runner.training.slicing import Slicing
 from runner.training.update import MIXED_LOSSES, Loss, LossFn, Update
+from runner.watchdog.heartbeat import Phase
 
 
 @dataclass
@@ -25,7 +28,7 @@ class SlicedUpdate(Update):
         """Returns the global batch's loss, so that a loop may steer by it."""
         assert isinstance(self.averager, TreeAverager)
         self.slicing.check_function(loss_fn)
-        sums = self.slicing.new_sums(2)
+        sums = _Sums(self.context)
         divisor: torch.Tensor | None = None  # of a (sum, count) loss, until the count is known
         for part in self.slicing.passes(self.step, batch, self.averager):
             loss: Any = self._forward(loss_fn, part)
@@ -39,7 +42,7 @@ class SlicedUpdate(Update):
                 loss = None
             elif loss is not None and divisor is not None:
                 count = loss.number
-                loss = counting.divided(loss, divisor, self.parameters[0])
+                loss = counting.divided(loss.counted_total, count, divisor, self.parameters[0])
                 weight = 1
             prepared = self.averager.prepare(loss, weight, last=part.is_last)
             sums.add(part, prepared, math.nan if self.guard.spoiled else count)
@@ -67,3 +70,29 @@ class SlicedUpdate(Update):
         """Once, since a period's mean would otherwise weigh each step by its number of ranks."""
         if self.context.group.is_main:
             super()._log_norm(norm)
+
+
+class _Sums:
+    """The loss and the count of each pass, whose totals are the same on any number of ranks."""
+
+    def __init__(self, context: Context) -> None:
+        self._group = context.group
+        slices = context.settings.train.virtual_workers
+        assert slices
+        # Each slice has a row. The other ranks add zeros to it, which is exact in any order.
+        self._table = torch.zeros(slices, 2, dtype=torch.float64, device=context.device.torch)
+        self._transfer: dist.Work | None = None
+
+    def add(self, part: MicroBatch, loss: torch.Tensor, count: torch.Tensor | float) -> None:
+        """For every pass, before its backward pass, which the last one's transfer then overlaps."""
+        if part.slice is not None:
+            self._table[part.slice, 0].add_(loss.detach())
+            self._table[part.slice, 1].add_(count)
+        if part.is_last and self._group.world_size > 1:
+            self._transfer = dist.all_reduce(self._table, async_op=True)
+
+    def totals(self) -> torch.Tensor:
+        if self._transfer:
+            with self._group.heartbeat.during(Phase.COLLECTIVE):
+                self._transfer.wait()
+        return self._table.sum(0)

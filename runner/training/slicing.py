@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import nn
 
 from runner.checkpoint.state import State
@@ -12,22 +10,21 @@ from runner.data import own_generators
 from runner.data.micro_batching import MicroBatch
 from runner.data.slices import Joined, Slice
 from runner.distributed.virtual import TreeAverager
+from runner.introspection import accessors
 from runner.introspection.walk import Part
 from runner.training import slice_metrics, slice_state
 from runner.training.context import Context
 from runner.training.observers import Observer
 from runner.training.slice_checks import StepChecks
 from runner.training.step import Step
-from runner.watchdog.heartbeat import Phase
 
 
 class Slicing(Observer):
     """Gives each slice the seeds, buffers and metrics that it would have on a worker of its own."""
 
-    def __init__(self, context: Context, state: State, slices: int) -> None:
+    def __init__(self, context: Context, state: State) -> None:
         self._context = context
         self._state = state
-        self._slices = slices
         self._joined: Joined | None = None  # the batch of the step under way
         self._updates = 0  # so far in that step
         self._layers: slice_state.Layers = {}
@@ -86,9 +83,6 @@ class Slicing(Observer):
             self._checks.after_passes()
             self._checks.resume_loop()
 
-    def new_sums(self, width: int) -> "SliceSums":
-        return SliceSums(self._context, self._slices, width)
-
     def _watch(self, epoch: int) -> None:
         group, kept = self._context.group, self._state.kept
         self._watched = epoch, list(self._state.modules.values())
@@ -98,7 +92,7 @@ class Slicing(Observer):
         held = {name: each.target for name, each in kept.items()}
         for path, layer in self._layers.items():
             held |= {f"{path}.{name}": value for name, value in vars(layer).items()}
-        self._generators = [Part(name, each) for name, each in held.items() if own_generators.can_be_set(each)]
+        self._generators = [Part(name, each) for name, each in held.items() if accessors.is_own_generator(each)]
 
     def _seed_slice(self, step: Step, piece: Slice) -> None:
         moment = "slice", step.number, self._updates, piece.number or 0
@@ -119,27 +113,3 @@ def _micro_batches(step: Step, piece: Slice, made: int) -> Iterator[MicroBatch]:
         size = 0 if piece.number is None else samples
         is_last = is_last_slice and number == len(parts)
         yield MicroBatch(rows, size, made + number, size / step.local.total, is_last, piece.number, piece.fault)
-
-
-class SliceSums:
-    """A few numbers from each pass, whose totals are the same on any number of ranks."""
-
-    def __init__(self, context: Context, slices: int, width: int) -> None:
-        self._group = context.group
-        # Each slice has a row. The other ranks add zeros to it, which is exact in any order.
-        self._table = torch.zeros(slices, width, dtype=torch.float64, device=context.device.torch)
-        self._transfer: dist.Work | None = None
-
-    def add(self, part: MicroBatch, *values: torch.Tensor | float) -> None:
-        """For every pass, before its backward pass, which the last one's transfer then overlaps."""
-        if part.slice is not None:
-            for column, value in enumerate(values):
-                self._table[part.slice, column].add_(value.detach() if torch.is_tensor(value) else value)
-        if part.is_last and self._group.world_size > 1:
-            self._transfer = dist.all_reduce(self._table, async_op=True)
-
-    def totals(self) -> torch.Tensor:
-        if self._transfer:
-            with self._group.heartbeat.during(Phase.COLLECTIVE):
-                self._transfer.wait()
-        return self._table.sum(0)

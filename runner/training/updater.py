@@ -163,6 +163,6 @@ class Updater:
 
     def _scaler(self, name: str) -> torch.amp.GradScaler | None:
         if self._context.settings.train.precision == "fp16" and name not in self._scalers:
-            self._scalers[name] = self._parallelism.make_scaler()
+            self._scalers[name] = torch.amp.GradScaler(self._context.device.torch.type)
             self._state.track(f"{name}.scaler", self._scalers[name])
         return self._scalers.get(name)

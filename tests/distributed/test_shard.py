@@ -31,22 +31,22 @@ def test_three_sharded_ranks_with_unequal_shares_train_and_score_as_one_worker_d
 
 @pytest.mark.slow
 @pytest.mark.any_device
-def test_a_sharded_run_resumes_exactly_and_all_ranks_skip_one_ranks_nan(lab):
+def test_a_sharded_run_resumes_exactly_and_all_ranks_skip_one_ranks_nan(lab, trainer):
     """On a GPU the first bad step costs an attempt of its own."""
     for each in (lab, twin := lab.twin()):
         each.plan("nan", step=2, rank=1)
     lab.plan("kill", step=6, rank=1)
-    run = lab.train("raw", SHARD, ranks=2)
+    run = lab.train(trainer, SHARD, ranks=2)
     assert run.summary()["attempts"] == 2 + lab.gpus and column(run, "skipped") == {2: 1}
-    assert_same_run(run, twin.train("raw", SHARD, ranks=2))
+    assert_same_run(run, twin.train(trainer, SHARD, ranks=2))
 
 
 @pytest.mark.slow
 @pytest.mark.any_device
-def test_it_resumes_at_other_worker_counts_with_its_optimizers_state(lab):
+def test_it_resumes_at_other_worker_counts_with_its_optimizers_state(lab, trainer):
     for epochs, ranks in enumerate((2, 3, 1, 2), 1):
-        run = lab.train("raw", f"params.noisy=false {SHARD} train.length={epochs}ep", ranks=ranks)
-    assert_close_weights(run, lab.twin().train("raw", "params.noisy=false train.length=4ep"))
+        run = lab.train(trainer, f"params.noisy=false {SHARD} train.length={epochs}ep", ranks=ranks)
+    assert_close_weights(run, lab.twin().train(trainer, "params.noisy=false train.length=4ep"))
 
 
 class Tied(nn.Module):

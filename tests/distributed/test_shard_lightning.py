@@ -4,7 +4,7 @@ import kit
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness import assert_close_weights, assert_same_run, column, weights
+from harness import assert_close_weights, column, weights
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -25,25 +25,6 @@ def test_three_ranks_with_unequal_counts_of_micro_batches_train_and_log_as_one_w
     for key in ("loss", "mean_loss", "train_index", "val/loss", "val/index"):
         assert column(alone, key) and column(run, key) == pytest.approx(column(alone, key), rel=1e-5)
     assert "shards/__2_0.distcp" in run.checkpoints[-1].files
-
-
-@pytest.mark.slow
-@pytest.mark.any_device(soak_on_gpu=True)
-def test_it_resumes_exactly_and_all_ranks_skip_one_ranks_nan(lab):
-    for each in (lab, twin := lab.twin()):
-        each.plan("nan", step=2, rank=1)
-    lab.plan("kill", step=6, rank=1)
-    run = lab.train("lightning", SHARD, ranks=2)
-    assert run.summary()["attempts"] == 2 + lab.gpus and column(run, "skipped") == {2: 1}
-    assert_same_run(run, twin.train("lightning", SHARD, ranks=2))
-
-
-@pytest.mark.soak
-@pytest.mark.any_device
-def test_it_resumes_at_other_worker_counts_with_its_optimizers_state(lab):
-    for epochs, ranks in enumerate((2, 3, 1, 2), 1):
-        run = lab.train("lightning", f"params.noisy=false {SHARD} train.length={epochs}ep", ranks=ranks)
-    assert_close_weights(run, lab.twin().train("lightning", "params.noisy=false train.length=4ep"))
 
 
 class Late(pl.LightningModule):

@@ -7,6 +7,7 @@ import torch
 import torchmetrics
 from torch import nn
 
+from runner.device.private import copy_all
 from runner.training import private
 
 
@@ -29,7 +30,7 @@ def test_a_modules_buffers_are_found_and_told_apart():
 
 def test_lists_of_tensors_are_copied_and_multiplied_in_place():
     targets = [torch.zeros(2, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)]
-    private.copy_all(targets, [torch.tensor([1, 2]), torch.tensor([3])])
+    copy_all(targets, [torch.tensor([1, 2]), torch.tensor([3])])
     private.multiply_all(targets, torch.tensor(2, dtype=torch.int32))
     assert [each.tolist() for each in targets] == [[2, 4], [6]], "torch._foreach_copy_ or _foreach_mul_ has changed"
 
