@@ -1,0 +1,125 @@
+"""The batches of a Ray data set: for training, with its place on a resume, and for scoring."""
+
+import time
+from collections.abc import Generator
+
+from runner.common.errors import ConfigError
+from runner.common.format import plural
+from runner.common.log import say, say_once, warn
+from runner.config.schema import Settings
+from runner.data import loader
+from runner.data.batch_source import BatchSource, LocalBatch
+from runner.data.cursor import Cursor
+from runner.data.ray_rows import Rows
+from runner.data.ray_splits import Pipeline
+from runner.data.source import Source
+from runner.device.rng import seed_cpu
+from runner.distributed.group import Group
+
+_REPORT_SECONDS = 3.0
+_OTHER_ORDER = (
+    "Ray Data gives other rows than before the run was saved, so the interrupted lap may repeat or miss rows. Has the "
+    "data changed? If not, give each shuffle and each random transform a seed, and fix the blocks with "
+    "override_num_blocks, since Ray otherwise cuts them by the cluster's CPUs."
+)
+
+
+class RayBatches(BatchSource):
+    """The cursor's `state` is the lap's number of splits, and its `next_batch` a fingerprint of the lap so far."""
+
+    def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group) -> None:
+        self._pipeline = Pipeline(source, settings, group)
+        super().__init__(source, cursor, settings, group)
+        self._refuse_small(self.batch_size)
+        self._smallest = self.batch_size if self.train.drop_last else group.world_size
+        self._is_open = False
+        cursor.sharded = source.per_rank
+
+    def take(self) -> LocalBatch:
+        cursor = self.cursor
+        if not self._is_open:
+            self._open()
+        rows, total, left = self._pipeline.deal(self.batch_size)
+        if total < self._smallest:
+            raise self._too_short()
+        seed_cpu(self.settings.seed, "collate", cursor.lap, cursor.offset, self.group.rank)
+        share = self._share(_collated(rows, self.source, splits=self.splits), total)
+        cursor.offset += 1
+        cursor.next_batch = self._pipeline.mark
+        self.spent = left < self._smallest
+        if self.spent:
+            self._end_lap(left)
+        return share
+
+    def state(self) -> Cursor:
+        return self.cursor
+
+    def pause(self) -> None:
+        """What Ray has made cannot be given back."""
+
+    def close(self) -> None:
+        self._pipeline.close()
+        self._is_open = False
+
+    def _open(self) -> None:
+        cursor = self.cursor
+        if self.train.shuffle:
+            say_once("Ray Data's rows come in the pipeline's order, to which train.shuffle does not apply.")
+        if not cursor.offset or not isinstance(cursor.state, int):
+            cursor.state = self.group.world_size
+        self._pipeline.begin(cursor.lap, cursor.state)
+        self._is_open = True
+        if cursor.offset:
+            self._replay()
+
+    def _replay(self) -> None:
+        cursor = self.cursor
+        reported = time.monotonic() - _REPORT_SECONDS
+        for offset in range(cursor.offset):
+            if time.monotonic() - reported >= _REPORT_SECONDS:
+                say(f"Running the pipeline to where the run was: batch {offset} of {cursor.offset}.")
+                reported = time.monotonic()
+            if self._pipeline.skip(self.batch_size) < self.batch_size:
+                raise self._too_short()
+            self.group.heartbeat.tick()
+        if cursor.next_batch not in (None, self._pipeline.mark):
+            warn(_OTHER_ORDER)
+
+    def _end_lap(self, left: int) -> None:
+        if left and not self.train.drop_last:
+            workers = self.group.world_size
+            warn(f"A last batch of {plural(left, 'row')} cannot give each of {workers} workers one, so it is left out.")
+        self._is_open = False
+        self.cursor.state = None
+        self.cursor.next_batch = None
+        self.cursor.next_lap()
+
+    def _too_short(self) -> ConfigError:
+        cursor = self.cursor
+        advice = "Has the data changed?" if cursor.offset else "Is it empty, or smaller than train.batch_size?"
+        return ConfigError(
+            f"The Ray data set ended before batch {cursor.offset + 1} of {self.batch_size} rows was full, in lap "
+            f"{cursor.lap}. {advice}"
+        )
+
+
+def to_score(pipeline: Pipeline, batch_size: int, seed: int) -> Generator[loader.Loaded, None, None]:
+    """This rank's batches of one pass through the set. All ranks read them together."""
+    group = pipeline.group
+    pipeline.begin(0, group.world_size)
+    try:
+        left = 1
+        while left:
+            rows, _, left = pipeline.deal(batch_size * group.world_size)
+            if rows:
+                seed_cpu(seed, "collate", pipeline.mark, group.rank)
+                yield _collated(rows, pipeline.source, splits=False)
+    finally:
+        pipeline.pause()
+
+
+def _collated(rows: Rows, source: Source, *, splits: bool) -> loader.Loaded:
+    if not source.stacked:
+        return loader.collated(rows.as_samples(), len(rows), source.collate, splits=splits)
+    # The only lists in such a batch are columns, which have an item for each row.
+    return loader.Loaded(rows.as_batch(), len(rows), layout={(1, "list"): True})
