@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -97,7 +98,16 @@ def attributes(holder: object) -> dict[str, Any]:
 
 def _summary(value: object) -> object:
     is_plain = issubclass(type(value), (type(None), str, *_NUMBERS, *_CONTAINERS))
-    return (type(value), contents.fingerprint(value)) if is_plain else id(value)
+    return (type(value), contents.fingerprint(value), _every_element(value)) if is_plain else id(value)
+
+
+def _every_element(value: object) -> int | None:
+    """A checksum of an array that could be carried. A fingerprint would miss a change to a few of many weights."""
+    if type(value) is np.ndarray and value.size <= _MOST_ITEMS and value.dtype != object:
+        return zlib.crc32(value.tobytes())
+    if type(value) is not torch.Tensor or value.is_meta or value.is_quantized or value.is_nested:
+        return None
+    return serialization.checksum(value) if value.numel() <= _MOST_ITEMS else None
 
 
 def _can_be_stored(value: object) -> bool:

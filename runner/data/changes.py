@@ -34,7 +34,7 @@ def check(source: Source, cursor: Cursor, group: Group, *, mid_epoch: bool) -> N
     if cursor.lengths and length not in cursor.lengths:
         change = f"The training set had {cursor.lengths[0]} samples when the run was saved, and now has {length}."
     # The order of a lap depends on the length, unless a sampler has drawn it.
-    is_fatal = bool(change) and mid_epoch and cursor.drawn is None
+    is_fatal = bool(change) and mid_epoch and cursor.draw is None
     is_comparable = bool(cursor.columns) and (mid_epoch or len(set(cursor.columns)) == 1)
     if not change and is_comparable and _rows(source) not in cursor.columns:
         change = "The training set holds other values than when the run was saved."

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 FIRST_RULES = 1
-PRESENT_RULES = 2
+TABLE_RULES = 2  # the last by which a set of any length is shuffled as a table
+PRESENT_RULES = 3
 
 
 @dataclass
@@ -17,7 +18,7 @@ class Cursor:
     state: Any = None  # a stateful iterable's, after the last batch handed out
     sharded: bool | None = None  # whether each rank has data of its own
     # The first release stored only the fields above.
-    rules: int | None = None  # of seeding, which a run keeps for life
+    rules: int | None = None  # of seeding and order, which a run keeps for life
     own_seeds: bool | None = None  # whether a stream that is stated to be per rank is read with each rank's own
     lap_state: Any = None  # `state` as this lap began
     next_batch: int | None = None  # a stream's fingerprint, by which a resume knows that it is in the right place
@@ -28,20 +29,34 @@ class Cursor:
     attributes: dict[str, Any] = field(default_factory=dict)  # a sampler's, or a stream's as its lap began
     lengths: list[int] = field(default_factory=list)  # an indexed set's, as the epoch began and at the save
     columns: list[int] = field(default_factory=list)  # fingerprints of its rows: as the run began, and at those times
+    recipe: dict[str, Any] | None = None  # in the place of `drawn`, as `redrawing.py` describes
+    table: str | None = None  # the name of the sampler's weights or indices that the run's directory holds
 
     @property
     def has_first_rules(self) -> bool:
         return self.rules == FIRST_RULES
 
+    @property
+    def always_has_table(self) -> bool:
+        return self.rules in (FIRST_RULES, TABLE_RULES)
+
+    @property
+    def draw(self) -> object:
+        """What a sampler has drawn for this lap, in either form. None if none has."""
+        return self.recipe or self.drawn
+
     def next_lap(self) -> None:
         self.lap += 1
         self.offset = 0
         self.drawn = None
+        self.recipe = None
 
     def restart_lap(self) -> None:
         """For data that is divided in another way than it was."""
         self.offset = 0
         self.drawn = None
+        self.recipe = None
+        self.table = None
         self.state = None
         self.lap_state = None
         self.next_batch = None

@@ -2,24 +2,30 @@
 
 from collections.abc import Generator, Iterator
 
-import numpy as np
-
 from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import warn
 from runner.config.schema import Settings
-from runner.data import batches, carried, changes, loader, sampling, slices
+from runner.data import batches, carried, changes, cuts, loader, slices
 from runner.data.batch_source import UNEVEN, BatchSource, LocalBatch
 from runner.data.cursor import Cursor
+from runner.data.cuts import Cuts, EvenCuts
+from runner.data.orders import Order, Orders
 from runner.data.source import Source
 from runner.distributed.group import Group
 
+_NO_ORDER = Order(range(0))  # replaces a lap's, so that its memory is free for the next
+
 
 class IndexedBatches(BatchSource):
-    """Computes each lap's order, and skips by index, so a resume loads no sample that was trained on."""
+    """Follows each lap's order, and skips by index, so a resume loads no sample that was trained on."""
 
-    def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group) -> None:
+    def __init__(
+        self, source: Source, cursor: Cursor, settings: Settings, group: Group, orders: Orders | None = None
+    ) -> None:
+        """`orders` may have the lap's order from an earlier epoch."""
         super().__init__(source, cursor, settings, group)
+        self._orders = orders or Orders(settings, group)
         self._loaded: Generator[loader.Loaded, None, None] | None = None
         self._own = (group.rank,) if source.per_rank and group.world_size > 1 else ()  # a further part of each seed
         self._late = None if cursor.lap or source.workers else carried.LateGenerators(source)
@@ -43,18 +49,19 @@ class IndexedBatches(BatchSource):
             sizes = self.group.exchange("counting a ready batch", size) if self.source.per_rank else [size]
             share = self._share_of_ready(loaded.batch, sizes, self.source.per_rank, loaded.fault)
         elif self.virtual_workers:
-            total = int(self._totals[self.cursor.offset])
+            total = cuts.total(self._parts, self.cursor.offset)
             parts = zip(slices.plan(self.virtual_workers, total, self.group), loaded.batch, strict=True)
             own = [slices.Slice(number, each.batch, each.size, each.layout, each.fault) for number, each in parts]
             share = LocalBatch.of_slices(own, total)
         else:
-            share = self._share(loaded, int(self._totals[self.cursor.offset]))
+            share = self._share(loaded, cuts.total(self._parts, self.cursor.offset))
         self.cursor.offset += 1
         self.spent = self.cursor.offset == self.steps
         return share
 
     def state(self) -> Cursor:
         changes.before_save(self.source, self.cursor)
+        self._orders.before_save(self.cursor)
         return self.cursor
 
     def pause(self) -> None:
@@ -64,59 +71,42 @@ class IndexedBatches(BatchSource):
 
     def close(self) -> None:
         self.pause()
+        self._order = _NO_ORDER
 
     def _plan(self) -> None:
-        """The lap's order of samples, where each batch starts in it, and the size of each global batch."""
+        """The lap's order of samples, and where it is cut into batches."""
         source = self.source
-        cursor = self.cursor
-        if cursor.drawn is None and source.samplers:
-            # A sampler may shuffle the whole set before it takes its rank's part, so its seed has no rank in it.
-            sampling.prepare(source, cursor.lap, self.settings.seed, "sampler")
-            cursor.drawn = sampling.draw(source, self.group)
-        if source.batch_sampler is not None:
-            self._order = np.array([index for batch in cursor.drawn or [] for index in batch])
-            self._starts = np.cumsum([0, *map(len, cursor.drawn or [])])
-        else:
-            self._order = self._computed_order() if cursor.drawn is None else np.array(cursor.drawn)
-            if not source.batched:
-                self._refuse_small(self.batch_size)
-            self._starts = self._even_starts(len(self._order), self.group.rank)
-        self._totals = np.diff(self._starts)
+        self._order = _NO_ORDER
+        self._order = self._orders.of_lap(source, self.cursor)
+        if self.batch_size:
+            self._refuse_small(self.batch_size)
+        self._cuts = self._own_cuts()
+        self._parts = [self._cuts]  # of a global batch
         if source.per_rank:
-            self._join_plans()
-        self.steps = len(self._totals)
-        if not self.steps:
-            hint = " Lower train.batch_size, or set train.drop_last=false." if len(self._order) else ""
-            raise ConfigError(f"The training set has {len(self._order)} samples, too few for one batch.{hint}")
-        if not source.batched:
-            self._refuse_small(int(self._totals.min()))
-
-    def _computed_order(self) -> np.ndarray:
-        seed = seeds.derive(self.settings.seed, *self._own) if self._own else self.settings.seed
-        return seeds.sample_order(len(self.source.dataset), seed, self.cursor.lap, self.train.shuffle)
-
-    def _even_starts(self, length: int, rank: int) -> np.ndarray:
-        """Where each batch begins in a rank's order, and where the last one ends."""
-        if self.source.batched:
-            return np.arange(length + 1)
-        mine = seeds.share(self.batch_size, rank, self.group.world_size)
-        size = mine.stop - mine.start if self.source.per_rank else self.batch_size
-        count = seeds.batch_count(length, size, self.train.drop_last)
-        return np.minimum(np.arange(count + 1) * size, length)
-
-    def _join_plans(self) -> None:
-        """Each rank has planned its own shares. The lap ends when the first has none left."""
-        if self.source.batch_sampler is not None:
-            sizes = self.group.exchange("joining the ranks' batches", self._totals)
-        else:
-            lengths = self.group.exchange("joining the ranks' lengths", len(self._order))
-            sizes = [np.diff(self._even_starts(length, rank)) for rank, length in enumerate(lengths)]
-        steps = min(map(len, sizes))
+            self._parts = self.group.exchange("joining the ranks' batches", self._cuts)
+        # The lap ends when the first rank has no batch left.
+        self.steps = min(map(len, self._parts))
         may_be_left_out = 1 if self.train.drop_last else 0
-        if max(map(len, sizes)) - steps > may_be_left_out:
+        if max(map(len, self._parts)) - self.steps > may_be_left_out:
             warn(UNEVEN)
-        self._starts = self._starts[: steps + 1]
-        self._totals = np.sum([each[:steps] for each in sizes], axis=0)
+        if not self.steps:
+            length = len(self._order.indices)
+            hint = " Lower train.batch_size, or set train.drop_last=false." if length else ""
+            raise ConfigError(f"The training set has {length} samples, too few for one batch.{hint}")
+        if not source.batched:
+            self._refuse_small(cuts.smallest_total(self._parts, self.steps))
+
+    def _own_cuts(self) -> Cuts:
+        length = len(self._order.indices)
+        if self._order.cuts is not None:
+            return self._order.cuts
+        if self.source.batch_sampler is not None and length:
+            raise ConfigError("This lap began without a batch sampler, and cannot go on with one.")
+        if not self.batch_size:  # each index is a ready batch
+            return EvenCuts(length, 1, drop_last=False)
+        mine = seeds.share(self.batch_size, self.group.rank, self.group.world_size)
+        size = mine.stop - mine.start if self.source.per_rank else self.batch_size
+        return EvenCuts(length, size, self.train.drop_last)
 
     def _load(self) -> Generator[loader.Loaded, None, None]:
         cursor = self.cursor
@@ -134,9 +124,10 @@ class IndexedBatches(BatchSource):
         """This rank's indices in each global batch of the lap, from `offset` on."""
         seed = seeds.derive(self.settings.seed, "sample", self.cursor.lap, *self._own)
         takes_all = self.source.per_rank or self.source.batched
-        for start, stop in zip(self._starts[offset:-1].tolist(), self._starts[offset + 1 :].tolist(), strict=True):
-            mine, sizes = (slice(0, None), ()) if takes_all else self._own_part(stop - start)
-            yield loader.Request(self._order[start:stop][mine].tolist(), seed, start + mine.start, sizes)
+        for step in range(offset, self.steps or 0):
+            places = self._cuts.places(step)
+            mine, sizes = (slice(0, None), ()) if takes_all else self._own_part(len(places))
+            yield loader.Request(self._order.at(places[mine]), seed, places.start + mine.start, sizes)
 
     def _own_part(self, total: int) -> tuple[slice, tuple[int, ...]]:
         """Where this rank's samples lie in a global batch, and the sizes of its slices, if it has any."""
