@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 FIRST_RULES = 1
-TABLE_RULES = 2  # the last by which a set of any length is shuffled as a table
+SECOND_RULES = 2
 PRESENT_RULES = 3
 
 
@@ -21,6 +21,9 @@ class Cursor:
     rules: int | None = None  # of seeding and order, which a run keeps for life
     own_seeds: bool | None = None  # whether a stream that is stated to be per rank is read with each rank's own
     lap_state: Any = None  # `state` as this lap began
+    processes: int | None = None  # the loader processes that a stream's lap began with, on which its order depends
+    loaders: list[dict[str, Any]] = field(default_factory=list)  # where there are several, the cursor of each
+    ended: list[int] = field(default_factory=list)  # and which of them have run out in this lap
     next_batch: int | None = None  # a stream's fingerprint, by which a resume knows that it is in the right place
     lap_generators: dict[str, Any] = field(default_factory=dict)  # a stream's own, as this lap began
     state_generators: dict[str, Any] = field(default_factory=dict)  # and when `state` was taken
@@ -38,12 +41,18 @@ class Cursor:
 
     @property
     def always_has_table(self) -> bool:
-        return self.rules in (FIRST_RULES, TABLE_RULES)
+        """A set of any length is shuffled as a table."""
+        return self.rules in (FIRST_RULES, SECOND_RULES)
 
     @property
     def draw(self) -> object:
         """What a sampler has drawn for this lap, in either form. None if none has."""
         return self.recipe or self.drawn
+
+    @property
+    def has_older_loaders(self) -> bool:
+        """A stream with state is read in the worker itself, and torchdata's batch sampler is taken for the user's."""
+        return self.rules in (FIRST_RULES, SECOND_RULES)
 
     def next_lap(self) -> None:
         self.lap += 1
