@@ -29,20 +29,28 @@ if EMULATED:
 
 
 def compare(title, unit, ours, peers, rounds):
+    results = in_rounds({"runner": ours} | peers, rounds)
+    for name in peers:
+        report(title, unit, results["runner"], name, results[name])
+
+
+def in_rounds(measures, rounds):
     """Each measure runs in a folder of its own. They take turns, so that a slow minute hits them alike."""
-    measures, results = {"runner": ours} | peers, {name: [] for name in ["runner", *peers]}
+    results = {name: [] for name in measures}
     for _ in range(rounds):
         for name, measure in measures.items():
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
                 results[name].append(measure())
-    for name in peers:
-        ratios = sorted(a / b for a, b in zip(results["runner"], results[name], strict=True))
-        mine, theirs = (statistics.median(results[each]) for each in ("runner", name))
-        print(
-            f"{title}: {mine:.4g} {unit}, and {theirs:.4g} for {name}. "
-            f"Ratio {statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}, {rounds} rounds)",
-            flush=True,
-        )
+    return results
+
+
+def report(title, unit, ours, name, theirs):
+    ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
+    print(
+        f"{title}: {statistics.median(ours):.4g} {unit}, and {statistics.median(theirs):.4g} for {name}. "
+        f"Ratio {statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}, {len(ratios)} rounds)",
+        flush=True,
+    )
 
 
 def config(main, work, **sections):
@@ -220,20 +228,21 @@ def stall(rounds, work=CPU | {"width": 8, "ballast": 500}):
     compare(f"The stall for a checkpoint of {work['ballast']} MiB", "ms", ours, {"torch.save": theirs}, rounds)
 
 
-def gpu_step(name, work, *options):
+def gpu_step(name, work):
+    """Determinism is weighed with graphs, so that the kernels set the pace and not the host."""
+
     def row(rounds):
+        ours = {"eager": _ours(work), "graphed": _ours(work, GRAPH)}
+        if not EMULATED:
+            ours["compiled and graphed"] = _ours(work, GRAPH, COMPILE)
         peers = {f"Lightning with {count} loaders": _plain_lightning(work, count) for count in (0, 4)}
         peers["a bare loop"] = lambda: step_ms(peer("bare", work, 1))
-        compare(f"A {name} step with {' '.join(options)}", "ms", _ours(work, *options), peers, rounds)
+        free = "train.deterministic=false"
+        results = in_rounds(ours | peers | {free: _ours(work, GRAPH, free)}, rounds)
+        for way, other in [*itertools.product(ours, peers), ("graphed", free)]:
+            report(f"A {name} step, {way}", "ms", results[way], other, results[other])
 
     return row
-
-
-def gpu_determinism(rounds):
-    """With graphs, so that the kernels set the pace and not the host."""
-    for name, work in (("CNN", CNN), ("GPT", GPT)):
-        free = {"train.deterministic=false": _ours(work, GRAPH, "train.deterministic=false")}
-        compare(f"A deterministic {name} step", "ms", _ours(work, GRAPH), free, rounds)
 
 
 def _ours(work, *options):
@@ -257,11 +266,8 @@ ON_CPU |= {
 }
 ON_CPU |= {"validation": script("validation.py")}
 ON_GPU = {
-    "gpu_cnn": gpu_step("CNN", CNN, GRAPH),
-    "gpu_cnn_compiled": gpu_step("CNN", CNN, GRAPH, COMPILE),
-    "gpu_gpt": gpu_step("GPT", GPT, GRAPH),
-    "gpu_gpt_compiled": gpu_step("GPT", GPT, GRAPH, COMPILE),
-    "gpu_determinism": gpu_determinism,
+    "gpu_cnn": gpu_step("CNN", CNN),
+    "gpu_gpt": gpu_step("GPT", GPT),
     "gpu_stall": gpu_stall,
     "gpu_sweep": script("sweep.py", "--gpu", "--only=peers"),
 }

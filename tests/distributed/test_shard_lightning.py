@@ -15,6 +15,7 @@ from runner.driver import actions
 
 PLAIN = "params.noisy=false params.optimizer=SGD"
 SHARD = "train.shard=true"
+RANKS_USE_OTHER_WEIGHTS = pytest.mark.skipif(torch.__version__ < "2.13", reason="that is refused before torch 2.13")
 
 
 @pytest.mark.any_device
@@ -196,6 +197,7 @@ def habits(run, cfg):
     run.fit(Habits(cfg.get("habit")), DataLoader(kit.Points(24)))
 
 
+@RANKS_USE_OTHER_WEIGHTS
 @pytest.mark.any_device(soak_on_gpu=True)
 def test_weights_that_some_ranks_or_none_use_train_as_in_a_stock_trainer_and_a_partial_sum_is_warned_of(lab):
     run, stock = lab.train(habits, f"{SHARD} train.shuffle=false", ranks=2), Habits()
@@ -210,10 +212,12 @@ def test_weights_that_some_ranks_or_none_use_train_as_in_a_stock_trainer_and_a_p
     ("habit", "message"),
     [
         ("clamp", "'spare.weight' was changed inside a forward pass or a step"),
-        ("assign", "an assignment to a sharded tensor's .data would be lost"),
+        pytest.param(
+            "assign", "an assignment to a sharded tensor's .data would be lost", marks=RANKS_USE_OTHER_WEIGHTS
+        ),
         ("experts", "The ranks have called different layers"),
         ("penalty", "a block's weights are whole only while that block is called"),
-        ("grad_norm", "Lightning's grad_norm cannot join the gradients"),
+        pytest.param("grad_norm", "Lightning's grad_norm cannot join the gradients", marks=RANKS_USE_OTHER_WEIGHTS),
     ],
 )
 def test_what_sharding_would_get_wrong_is_named(lab, habit, message):
