@@ -17,6 +17,7 @@ from runner.data.cache import Residence, on_device
 from runner.data.stream import Stream, is_indexed, is_tensors
 from runner.introspection.accessors import has_state
 from runner.introspection.walk import Part
+from runner.lifecycle.pipelines import is_ray_dataset, is_ray_iterator
 
 
 class Tensors:
@@ -115,6 +116,11 @@ class Source:
                 )
         if not (is_indexed(data) or self.iterable or isinstance(data, Tensors)):
             hint = " Wrap any other iterable in runner.Stream." if isinstance(data, Iterable) else ""
+            if is_ray_iterator(data):
+                raise ConfigError(
+                    "This iterator of Ray Data would run the pipeline once for each worker. Pass the ray.data.Dataset "
+                    "itself, whose batches are like those of iter_torch_batches."
+                )
             raise ConfigError(
                 f"Expected a Dataset with a length, a DataLoader or a tuple of tensors, not a {self.name}.{hint}"
             )
@@ -127,7 +133,7 @@ class Source:
 
     @property
     def iterable(self) -> bool:
-        if isinstance(self.dataset, torch_data.IterableDataset):
+        if isinstance(self.dataset, torch_data.IterableDataset) or is_ray_dataset(self.dataset):
             return True
         return self.stated and not is_indexed(self.dataset) and not isinstance(self.dataset, Tensors)
 

@@ -12,6 +12,7 @@ from runner.lightning.loaders import Loaders
 from runner.lightning.logger import LoggerRun, make_logger
 from runner.lightning.private import api, connector, division, evaluation, loops, micro_batches, results, slices
 from runner.lightning.private.quiet import quiet
+from runner.lightning.private.ray_data import accept_ray_data
 from runner.lightning.scoring import Scoring
 from runner.lightning.strategy import Delegates, make_strategy
 from runner.lightning.trainer_state import TrainerState
@@ -57,6 +58,7 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any]) -> None:
         slices.take_over(trainer, context=context, loop=parts.loop, slicing=slicing, parallelism=parts.parallelism)
     else:
         micro_batches.take_over(trainer, context=context, loop=parts.loop, backward=backward)
+    accept_ray_data(trainer)
     api.leave_signals_alone(trainer)
     # Only some ranks prepare data, and only once, so a random split in `setup` must not depend on it.
     api.call_after_prepare_data(trainer, lambda: context.seed("lightning set-up"))
