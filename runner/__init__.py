@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from runner.config.load import load as load
     from runner.config.params import Params as Params
     from runner.data.cache import cached as cached
+    from runner.data.shards import Shards as Shards
     from runner.data.stream import Stream as Stream
     from runner.driver.train import train as train
     from runner.records.media import Histogram as Histogram
@@ -35,6 +36,7 @@ _HOMES = {
     "Config": "config.config",
     "Params": "config.params",
     "Run": "training.run",
+    "Shards": "data.shards",
     "Stream": "data.stream",
     "RunDir": "records.run",
     "SweepDir": "records.sweep",

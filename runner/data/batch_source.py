@@ -92,6 +92,13 @@ class BatchSource(ABC):
             )
         return LocalBatch(loaded.batch, loaded.size, total, loaded.fault, loaded.layout)
 
+    def _share_of_slices(self, loaded: loader.Loaded, total: int) -> LocalBatch:
+        """Of a request whose slices were read one by one."""
+        assert self.virtual_workers
+        parts = zip(slices.plan(self.virtual_workers, total, self.group), loaded.batch, strict=True)
+        own = [Slice(number, each.batch, each.size, each.layout, each.fault) for number, each in parts]
+        return LocalBatch.of_slices(own, total)
+
     def _share_of_ready(self, batch: Any, sizes: list[int], sharded: bool, fault: str | None = None) -> LocalBatch:
         """`sizes` are those of each rank's ready batch."""
         total = sum(sizes) if sharded else sizes[0]

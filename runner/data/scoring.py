@@ -12,9 +12,11 @@ import torch.distributed as dist
 from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
-from runner.data import batches, contents, division, loader, own_generators, private, sampling
+from runner.data import batches, contents, division, loader, own_generators, private, sampling, shard_feed
 from runner.data.division import Verdict
 from runner.data.loader import Loaded
+from runner.data.shard_scoring import ShardScoring
+from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.data.training_data import TrainingData
 from runner.device.rng import seed_all, seed_cpu
@@ -29,6 +31,8 @@ class HeldOut:
         self.training = training
         self._is_checked = False
         self._beginning = source.state_before_reading() if source.iterable and source.stateful else None
+        if isinstance(source.dataset, Shards):
+            shard_feed.refuse_shares(source)
         if source.per_rank:
             self.check_shares_are_allowed()
 
@@ -109,6 +113,7 @@ class Batches:
         self.batch_size = 1 if self.source.batched else batch_size
         self.seed = seed
         self._limit = limit
+        self._is_tallied = tallied
         # A set's own generators go on from batch to batch, so a rank has to make the others' batches too.
         is_exact = tallied or held_out.training.settings.train.virtual_workers
         self._makes_all = bool(is_exact and self.source.generators)
@@ -140,12 +145,28 @@ class Batches:
     def numbered(self) -> Generator[tuple[int, Loaded], None, None]:
         """This rank's batches, each with its place in the whole set."""
         with self.held_out.from_its_beginning():
-            numbered = self._stream() if self.plan is None else self._indexed(self.plan)
+            numbered = self._read()
             with contextlib.closing(numbered):
                 for number, loaded in own_generators.drawn_aside(numbered, self.held_out.unsaved_generators()):
                     seed_all(self.group.device, self.seed, "batch", number)
                     self.group.heartbeat.tick()
                     yield number, loaded
+
+    def _read(self) -> Generator[tuple[int, Loaded], None, None]:
+        if isinstance(self.source.dataset, Shards):
+            return self._shards()
+        return self._stream() if self.plan is None else self._indexed(self.plan)
+
+    def _shards(self) -> Generator[tuple[int, Loaded], None, None]:
+        settings = self.held_out.training.settings
+        options: dict[str, Any] = {"batch_size": self.batch_size, "seed": self.seed, "limit": self._limit}
+        scoring = ShardScoring(self.source, settings, self.group, divided=self.divided, **options)
+        with contextlib.closing(scoring):
+            if not self.divided or self._is_tallied or not scoring.has_idle_ranks():
+                yield from ((number, self._counted(loaded)) for number, loaded in scoring)
+                return
+        self.divided = False  # a rank with no batch would have nothing to bring to a whole-set metric
+        yield from self._shards()
 
     def _is_own(self, number: int) -> bool:
         return not self.divided or number % self.group.world_size == self.group.rank

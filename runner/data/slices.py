@@ -33,7 +33,19 @@ class Slice(NamedTuple):
 
 def plan(slices: int, total: int, group: Group) -> dict[int | None, slice]:
     """Where each of this rank's slices lies in a global batch of `total` samples."""
-    numbers = tree.own_slices(slices, total, group.rank, group.world_size)
+    return _plan(slices, total, group.rank, group.world_size)
+
+
+def part_of(rank: int, world_size: int, total: int, slices: int | None) -> tuple[slice, tuple[int, ...]]:
+    """Where a rank's samples lie in a global batch, and the sizes of its slices, if the batch has any."""
+    if not slices:
+        return seeds.share(total, rank, world_size), ()
+    parts = list(_plan(slices, total, rank, world_size).values())
+    return slice(parts[0].start, parts[-1].stop), tuple(each.stop - each.start for each in parts)
+
+
+def _plan(slices: int, total: int, rank: int, world_size: int) -> dict[int | None, slice]:
+    numbers = tree.own_slices(slices, total, rank, world_size)
     return {number: seeds.share(total, number, slices) for number in numbers} or {None: slice(0, 1)}
 
 

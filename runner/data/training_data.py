@@ -7,13 +7,15 @@ from runner.common.clock import Clock
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
 from runner.config.load import Config
-from runner.data import batch_source, changes, division, loader_workers, notices
+from runner.data import batch_source, changes, division, loader_workers, notices, shard_batches
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.cache import Residence
 from runner.data.carried import Carried
 from runner.data.cursor import FIRST_RULES, PRESENT_RULES, Cursor
 from runner.data.indexed import IndexedBatches
 from runner.data.iterable import IterableBatches
+from runner.data.shard_batches import ShardBatches
+from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.distributed.group import Group
 
@@ -119,6 +121,9 @@ class TrainingData:
         self.cursor.rules = self.cursor.rules or PRESENT_RULES
         earlier = self.batches
         resumes = earlier is None and self.options.resumed_workers is not None and self.options.trains
+        if isinstance(source.dataset, Shards):
+            return self._connect_shards(source, resumes=resumes)
+        shard_batches.leave(self.cursor)
         if resumes:
             self._check_on_resume(source)
         is_inside_a_lap = bool(self.clock.offset or (source.iterable and self.cursor.offset))
@@ -171,6 +176,18 @@ class TrainingData:
         if self.batches:
             self.batches.close()
             self.batches = None
+
+    def _connect_shards(self, source: Source, *, resumes: bool) -> int | None:
+        """Nothing is guessed about them, and nothing is carried from lap to lap."""
+        batches = ShardBatches(source, self.cursor, self.settings, self.group, self.clock)
+        batches.find_place(resumes=resumes and not self.options.inherited)
+        batches.follow(self.batches)
+        if self.batches is None:
+            notices.on_order(source, batches.batch_size, self.config)
+        self.close()
+        self.batches = batches
+        self.batch_size = batches.batch_size
+        return self._epoch_steps(batches)
 
     def _check_on_resume(self, source: Source) -> None:
         cursor = self.cursor

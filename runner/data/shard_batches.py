@@ -1,0 +1,194 @@
+"""The training batches of a `runner.Shards`: its laps, each rank's share, and its place on a resume."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from runner.common import seeds
+from runner.common.clock import Clock
+from runner.common.errors import ConfigError
+from runner.common.log import say, warn
+from runner.config.schema import Settings
+from runner.data import batches, loader, shard_feed, slices
+from runner.data.batch_source import BatchSource, LocalBatch
+from runner.data.cursor import Cursor
+from runner.data.shard_feed import Delivery, Feed
+from runner.data.shard_lap import Lap, Position
+from runner.data.shard_samples import Packed
+from runner.data.source import Source
+from runner.distributed.group import Group
+
+_ITEMS = "shard items"  # in the cursor's state: their count and checksum
+_POSITION = "shard position"  # and, inside a lap, the fields of a Position
+
+
+class ShardBatches(BatchSource):
+    """The cursor has the position after the batch that was handed out, whatever has been fetched ahead."""
+
+    def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group, clock: Clock) -> None:
+        shard_feed.refuse_shares(source)
+        super().__init__(source, cursor, settings, group)
+        self._clock = clock
+        self._lap: Lap | None = None
+        self._feed = Feed(iter(()))
+        self._items, self._depth = shard_feed.agree(source, group)
+        self.reading = self._items, source.dataset.read, self.batch_size  # what the open lap depends on
+        if not source.batched:
+            self._refuse_small(self.batch_size)
+
+    def follow(self, earlier: BatchSource | None) -> None:
+        """Where the epoch before has left the same lap open, its items need not be opened again."""
+        if isinstance(earlier, ShardBatches) and earlier.reading == self.reading:
+            self._lap, self._feed = earlier.hand_over()
+
+    def find_place(self, *, resumes: bool) -> None:
+        """`resumes` where the items should be those of the checkpoint. Other items begin a lap of their own."""
+        cursor = self.cursor
+        saved = cursor.state[_ITEMS] if has_place(cursor) else None
+        if saved == self._items:
+            return
+        if saved and resumes:
+            change = f"The {self._items[0]} items of runner.Shards are not the {saved[0]} that the run was saved with."
+            if self._clock.offset:
+                raise ConfigError(
+                    f"{change} This epoch would repeat some samples and miss others. Has the data changed? Put the "
+                    "earlier list back, in its order, or start a new run from these weights with init.from."
+                )
+            say(f"{change} Has the data changed? The run goes on with a new lap through them.")
+        if cursor.offset:
+            cursor.next_lap()
+        cursor.sharded = None
+        cursor.state = {_ITEMS: self._items}
+
+    def take(self) -> LocalBatch:
+        cursor = self.cursor
+        if self._lap is None:
+            self._open()
+        self._feed.fill(self._depth)
+        if not self._feed.ahead:
+            raise ConfigError(self._too_few())
+        delivery, loaded = self._feed.take(self._load)
+        share = self._local(delivery, loaded)
+        cursor.offset += 1
+        cursor.state = {_ITEMS: self._items, _POSITION: delivery.after._asdict()}
+        self.spent = not self._feed.ahead
+        if self.spent:
+            self.close()
+            cursor.state = {_ITEMS: self._items}
+            cursor.next_lap()
+        return share
+
+    def state(self) -> Cursor:
+        return self.cursor
+
+    def pause(self) -> None:
+        self._feed.pause()
+
+    def close(self) -> None:
+        lap, _ = self.hand_over()
+        if lap:
+            lap.close()
+
+    def hand_over(self) -> tuple[Lap | None, Feed]:
+        self.pause()
+        held = self._lap, self._feed
+        self._lap = None
+        self._feed = Feed(iter(()))
+        return held
+
+    def _open(self) -> None:
+        cursor = self.cursor
+        shards = self.source.dataset
+        if cursor.offset:
+            position = Position(**cursor.state[_POSITION])
+        else:
+            position = Position.first(shards, shuffles=self.train.shuffle)
+        self._lap = Lap(
+            shards,
+            position,
+            self.group,
+            seed=seeds.derive(self.settings.seed, "shards", cursor.lap),
+            stride=self.batch_size or 1,
+            patience=shard_feed.patience(self.settings),
+        )
+        deliveries = self._deliveries(self._lap, seeds.derive(self.settings.seed, "sample", cursor.lap))
+        self._feed = Feed(_with_spares(deliveries) if self.settings.guards.bad_batches else deliveries)
+
+    def _deliveries(self, lap: Lap, seed: int) -> Iterator[Delivery]:
+        while True:
+            start = lap.position.samples
+            entries = lap.take(self.batch_size or 1)
+            if not self._is_a_batch(len(entries)):
+                return
+            parts = [self._part(len(entries), rank) for rank in range(self.group.world_size)]
+            samples: list[Any] = lap.deliver(entries, [rows for rows, _ in parts])
+            rows, sizes = parts[self.group.rank]
+            yield Delivery(loader.Request(samples, seed, start + rows.start, sizes), len(entries), lap.position)
+
+    def _is_a_batch(self, size: int) -> bool:
+        if size == (self.batch_size or 1):
+            return True
+        if not size or self.train.drop_last:
+            return False
+        if size < self.group.world_size and not self.virtual_workers:
+            warn(
+                f"A lap's last batch of {size} cannot give each of {self.group.world_size} workers a sample, so it is "
+                "left out. With train.virtual_workers it would be trained on."
+            )
+            return False
+        return True
+
+    def _part(self, total: int, rank: int) -> tuple[slice, tuple[int, ...]]:
+        if self.source.batched:
+            return slice(0, 1), ()
+        return slices.part_of(rank, self.group.world_size, total, self.virtual_workers)
+
+    def _load(self, requests: Iterator[loader.Request]) -> Generator[loader.Loaded, None, None]:
+        cursor = self.cursor
+        if self.train.epoch_steps:  # what is decoded beyond the epoch would be dropped at its end
+            requests = itertools.islice(requests, max(1, self.train.epoch_steps - self._clock.offset))
+        manner = loader.Manner(self.settings.guards.bad_batches > 0, self.splits, always_seeds_them=True)
+        lap = 0 if loader.stays(self.source) else cursor.lap
+        seed = seeds.derive(self.settings.seed, "processes", lap, self.group.rank)
+        return loader.load(shard_feed.decoding(self.source), requests, manner, seed=seed, first=cursor.offset)
+
+    def _local(self, delivery: Delivery, loaded: loader.Loaded) -> LocalBatch:
+        if self.source.batched:
+            return self._share_of_ready(loaded.batch, [batches.count(loaded.batch)], False, loaded.fault)
+        if self.virtual_workers:
+            return self._share_of_slices(loaded, delivery.total)
+        return self._share(loaded, delivery.total)
+
+    def _too_few(self) -> str:
+        assert self._lap
+        count = self._lap.position.samples
+        if self.cursor.offset:
+            return f"runner.Shards ended before batch {self.cursor.offset + 1} of its lap. Has the data changed?"
+        hint = " Lower train.batch_size, or set train.drop_last=false." if count else " Does `read` yield them?"
+        return f"The {self._items[0]} items of runner.Shards have {count} samples, too few for one batch.{hint}"
+
+
+def has_place(cursor: Cursor) -> bool:
+    """Whether the cursor was last moved through a Shards."""
+    return isinstance(cursor.state, dict) and _ITEMS in cursor.state
+
+
+def leave(cursor: Cursor) -> None:
+    """Data of another kind follows, to which a place in the shards means nothing."""
+    if has_place(cursor):
+        cursor.state = None
+        if cursor.offset:
+            cursor.next_lap()
+
+
+def _with_spares(deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
+    """Each batch gets a sample of the lap's first, of the batch before and of the batch after."""
+    earlier: tuple[Packed, ...] = ()
+    for delivery, following in itertools.pairwise(itertools.chain(deliveries, [None])):
+        assert delivery
+        samples: list[Any] = delivery.request.indices
+        later: list[Any] = following.request.indices[-1:] if following else []
+        spares = (*earlier, *later)
+        request = delivery.request._replace(indices=[each._replace(spares=spares) for each in samples])
+        yield delivery._replace(request=request)
+        earlier = (*earlier[:1], samples[0])

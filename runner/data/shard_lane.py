@@ -1,0 +1,234 @@
+"""Reading some items of a `runner.Shards` one after another, ahead of their use, through passing faults."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import random
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.common.errors import ConfigError, RunnerError, may_pass
+from runner.common.log import alert, warn
+from runner.data import shards
+from runner.data.shard_samples import Packed, pack
+
+_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # before each new try, after an error from a disk or a network
+_DOUBTFUL_PAUSES = (0.1, 0.5)  # after any other, since a library may report a lost connection as damaged data
+_LOOK_SECONDS = 0.1
+_FORK_SECONDS = 5.0
+
+
+class Lane:
+    """A thread that reads, and the samples that it has ready."""
+
+    def __init__(self, read: Callable[[Any], Iterable[Any]], items: Iterable[tuple[int, Any]], skip: int) -> None:
+        """`items` come with their places in the lap. The first `skip` samples of the first are not wanted."""
+        self._read = read
+        self._ready: deque[Packed] = deque()
+        self._changed = threading.Condition()
+        self._room = 0  # how many samples may be ready
+        self._wanted = 0
+        self._has_ended = False
+        self._error: BaseException | None = None
+        self._closed = threading.Event()
+        self._progress = 0
+        self._label = ""
+        self._next = 0  # the number in its item of the next sample to keep
+        self.in_users_code = threading.RLock()
+        self._thread = threading.Thread(target=self._run, args=(items, skip), name="runner-shards", daemon=True)
+        _lanes.add(self)
+
+    def allow(self, room: int) -> None:
+        """Read until so many samples are ready."""
+        with self._changed:
+            self._room = room
+            self._changed.notify_all()
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def peek(self, count: int, tick: Callable[[], None], patience: float) -> list[Packed]:
+        """The next samples, which are fewer only at the lane's end. `tick` is called while reading progresses."""
+        seen = self._progress
+        complain_at = time.monotonic() + patience
+        with self._changed:
+            self._wanted = count
+            while not self._changed.wait_for(lambda: len(self._ready) >= count or self._has_ended, _LOOK_SECONDS):
+                if self._progress != seen:
+                    seen = self._progress
+                    complain_at = time.monotonic() + patience
+                    tick()
+                elif time.monotonic() > complain_at:
+                    complain_at = float("inf")
+                    alert(f"Reading {self._label} has given no sample for {patience:.0f} s{self._whereabouts()}.")
+            if self._error and len(self._ready) < count:
+                raise self._error
+            return list(itertools.islice(self._ready, count))
+
+    def take(self, count: int) -> list[Packed]:
+        """Of those that `peek` has shown."""
+        with self._changed:
+            taken = [self._ready.popleft() for _ in range(count)]
+            self._changed.notify_all()
+        return taken
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed.set()
+            self._ready.clear()
+            self._changed.notify_all()
+
+    def join(self, deadline: float) -> None:
+        if self._thread.is_alive():
+            self._thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _whereabouts(self) -> str:
+        """The watchdog shows the training thread, which only waits."""
+        frame = sys._current_frames().get(self._thread.ident or 0)  # noqa: SLF001
+        stack = traceback.extract_stack(frame) if frame else []
+        for outer, inner in itertools.pairwise(stack):
+            if outer.filename in (__file__, shards.__file__) and inner.filename not in (__file__, shards.__file__):
+                return f", at {inner.filename}:{inner.lineno} in {inner.name}"
+        return ""
+
+    def _run(self, items: Iterable[tuple[int, Any]], skip: int) -> None:
+        try:
+            for place, item in items:
+                if self._closed.is_set():
+                    return
+                self._label = shards.label(item)
+                self._next = skip
+                self._read_with_retries(place, item)
+                skip = 0
+        except BaseException as error:
+            self._error = error
+        finally:
+            with self._changed:
+                self._has_ended = True
+                self._changed.notify_all()
+
+    def _read_with_retries(self, place: int, item: Any) -> None:
+        failures = 0  # since the last new sample
+        while not self._closed.is_set():
+            before = self._next
+            try:
+                self._read_item(place, item)
+                return
+            except Exception as error:
+                failures = failures if self._next == before else 0
+                pauses = _pauses_after(error)
+                if failures >= len(pauses):
+                    error.add_note(f"This was in reading {self._label}, at its sample {self._next}.")
+                    raise
+                if not failures:
+                    alert(
+                        f"Reading {self._label} failed at its sample {self._next} ({type(error).__name__}: {error}). "
+                        "Trying again."
+                    )
+            self._pause(pauses[failures])
+            failures += 1
+
+    def _pause(self, seconds: float) -> None:
+        """It counts as progress, since the retries have a limit of their own."""
+        for _ in range(round(seconds / _LOOK_SECONDS)):
+            self._progress += 1
+            self._closed.wait(_LOOK_SECONDS)
+
+    def _read_item(self, place: int, item: Any) -> None:
+        with self._calling_read():
+            samples = shards.samples_of(self._read, item)
+        try:
+            for number in itertools.count():
+                if not self._wait_for_room():
+                    return
+                with self._calling_read():
+                    sample = next(samples, _END)
+                self._progress += 1
+                if sample is _END:
+                    break
+                if number == self._next:
+                    self._keep(pack(sample, place, number, self._label))
+        finally:
+            with self._calling_read(), contextlib.suppress(Exception):
+                getattr(samples, "close", lambda: None)()
+        if number < self._next:
+            raise ConfigError(
+                f"{self._label} now ends after {number} samples, and it had at least {self._next}. Has the data "
+                "changed? `read` must give the same samples each time."
+            )
+
+    def _wait_for_room(self) -> bool:
+        with self._changed:
+            while len(self._ready) >= self._room and not self._closed.is_set():
+                self._changed.wait()
+        return not self._closed.is_set()
+
+    @contextlib.contextmanager
+    def _calling_read(self) -> Iterator[None]:
+        with _forking:
+            self.in_users_code.acquire()
+        try:
+            yield
+        finally:
+            self.in_users_code.release()
+
+    def _keep(self, packed: Packed) -> None:
+        self._next += 1
+        with self._changed:
+            self._ready.append(packed)
+            if len(self._ready) == self._wanted:
+                self._changed.notify_all()
+
+
+@contextlib.contextmanager
+def watching_global_generators() -> Iterator[None]:
+    """While the training thread only waits for the lanes, whatever is drawn is drawn by `read`."""
+    before = _global_states()
+    yield
+    if _global_states() != before:
+        warn(
+            "The `read` of runner.Shards uses the global random generators. It runs in threads beside training, so "
+            "neither its samples nor the steps can be repeated, and a resume is not exact. Do random work in `decode`, "
+            "or make a generator in `read` with a seed that depends only on the item."
+        )
+
+
+def _global_states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+
+
+def _pauses_after(error: Exception) -> tuple[float, ...]:
+    if may_pass(error) or getattr(error, "may_pass", False):
+        return _PAUSES
+    return () if isinstance(error, RunnerError | FileNotFoundError | MemoryError) else _DOUBTFUL_PAUSES
+
+
+_END = object()
+_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
+_forking = threading.RLock()
+
+
+def _before_fork() -> None:
+    """A lock that `read` holds at a fork would stay locked in the child, so each lane first ends its sample."""
+    _forking.acquire()
+    deadline = time.monotonic() + _FORK_SECONDS
+    for lane in list(_lanes):
+        if lane.in_users_code.acquire(timeout=max(0.0, deadline - time.monotonic())):
+            lane.in_users_code.release()
+
+
+def _in_the_child() -> None:
+    _lanes.clear()
+    _forking.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_forking.release, after_in_child=_in_the_child)
