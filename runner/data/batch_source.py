@@ -13,6 +13,7 @@ from runner.data.cursor import Cursor
 from runner.data.slices import Slice
 from runner.data.source import Source
 from runner.distributed.group import Group
+from runner.lifecycle.pipelines import is_ray_dataset
 
 UNEVEN = (
     "The ranks end each epoch together, when the first has too few samples. The rest are left out. "
@@ -173,6 +174,8 @@ def expected_steps(source: Source, settings: Settings, group: Group) -> int | No
 
 
 def length_of(data: Any) -> int | None:
+    if is_ray_dataset(data):  # whose __len__ raises an AttributeError
+        return None
     try:
         return len(data)
     except (TypeError, NotImplementedError):  # a wrapper has __len__ whether or not what it wraps does

@@ -12,15 +12,17 @@ import torch.distributed as dist
 from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
-from runner.data import batches, contents, division, loader, own_generators, private, sampling, shard_feed
+from runner.data import batches, contents, division, loader, own_generators, private, ray_batches, sampling, shard_feed
 from runner.data.division import Verdict
 from runner.data.loader import Loaded
+from runner.data.ray_splits import Pipeline
 from runner.data.shard_scoring import ShardScoring
 from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.data.training_data import TrainingData
 from runner.device.rng import seed_all, seed_cpu
 from runner.introspection.walk import Part
+from runner.lifecycle.pipelines import is_ray_dataset
 
 
 class HeldOut:
@@ -30,6 +32,7 @@ class HeldOut:
         self.source = source
         self.training = training
         self._is_checked = False
+        self.pipeline = Pipeline(source, training.settings, training.group) if is_ray_dataset(source.dataset) else None
         self._beginning = source.state_before_reading() if source.iterable and source.stateful else None
         if isinstance(source.dataset, Shards):
             shard_feed.refuse_shares(source)
@@ -206,6 +209,11 @@ class Batches:
     def _stream(self) -> Generator[tuple[int, Loaded], None, None]:
         source = self.source
         group = self.group
+        if pipeline := self.held_out.pipeline:
+            self.divided = self.divided and self._limit is None
+            with contextlib.closing(ray_batches.to_score(pipeline, self.batch_size, self.seed)) as own:
+                yield from itertools.islice(self._joined(own), self._limit)
+            return
         is_guessed = group.world_size > 1 and not self.stated
         description = contents.description(source.dataset) if is_guessed else 0
         with contextlib.closing(loader.stream(source, self._own_seed(), self.batch_size)) as samples:

@@ -1,5 +1,6 @@
 """Decoding the batches of a `runner.Shards` that have reached this rank, here or in its loader processes."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from runner.common.errors import ConfigError
 from runner.config.schema import Settings
-from runner.data import contents, loader
+from runner.data import contents, loader, own_generators
 from runner.data.shard_lap import Position
 from runner.data.shards import without_query
 from runner.data.source import Source
@@ -63,9 +64,15 @@ class Feed:
             yield self.ahead[number - self._taken].request
 
 
-def decoding(source: Source) -> Source:
-    """The source as a data set that is indexed by packed samples."""
-    return dataclasses.replace(source, dataset=source.dataset.decoder(), stated=False)
+def decoded(
+    source: Source, requests: Iterator[loader.Request], manner: loader.Manner, *, seed: int, first: int = 0
+) -> Generator[loader.Loaded, None, None]:
+    """As `loader.load`. The generators that `decode` can reach are seeded for each sample, wherever it runs."""
+    decoding = dataclasses.replace(source, dataset=source.dataset.decoder(), stated=False)
+    loaded = loader.load(decoding, requests, manner._replace(always_seeds_them=True), seed=seed, first=first)
+    with contextlib.closing(loaded):
+        # The training code may draw from one of them too, and must find it as it does with loader processes.
+        yield from own_generators.drawn_aside(loaded, {} if source.workers else decoding.generators)
 
 
 def depth_of(source: Source) -> int:

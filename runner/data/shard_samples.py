@@ -1,9 +1,9 @@
 """A sample of a `runner.Shards` between `read` and `decode`: packed, so that it can go to any rank or process."""
 
+import functools
 import io
 import pickle
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -46,16 +46,15 @@ def pack(sample: Any, item: int, number: int, label: str) -> Packed:
     return Packed(item, number, label, data.getvalue())
 
 
-@dataclass
-class Decoder:
-    """A data set whose index is a packed sample."""
+class Decoder(functools.partial[Any]):
+    """`decode`, as a data set whose index is a packed sample.
 
-    decode: Callable[[Any], Any] | None
+    It is a partial because the searches for generators and for changes look inside those, and not inside our objects.
+    """
 
     def __getitem__(self, packed: Packed) -> Any:
         try:
-            sample = pickle.loads(packed.data)
-            return sample if self.decode is None else self.decode(sample)
+            return self(pickle.loads(packed.data))
         except Exception as error:
             error.add_note(f"This was in decoding sample {packed.number} of {packed.label}.")
             raise

@@ -53,8 +53,7 @@ class ShardScoring:
 
     def __iter__(self) -> Iterator[tuple[int, loader.Loaded]]:
         """This rank's batches, each with its place in the whole set."""
-        manner = loader.Manner(always_seeds_them=True)
-        load = functools.partial(loader.load, shard_feed.decoding(self._source), manner=manner, seed=self._seed)
+        load = functools.partial(shard_feed.decoded, self._source, manner=loader.Manner(), seed=self._seed)
         self._feed.fill(self._depth)
         while self._feed.ahead:
             delivery, loaded = self._feed.take(load)

@@ -44,11 +44,13 @@ class Shards(IterableDataset[Any]):
         self.read: Callable[[Any], Iterable[Any]] = read
         self.decode: Callable[[Any], Any] | None = decode
         self.shuffle: int = int(shuffle)
-        self._decoder: Decoder = Decoder(decode)
+        self._decoder: Decoder = Decoder(_unchanged)
 
     def decoder(self) -> Decoder:
         """The same object from epoch to epoch, or persistent loader processes would not stay."""
-        self._decoder.decode = self.decode
+        decode = _unchanged if self.decode is None else self.decode
+        if self._decoder.func is not decode:
+            self._decoder = Decoder(decode)
         return self._decoder
 
     def __iter__(self) -> Iterator[Any]:
@@ -58,6 +60,10 @@ class Shards(IterableDataset[Any]):
         for item in items:
             for sample in samples_of(self.read, item):
                 yield sample if self.decode is None else self.decode(sample)
+
+
+def _unchanged(sample: Any) -> Any:
+    return sample
 
 
 def samples_of(read: Callable[[Any], Iterable[Any]], item: Any) -> Iterator[Any]:

@@ -14,10 +14,14 @@ from runner.data.carried import Carried
 from runner.data.cursor import FIRST_RULES, PRESENT_RULES, Cursor
 from runner.data.indexed import IndexedBatches
 from runner.data.iterable import IterableBatches
+from runner.data.orders import Orders
+from runner.data.ray_batches import RayBatches
 from runner.data.shard_batches import ShardBatches
 from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.distributed.group import Group
+from runner.lifecycle.pipelines import is_ray_dataset
+from runner.storage import Store
 
 DEBUG_STEPS = 5
 
@@ -40,6 +44,7 @@ class DataOptions:
     debug: bool
     resumed_workers: int | None  # how many made the checkpoint, if there is one
     inherited: bool  # that checkpoint is another trial's
+    store: Store | None = None  # the run's directory
 
 
 class TrainingData:
@@ -61,6 +66,7 @@ class TrainingData:
         self._carried = Carried(self.cursor, clock, kept.holds)
         self._roots: dict[str, Any] = {}
         self._outlives_epochs = True
+        self._orders = Orders(self.settings, group, options.store, options.inherited)
 
     @property
     def source(self) -> Source | None:
@@ -223,10 +229,12 @@ class TrainingData:
                 cursor.sharded = None
                 cursor.own_seeds = None
         self.close()
-        if source.iterable:
+        if is_ray_dataset(source.dataset):
+            self.batches = RayBatches(source, cursor, self.settings, self.group)
+        elif source.iterable:
             self.batches = IterableBatches(source, cursor, self.settings, self.group, self._carried)
         else:
-            self.batches = IndexedBatches(source, cursor, self.settings, self.group)
+            self.batches = IndexedBatches(source, cursor, self.settings, self.group, self._orders)
         return self.batches
 
     def _epoch_steps(self, batches: BatchSource) -> int | None:

@@ -42,8 +42,10 @@ def test_any_count_of_workers_has_the_same_batches_and_reads_and_decodes_each_sa
 def test_the_order_is_the_one_that_stored_runs_have(lab):
     train(lab, overrides="train.length=6steps")
     train(plain := lab.twin(), overrides="train.length=6steps", shuffle=0)
-    assert [steps(lab)[at] for at in (0, 4, 5)] == "PIN1"
-    assert [steps(plain)[at] for at in (0, 5)] == "PIN2"
+    pinned = [[22, 38, 57, 7, 48, 24], [16, 36, 47, 20, 34, 50], [1, 23, 38, 50, 49, 37]]
+    assert [steps(lab)[at][:6] for at in (0, 4, 5)] == pinned
+    assert [batch[0] for batch in steps(plain)] == [22, 18, 60, 31, 48, 48]
+    assert lab.notes("decoded")[0][1] == pytest.approx(2.16538680)
 
 
 def test_without_shuffling_the_weights_are_those_of_a_plain_loop_over_the_items(lab):
@@ -104,10 +106,10 @@ def test_a_resume_at_another_worker_count_goes_on_with_the_same_batches(lab, shu
 @pytest.mark.parametrize("shuffle", [16, 0])
 def test_a_resume_opens_only_items_that_have_samples_to_come_and_decodes_none_that_it_skips(lab, shuffle):
     options = {"lengths": [24] * 60, "shuffle": shuffle}
-    train(lab, overrides="train.length=108steps checkpoint.every=never", **options)
+    train(lab, overrides="train.length=108steps checkpoint.every=1ep", **options)
     for topic in ("opened", "decoded", "batch"):
         (lab.folder / f"notes-{topic}.jsonl").unlink()
-    train(lab, overrides="train.length=1ep checkpoint.every=never", **options)
+    train(lab, overrides="train.length=1ep checkpoint.every=1ep", **options)
     rest = flat(steps(lab))
     assert len(rest) == 144 and counts(lab, "decoded") == Counter(rest)
     assert sorted(start for start, _ in lab.notes("opened")) == sorted({index - index % 24 for index in rest})
@@ -159,7 +161,7 @@ def test_an_epoch_that_is_left_early_is_followed_by_the_next_lap(lab):
 def test_other_items_are_refused_inside_an_epoch_and_mentioned_between_epochs(lab, capfd):
     train(lab, overrides="train.length=2steps")
     lab.write("reversed", "")
-    with pytest.raises(runner.ConfigError, match="The 12 items of runner.Shards are not the 12 that the run was saved"):
+    with pytest.raises(runner.ConfigError, match=r"The 12 items of runner.Shards are not the 12 that the run was saved"):
         train(lab, overrides="train.length=1ep")
     (lab.folder / "reversed").unlink()
     train(lab, overrides="train.length=1ep")
