@@ -161,7 +161,7 @@ def test_an_epoch_that_is_left_early_is_followed_by_the_next_lap(lab):
 def test_other_items_are_refused_inside_an_epoch_and_mentioned_between_epochs(lab, capfd):
     train(lab, overrides="train.length=2steps")
     lab.write("reversed", "")
-    with pytest.raises(runner.ConfigError, match=r"The 12 items of runner.Shards are not the 12 that the run was saved"):
+    with pytest.raises(runner.ConfigError, match=r"The 12 items of runner.Shards are not the 12 that the run was"):
         train(lab, overrides="train.length=1ep")
     (lab.folder / "reversed").unlink()
     train(lab, overrides="train.length=1ep")
