@@ -120,6 +120,13 @@ def mentions_shuffling(root: object) -> bool:
     return False
 
 
+def mentions_processes(root: object) -> bool:
+    """Whether its code asks how many loader processes there are, as it must to divide itself among them."""
+    functions = (part.value for part in parts(root) if isinstance(part.value, types.FunctionType))
+    words = {word for each in functions for word in _words(each.__code__)}
+    return "split_by_worker" in words or ("num_workers" in words and any("worker_info" in each for each in words))
+
+
 def _words(code: types.CodeType) -> Iterator[str]:
     yield from (code.co_name, *code.co_names, *code.co_freevars)
     for constant in code.co_consts:

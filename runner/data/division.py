@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any
 
 from runner.common.log import say_once, warn
-from runner.data import contents, loader, own_generators
+from runner.data import contents, loader, own_generators, private
 from runner.data.source import Source, Tensors
 from runner.distributed.group import Group
 
@@ -41,10 +41,25 @@ def judge(source: Source, group: Group, first_samples: list[Any], description: i
 def may_have_own_seeds(source: Source, group: Group) -> bool:
     """For a per-rank stream. One that knows its rank may shuffle before it takes its share, which needs one seed."""
     stream = source.dataset
+    if private.is_resampled(stream):  # its ranks are meant to draw from the same shards
+        return True
     mine = contents.description(stream), contents.mentions_rank(stream), contents.mentions_shuffling(stream)
     descriptions, asks, shuffles = zip(*group.exchange("asking whether a stream knows its rank", mine), strict=True)
     knows_rank = len(set(descriptions)) > 1 or any(asks)
     return not (knows_rank and any(shuffles))
+
+
+def check_shuffle_seeds(source: Source, group: Group) -> None:
+    """Hugging Face shuffles the shards as the stream is made, so other seeds would pass for other shares."""
+    if not private.has_shuffle_buffer(source.dataset):
+        return
+    seeds = [own_generators.checksum(part.value) for part in own_generators.find(source.dataset).values()]
+    if len(set(group.exchange("comparing shuffles", tuple(seeds)))) > 1:
+        warn(
+            f"{source.name} is shuffled with another seed on each rank, so some samples may come on several ranks, "
+            "and after split_dataset_by_node others on none. Give shuffle() one seed on all ranks. If each rank has "
+            "files of its own, wrap it in runner.Stream(data, per_rank=True)."
+        )
 
 
 def announce(source: Source, sharded: bool) -> None:

@@ -10,7 +10,7 @@ from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import say, warn
 from runner.config.schema import Settings
-from runner.data import contents, division, loader, notices, own_generators, private, slices
+from runner.data import division, loader, notices, own_generators, private, slices, stream_processes
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.carried import Carried
 from runner.data.cursor import Cursor
@@ -89,7 +89,7 @@ class IterableBatches(BatchSource):
 
     def _remember(self) -> None:
         if self.source.stateful:
-            self.cursor.state = copy.deepcopy(self.source.dataset.state_dict())
+            self.cursor.state = self._reader.state()
             self.cursor.state_generators = own_generators.states(self._generators)
 
     def _open(self) -> None:
@@ -99,13 +99,16 @@ class IterableBatches(BatchSource):
             self._refuse_small(self.batch_size)
         self._reader.examine()
         if cursor.offset:
+            notices.on_processes(source, cursor)
             # The checkpoint has put the generators where its step left them, if it knew of them.
             restored = source.generators if cursor.next_batch else {}
             with own_generators.left_as_found(restored.values()):
                 self._resume()
         else:
+            self._count_processes()
             cursor.lap_state = cursor.state
-            self._start_lap(None if self._reader.has_started else cursor.state)
+            holds_its_state = self._reader.has_started and not self._is_in_processes
+            self._start_lap(None if holds_its_state else cursor.state)
             self._generators = own_generators.find(source.dataset)
             cursor.lap_generators = own_generators.states(self._generators)
             self._ahead = self._reader.read(0)
@@ -119,9 +122,30 @@ class IterableBatches(BatchSource):
             division.announce(source, bool(cursor.sharded))
         notices.on_stream(source, self._ahead.items[0], self.batch_size)
 
+    @property
+    def _is_in_processes(self) -> bool:
+        """Whether it has state, and each loader process has its own."""
+        return self.source.stateful and bool(self.cursor.processes)
+
+    def _count_processes(self) -> None:
+        """As a lap begins. The last lap's state is used only by what would still hold it in a plain loop."""
+        source = self.source
+        cursor = self.cursor
+        is_held = loader.stays(source) or not source.workers
+        if not is_held:
+            cursor.state = None
+        elif cursor.state is not None and (cursor.processes or 0) != source.workers:
+            say(f"{source.name} now has another number of loader processes, so this lap begins with a fresh state.")
+            cursor.state = None
+        cursor.processes = source.workers
+
     def _start_lap(self, state: Any) -> None:
         """`state` is from the end of the lap before."""
         self._set_epoch()  # first, since it may reset the position
+        if self._is_in_processes:
+            self._carried.begin_lap()
+            self._reader.start(stream_processes.beginning(self.cursor.processes or 0, state))
+            return
         if state is not None and self.source.stateful:
             self.source.dataset.load_state_dict(copy.deepcopy(state))
             self._set_epoch()
@@ -161,10 +185,10 @@ class IterableBatches(BatchSource):
     def _resume_by_state(self) -> None:
         cursor = self.cursor
         lap_state = self.cursor.lap_state
-        if lap_state is None:
+        if lap_state is None and not self._is_in_processes:
             lap_state = self.source.state_before_reading()
         self._load_state()
-        if self._agrees(cursor.next_batch) or lap_state is None:
+        if self._agrees(cursor.next_batch) or (lap_state is None and not self._is_in_processes):
             return
         first = self._fingerprint()
         self._load_state()
@@ -181,9 +205,12 @@ class IterableBatches(BatchSource):
     def _load_state(self) -> None:
         self.close()
         self._set_epoch()
-        self.source.dataset.load_state_dict(copy.deepcopy(self.cursor.state))
-        self._restore_generators(self.cursor.state_generators)
-        self._reader.start()
+        if self._is_in_processes:
+            self._reader.start(self.cursor.state)
+        else:
+            self.source.dataset.load_state_dict(copy.deepcopy(self.cursor.state))
+            self._restore_generators(self.cursor.state_generators)
+            self._reader.start()
         self._ahead = self._reader.read(self.cursor.offset)
 
     def _replay(self, lap_state: Any) -> None:
@@ -204,7 +231,7 @@ class IterableBatches(BatchSource):
         own_generators.restore(self._generators, states)
 
     def _fingerprint(self) -> int | None:
-        return None if self._ahead is None else contents.fingerprint(self._ahead.items)
+        return None if self._ahead is None else self._reader.fingerprint(self._ahead)
 
     def _agrees(self, expected: int | None) -> bool:
         return all(self.group.exchange("checking the place in the data", expected in (None, self._fingerprint())))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, IterDataPipe, StackDataset, Subset, default_collate
 
-from runner.data import batches, loader_workers, own_generators
+from runner.data import batches, loader_workers, own_generators, web_pipelines
+from runner.data.shard_samples import Decoder
 from runner.data.source import Source, Tensors
 from runner.device.rng import seed_cpu
 
@@ -74,16 +75,23 @@ class _Reader:
             stand_in = self._stand_in(request) if self.manner.tolerant else None
             if stand_in is None:
                 raise
-            return stand_in._replace(fault=f"{type(error).__name__}: {error}")
+            notes = getattr(error, "__notes__", [])
+            return stand_in._replace(fault=" ".join([f"{type(error).__name__}: {error}", *notes]))
 
     def _stand_in(self, request: Request) -> Loaded | None:
         """The user's loop still gets a batch, so that its schedulers advance. The update is skipped."""
-        for shift in range(1, _STAND_INS + 1):
-            step = shift * len(request.indices) + shift
-            others = [(index + step) % len(self.dataset) for index in request.indices]
+        for others in self._others(request.indices):
             with contextlib.suppress(Exception):
                 return self._read(request._replace(indices=others))
         return None
+
+    def _others(self, indices: list[Any]) -> Iterator[list[Any]]:
+        if isinstance(self.dataset, Decoder):
+            yield from self.dataset.stand_ins(indices)
+            return
+        for shift in range(1, _STAND_INS + 1):
+            step = shift * len(indices) + shift
+            yield [(index + step) % len(self.dataset) for index in indices]
 
     def _read_first(self, request: Request) -> Loaded:
         """A data set may make its generator when it first needs one. The batch is then read again, with it seeded."""
@@ -176,14 +184,21 @@ def stays(source: Source) -> bool:
 
 def stream(source: Source, seed: int, chunk: int, *, lap: int = 0) -> Generator[Any, None, None]:
     """The samples of an iterable data set. `_InProcess` says what `lap` does."""
+    dataset = web_pipelines.repeatable(source, lap)
     if not source.workers:
-        yield from source.dataset
+        yield from dataset
         return
-    dataset = source.dataset
     if lap and stays(source) and not isinstance(dataset, IterDataPipe):  # which torch itself divides and seeds
         dataset = _InProcess(dataset, lap)
-    for samples in loader_workers.read(source, dataset, seed, batch_size=chunk, collate_fn=loader_workers.unchanged):
-        yield from samples
+    chunks = loader_workers.read(source, dataset, seed, batch_size=chunk, collate_fn=loader_workers.unchanged)
+    with contextlib.closing(chunks):
+        firsts = list(itertools.islice(chunks, min(2, source.workers)))
+        if len(firsts) == 2:
+            loader_workers.warn_if_alike(source, *firsts)
+        while firsts:
+            yield from firsts.pop(0)
+        for samples in chunks:
+            yield from samples
 
 
 @dataclass

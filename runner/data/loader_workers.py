@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from runner.common.log import warn
 from runner.common.processes import JOB_SIGNALS, end_with_parent, is_running
 from runner.common.seeds import derive
-from runner.data import private
+from runner.data import contents, private
 from runner.data.source import Source
 from runner.device import gpu_in_use
 from runner.introspection.change_detection import Snapshot
@@ -29,6 +30,19 @@ def read(source: Source, dataset: Any, seed: int, **options: Any) -> Generator[A
         yield from batches
     finally:
         private.stop_processes(batches)  # a traceback may keep the iterator alive, and its processes with it
+
+
+def warn_if_alike(source: Source, first: list[Any], second: list[Any]) -> None:
+    """Of a stream's first samples in two processes."""
+    if contents.fingerprint(first) != contents.fingerprint(second):
+        return
+    may_be_a_header = len(set(map(contents.fingerprint, first))) == 1
+    if not (may_be_a_header and source.knows_its_process):
+        warn(
+            f"The {source.workers} loader processes of {source.name} give the same samples, so each comes "
+            f"{source.workers} times. Divide it by the id and num_workers of get_worker_info(), or set num_workers to "
+            "0 or 1."
+        )
 
 
 class PersistentWorkers:

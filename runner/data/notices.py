@@ -2,11 +2,10 @@
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler, SequentialSampler
 
 from runner.common.log import say_once, warn
 from runner.config.load import Config
-from runner.data import loader
+from runner.data import loader, private
 from runner.data.batch_source import length_of
 from runner.data.cursor import Cursor
 from runner.data.source import Source
@@ -16,14 +15,12 @@ from runner.device.private import pytree
 def on_order(source: Source, batch_size: int, config: Config) -> None:
     """Where the loader asks for another order than the defaults of the config give."""
     written = config.document.value.get("train") or {}
-    sampler = source.loaders_sampler
-    in_order = type(sampler) is SequentialSampler or (type(sampler) is DistributedSampler and not sampler.shuffle)
-    if in_order and source.sampler is None and config.train.shuffle and "shuffle" not in written:
+    if source.asks_for_its_order and source.sampler is None and config.train.shuffle and "shuffle" not in written:
         say_once(
             "The loader does not shuffle, but train.shuffle decides and is on. "
             "For its order, set train.shuffle=false in a new run."
         )
-    if source.loader is None or not batch_size or source.loader.batch_sampler.drop_last:  # type: ignore[union-attr]
+    if source.loader is None or not batch_size or source.drops_last:
         return
     length = length_of(source.dataset if source.sampler is None else source.sampler)
     may_end_short = length is None or length % batch_size or source.per_rank
@@ -51,20 +48,38 @@ def on_generators(source: Source, cursor: Cursor) -> None:
 def on_stream(source: Source, first_sample: object, batch_size: int) -> None:
     if not source.stateful:
         say_once(f"A resume reads {source.name} again from the start of its lap.")
-    if loader.stays(source):
-        say_once(f"The loader processes of {source.name} start again in each lap, each with a fresh copy of it.")
-    if source.loader is None and not source.stated:
+        if loader.stays(source):
+            say_once(f"The loader processes of {source.name} start again in each lap, each with a fresh copy of it.")
+    elif source.workers and not loader.stays(source) and not private.is_hugging_face(source.dataset):
+        say_once(
+            f"In each lap the loader processes of {source.name} begin with its first state, as in plain PyTorch. For "
+            "a state that goes on from lap to lap, set persistent_workers=True."
+        )
+    if source.loader is None and not source.stated and not source.batched:
         _warn_if_batched(source, first_sample, batch_size)
+
+
+def on_processes(source: Source, cursor: Cursor) -> None:
+    """On a resume inside a stream's lap."""
+    if cursor.processes not in (None, source.workers):
+        say_once(
+            f"The order of {source.name} depends on its loader processes, so this lap goes on with the "
+            f"{cursor.processes} that it began with. The next has {source.workers}."
+        )
 
 
 def _warn_if_batched(source: Source, sample: object, size: int) -> None:
     shapes = [each.shape for each in pytree.tree_leaves(sample) if isinstance(each, torch.Tensor | np.ndarray)]
     if size > 1 and any(len(shape) > 1 for shape in shapes) and all(shape[:1] == (size,) for shape in shapes):
-        warn(
-            f"Each sample of {source.name} has {size} rows, as a batch would, and {size} of them are stacked into one "
-            "batch. If they are ready batches, wrap it in runner.Stream(data, batched=True). If they are samples, "
-            "wrap it in runner.Stream(data)."
-        )
+        evidence = f"has {size} rows, as a batch would"
+    elif private.is_batched_hugging_face(source.dataset):
+        evidence = "comes from its batch()"
+    else:
+        return
+    warn(
+        f"Each sample of {source.name} {evidence}, and {size} of them are stacked into one batch. If they are ready "
+        "batches, wrap it in runner.Stream(data, batched=True). If they are samples, wrap it in runner.Stream(data)."
+    )
 
 
 def on_count(source: Source, expected: int | None, steps: int) -> None:

@@ -1,6 +1,12 @@
-"""The private parts of torch's DataLoader (its iterator and its processes), and of Hugging Face's streams."""
+"""The private parts of torch's DataLoader (its iterator and its processes), and of the libraries that people load with.
 
+Those libraries need not be installed, so their objects are known by name.
+"""
+
+import copy
 from collections.abc import Iterator
+from enum import Enum, auto
+from types import FunctionType
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -41,3 +47,89 @@ def has_shuffle_buffer(dataset: object) -> bool:
     if not is_hugging_face(dataset):
         return False
     return any(type(part.value).__name__ == "BufferShuffledExamplesIterable" for part in contents.parts(dataset))
+
+
+def is_batched_hugging_face(dataset: object) -> bool:
+    """Whether `batch` has made it. A later `map` may have undone that."""
+    if not is_hugging_face(dataset):
+        return False
+    functions = (part.value for part in contents.parts(dataset) if isinstance(part.value, FunctionType))
+    return any(each.__name__ in ("_batch_fn", "_batch_arrow_table") for each in functions)
+
+
+def is_torchdatas(thing: object, name: str) -> bool:
+    """Whether it is of that very class of torchdata's, which stands for the one of torch's and adds a state."""
+    return type(thing).__name__ == name and type(thing).__module__.startswith("torchdata.stateful_dataloader.")
+
+
+class Stage(Enum):
+    """The parts of a webdataset pipeline that matter to the runner."""
+
+    PIPELINE = auto()
+    MIX = auto()
+    LOADER = auto()
+    ONE_RANK_ONLY = auto()
+    RESAMPLING = auto()
+    UNSEEDED_SHUFFLE = auto()
+    COUNTING_SHUFFLE = auto()
+    BATCHING = auto()
+    UNBATCHING = auto()
+
+
+_WEB_STAGES = {
+    "DataPipeline": Stage.PIPELINE,
+    "RandomMix": Stage.MIX,
+    "RoundRobin": Stage.MIX,
+    "single_node_only": Stage.ONE_RANK_ONLY,
+    "ResampledShards": Stage.RESAMPLING,
+    "_shuffle": Stage.UNSEEDED_SHUFFLE,
+    "detshuffle": Stage.COUNTING_SHUFFLE,
+    "_batched": Stage.BATCHING,
+    "_unbatched": Stage.UNBATCHING,
+    "_unlisted": Stage.UNBATCHING,
+}
+
+
+def web_stage(thing: Any) -> Stage | None:
+    if type(thing) is DataLoader:
+        return Stage.LOADER
+    function = thing.f if type(thing).__name__ == "FilterFunction" else thing
+    kinds = [function] if isinstance(function, FunctionType) else type(thing).__mro__
+    names = [each.__name__ for each in kinds if str(each.__module__).startswith("webdataset.")]
+    stage = next((_WEB_STAGES[name] for name in names if name in _WEB_STAGES), None)
+    if stage is Stage.UNSEEDED_SHUFFLE:
+        seeds = [*thing.args[2:4], thing.kw.get("rng"), thing.kw.get("seed")]
+        return stage if all(each is None for each in seeds) else None
+    return stage
+
+
+def with_seed(shuffle: Any, seed: int) -> Any:
+    """A copy of an unseeded shuffle of webdataset's."""
+    seeded = copy.copy(shuffle)
+    seeded.kw = shuffle.kw | {"seed": seed}
+    return seeded
+
+
+def web_stages(thing: Any) -> list[Stage]:
+    """Those that a sample passes in a webdataset pipeline, also inside its loader. Empty for any other data."""
+    stage = web_stage(thing)
+    if stage is Stage.PIPELINE:
+        return [stage, *(found for each in thing.pipeline for found in web_stages(each))]
+    if stage is Stage.MIX:
+        return [stage, *(found for each in thing.datasets for found in web_stages(each))]
+    if stage is Stage.LOADER:
+        return web_stages(thing.dataset) + ([] if thing.batch_sampler is None else [Stage.BATCHING])
+    return [stage] if stage else []
+
+
+def is_batched_pipeline(thing: object) -> bool:
+    """Whether it is webdataset's, and yields batches."""
+    if web_stage(thing) not in (Stage.PIPELINE, Stage.MIX):
+        return False
+    changes = [each for each in web_stages(thing) if each in (Stage.BATCHING, Stage.UNBATCHING)]
+    return changes[-1:] == [Stage.BATCHING]
+
+
+def is_resampled(thing: object) -> bool:
+    """Whether it is webdataset's, and each rank and process draws shards of its own."""
+    return Stage.RESAMPLING in web_stages(thing)

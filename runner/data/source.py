@@ -12,7 +12,7 @@ from torch.utils import data as torch_data
 
 from runner.common.errors import ConfigError
 from runner.common.log import warn
-from runner.data import own_generators
+from runner.data import contents, own_generators, private
 from runner.data.cache import Residence, on_device
 from runner.data.stream import Stream, is_indexed, is_tensors
 from runner.introspection.accessors import has_state
@@ -59,11 +59,12 @@ class Source:
     per_rank: bool = False
     batched: bool = False
     replay: bool = False
+    is_older: bool = False  # its run began before the runner knew torchdata and webdataset, and keeps its order
 
     @classmethod
-    def of(cls, data: Any, residence: Residence | None = None) -> "Source":
+    def of(cls, data: Any, residence: Residence | None = None, *, is_older: bool = False) -> "Source":
         """A tuple of tensors stays on the device if `residence` admits it."""
-        source = cls(data)
+        source = cls(data, is_older=is_older)
         source._unwrap(residence)
         source._check()
         return source
@@ -74,6 +75,8 @@ class Source:
         if isinstance(self.dataset, torch_data.DataLoader) and not (self.batched and _forms_batches(self.dataset)):
             self._take_loader()
             self._take_statements()
+        if not self.is_older:
+            self._take_what_a_pipeline_shows()
         if is_tensors(self.dataset) and not self.batched:
             if self.loader is None:
                 self.dataset = Tensors(self.dataset, tuple, residence)
@@ -92,9 +95,17 @@ class Source:
             self.batched |= stream.batched
             self.replay |= stream.replay
 
+    def _take_what_a_pipeline_shows(self) -> None:
+        if self.loader is None and private.is_batched_pipeline(self.dataset):
+            self.batched = True
+        if private.is_resampled(self.dataset) and not self.stated:
+            self.stated = True
+            self.per_rank = True
+
     def _take_loader(self) -> None:
         loader = self.dataset
-        if type(loader).__iter__ is not torch_data.DataLoader.__iter__:
+        is_stock = type(loader).__iter__ is torch_data.DataLoader.__iter__
+        if not is_stock and not private.is_torchdatas(loader, "StatefulDataLoader"):
             name = type(loader).__name__
             warn(
                 f"{name}.__iter__ is not called: the runner reads the loader's data set and collate_fn. "
@@ -111,7 +122,7 @@ class Source:
             items = data.values() if isinstance(data, dict) else data[:8]
             if any(isinstance(item, torch_data.DataLoader | Stream) for item in items):
                 raise ConfigError(
-                    "Several loaders at once are not supported. "
+                    "Several loaders at once are supported only by run.fit. "
                     "Join their data sets with StackDataset or ConcatDataset."
                 )
         if not (is_indexed(data) or self.iterable or isinstance(data, Tensors)):
@@ -172,10 +183,16 @@ class Source:
         return self.loader.batch_sampler.batch_size  # type: ignore[union-attr]
 
     @property
+    def drops_last(self) -> bool:
+        """Whether the loader would leave out a short last batch."""
+        return self.batch_size is not None and self.loader.batch_sampler.drop_last  # type: ignore[union-attr]
+
+    @property
     def batch_sampler(self) -> Any:
         """The user's own, which then decides the global batches."""
         sampler = None if self.loader is None else self.loader.batch_sampler
-        return None if type(sampler) is torch_data.BatchSampler else sampler
+        is_torchdatas = private.is_torchdatas(sampler, "BatchSampler") and (self.iterable or not self.is_older)
+        return None if type(sampler) is torch_data.BatchSampler or is_torchdatas else sampler
 
     @property
     def loaders_sampler(self) -> Any:
@@ -188,12 +205,26 @@ class Source:
     def sampler(self) -> Any:
         """The user's own, unless all it does is to visit each sample once, as we do."""
         sampler = self.loaders_sampler
-        if type(sampler) is torch_data.DistributedSampler:
+        if _is_distributed(sampler):
             return sampler if self.per_rank else None
         stock = type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler)
+        stock = stock or private.is_torchdatas(sampler, "RandomSampler")
         if stock and len(sampler) == len(self.dataset) and not getattr(sampler, "replacement", False):
             return None
         return sampler
+
+    @property
+    def asks_for_its_order(self) -> bool:
+        """Whether the loader would visit the samples one after another."""
+        sampler = self.loaders_sampler
+        return type(sampler) is torch_data.SequentialSampler or (_is_distributed(sampler) and not sampler.shuffle)
+
+    @functools.cached_property
+    def knows_its_process(self) -> bool:
+        """Whether a stream seems to divide itself among loader processes."""
+        if any(private.is_hugging_face(part.value) and _is_stream(part.value) for part in contents.parts(self.dataset)):
+            return True
+        return contents.mentions_processes([self.dataset, getattr(self.loader, "worker_init_fn", None)])
 
     @property
     def samplers(self) -> list[Any]:
@@ -210,14 +241,8 @@ class Source:
 
     def settle_state(self, is_kept: Callable[[Any], bool]) -> None:
         """For a training set, whose state must reach the checkpoints."""
-        if self.stateful and self.workers:
-            remedy = "Set num_workers=0"
-            if self.iterable:
-                remedy += ", or keep the processes and ignore the state with runner.Stream(data, replay=True)"
-            warn(
-                f"{self.name} has state, which loader processes would each change a copy of, so it is read in the "
-                f"worker itself. {remedy}."
-            )
+        if self.stateful and self.workers and (obstacle := self._obstacle_to_processes()):
+            warn(f"{self.name} has state, {obstacle}")
             self.workers = 0
         unkept = [] if self.iterable else [each for each in _outermost_with_state(self.dataset) if not is_kept(each)]
         with_state = [each for each in self.samplers if has_state(each)]
@@ -228,6 +253,35 @@ class Source:
                 f"{type(each).__name__} has a state_dict, but was not given to run.keep, so a resume will lose its "
                 "state."
             )
+
+    def _obstacle_to_processes(self) -> str | None:
+        """The end of a warning, with its remedy."""
+        if not self.iterable:
+            return (
+                "which loader processes would each change a copy of, so it is read in the worker itself. "
+                "Set num_workers=0."
+            )
+        if self.is_older:
+            return (
+                "and the release that began this run read it in the worker itself. It still is, to keep its order. "
+                "A new run, with init.from, can use its loader processes."
+            )
+        if self.workers > 1 and not self.knows_its_process:
+            return (
+                "and does not seem to divide itself among loader processes, which would each give every sample. So "
+                "it is read in the worker itself. Divide it by the id and num_workers of get_worker_info(), or set "
+                "num_workers to 0 or 1."
+            )
+        return None
+
+
+def _is_stream(thing: object) -> bool:
+    return isinstance(thing, torch_data.IterableDataset)
+
+
+def _is_distributed(sampler: object) -> bool:
+    is_torchdatas = private.is_torchdatas(sampler, "StatefulDistributedSampler")
+    return type(sampler) is torch_data.DistributedSampler or is_torchdatas
 
 
 def _outermost_with_state(dataset: object) -> list[object]:

@@ -1,8 +1,12 @@
 """Reading a stream one global batch at a time, and finding out meanwhile how it is divided among the ranks."""
 
+import copy
+import dataclasses
 import itertools
 from collections.abc import Generator
 from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
 
 from runner.common import seeds
 from runner.common.log import say_once, warn
@@ -12,12 +16,14 @@ from runner.data.batch_source import UNEVEN
 from runner.data.cursor import Cursor
 from runner.data.division import Verdict
 from runner.data.source import Source
+from runner.data.stream_processes import Position, StatefulProcesses
 from runner.device.rng import seed_cpu
 from runner.distributed.group import Group
 
 # Ranks that are taken to read the same compare the first batches of their first lap, and then a few.
 _ALWAYS_COMPARED = 64
 _THEN_EVERY = 16
+_MOST_LEFT_OUT = 64  # short ready batches in a row. With more, all may be short.
 
 
 class Ahead(NamedTuple):
@@ -37,6 +43,7 @@ class StreamReader:
         self.group = group
         self.batch_size = batch_size
         self._samples: Generator[Any, None, None] | None = None
+        self._processes: StatefulProcesses | None = None
         self._overlap: division.Overlap | None = None
         self._follows_main = False  # ranks that have the whole in different orders all train on rank 0's
         self._has_lapped = False
@@ -57,17 +64,33 @@ class StreamReader:
                 self._overlap = None if cursor.own_seeds else division.Overlap(source, self.group)
         elif cursor.sharded is None and self.group.world_size > 1:
             self._description = contents.description(source.dataset)
+            division.check_shuffle_seeds(source, self.group)
 
-    def start(self) -> None:
-        """Iterate the data set anew."""
+    def start(self, position: Position | None = None) -> None:
+        """Iterate the data set anew. `position` is for one whose state is in its loader processes."""
         self.close()
         cursor = self.cursor
-        self._samples = loader.stream(
-            self.source,
-            seeds.derive(self.settings.seed, cursor.lap, *self._own()),
-            self.batch_size or 1,
-            lap=0 if cursor.has_first_rules else cursor.lap,
-        )
+        source = self.source
+        if cursor.processes not in (None, source.workers):
+            options = DataLoader(source.dataset) if source.loader is None else source.loader
+            source = dataclasses.replace(source, loader=options, workers=cursor.processes or 0)
+        seed = seeds.derive(self.settings.seed, cursor.lap, *self._own())
+        size = self.batch_size or 1
+        if position:
+            self._processes = StatefulProcesses(source, position, seed=seed, size=size, lap=cursor.lap)
+            self._samples = self._processes.samples()
+        else:
+            self._processes = None
+            self._samples = loader.stream(source, seed, size, lap=0 if cursor.has_first_rules else cursor.lap)
+
+    def state(self) -> Any:
+        """Of a stream that has one, after what has been read."""
+        return self._processes.position() if self._processes else copy.deepcopy(self.source.dataset.state_dict())
+
+    def fingerprint(self, ahead: Ahead) -> int:
+        """Of what comes next, where `ahead` is the last that was read."""
+        crc = contents.fingerprint(ahead.items)
+        return contents.fingerprint(self._processes.upcoming(), crc) if self._processes else crc
 
     def end_lap(self) -> None:
         self._has_lapped = True
@@ -78,6 +101,22 @@ class StreamReader:
 
     def read(self, offset: int) -> Ahead | None:
         """None on all ranks when any has run out."""
+        for _ in range(_MOST_LEFT_OUT):
+            ahead = self._read(offset)
+            if ahead is None or not self._is_too_short(ahead):
+                break
+            warn(
+                f"{self.source.name} has ready batches with fewer samples than there are workers. They are left out. "
+                "Make the stream drop its short batches, or yield samples."
+            )
+        return ahead
+
+    def _is_too_short(self, ahead: Ahead) -> bool:
+        """As the last batch of a shard or of a loader process may be."""
+        is_cut = self.source.batched and not self.cursor.sharded and not self.settings.train.virtual_workers
+        return is_cut and ahead.counts[0] < self.group.world_size
+
+    def _read(self, offset: int) -> Ahead | None:
         source = self.source
         group = self.group
         cursor = self.cursor

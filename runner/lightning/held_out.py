@@ -9,8 +9,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from runner.common import seeds
+from runner.data import private
 from runner.data.loader import Loaded
 from runner.data.scoring import Batches, HeldOut
+from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.data.stream import Stream
 from runner.data.training_data import TrainingData
@@ -24,8 +26,10 @@ def replace(loader: Any, training: TrainingData) -> Any:
 
 def _can_be_read_by_us(loader: Any) -> bool:
     if isinstance(loader, DataLoader):
-        return loader.batch_sampler is not None or isinstance(loader.dataset, Stream) or has_state(loader.dataset)
-    return isinstance(loader, Stream)
+        data = loader.dataset
+        is_known = isinstance(data, Stream | Shards) or has_state(data) or private.is_batched_pipeline(data)
+        return loader.batch_sampler is not None or is_known
+    return isinstance(loader, Stream | Shards) or private.is_batched_pipeline(loader)
 
 
 class WholeSet(StandIn):

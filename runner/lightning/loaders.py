@@ -1,7 +1,7 @@
 """What Lightning is given in place of the user's loaders."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader
 from runner.checkpoint.state import State
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
-from runner.data import batch_source
+from runner.data import batch_source, private, several
+from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.data.stream import Stream
 from runner.data.training_data import TrainingData
@@ -28,6 +29,8 @@ class Loaders:
         self._progress = progress
         self._is_for_training = False
         self._reloads = False
+        self._sources: list[Source] | None = None  # of the training loaders, where there are several
+        self.training: Any = None  # the user's loader, or `Several`
 
     @contextlib.contextmanager
     def for_training(self, *, reloads: bool) -> Iterator[None]:
@@ -39,20 +42,44 @@ class Loaders:
         finally:
             self._is_for_training = False
 
+    def expect(self, *, several: bool) -> None:
+        self._sources = [] if several else None
+
     def replace(self, loader: Any) -> Any:
-        if self._is_for_training:
-            return StandIn(loader, self._adopt(loader))
-        return held_out.replace(loader, self._data)
+        if not self._is_for_training:
+            return held_out.replace(loader, self._data)
+        if isinstance(loader, StandIn):  # a CombinedLoader that is asked for again still holds ours
+            loader = loader.loader
+        if not (isinstance(loader, DataLoader | Stream | Shards) or private.is_batched_pipeline(loader)):
+            raise ConfigError(
+                f"The training data must be a DataLoader, or several of them, not a {type(loader).__name__}. "
+                "Put it in one, or wrap it in runner.Stream."
+            )
+        steps = self._adopt(loader) if self._sources is None else self._adopt_one_of_several(loader, self._sources)
+        return StandIn(loader, steps)
+
+    def combine(self, stand_ins: list[StandIn], mode: Any, pack: Callable[[list[Any]], Any]) -> None:
+        """Lightning has set up these training loaders, to be read in this mode of a CombinedLoader."""
+        for each in stand_ins:
+            each.end_set_up()
+        if mode == "sequential":
+            raise ConfigError(
+                "Lightning does not train on a CombinedLoader in the mode 'sequential'. Use min_size, max_size_cycle "
+                "or max_size, or join the data sets with ConcatDataset."
+            )
+        if self._sources is None:
+            self.training = stand_ins[0].loader
+        else:
+            self.training = several.Several([each.loader for each in stand_ins], mode, pack)
+            self._announce_several(self._sources)
+        if not self._progress.is_started:
+            self._data.note_set_up_data(self.training, outlives_epochs=not self._reloads)
 
     def _adopt(self, loader: Any) -> int | None:
         """Take in the training loader. Returns an epoch's steps, where they are known."""
         data = self._data
-        if not isinstance(loader, DataLoader | Stream):
-            raise ConfigError(f"The training data must be one DataLoader, not a {type(loader).__name__}.")
-        source = Source.of(loader)
-        self._keep_state(source)
-        if not self._progress.is_started:
-            data.note_set_up_data(loader, outlives_epochs=not self._reloads)
+        source = Source.of(loader, is_older=data.cursor.has_older_loaders)
+        self._keep_state(source, "lightning")
         size = batch_source.batch_size(source, data.settings)
         if size and data.batches is None:
             self._announce(size, source)
@@ -61,13 +88,27 @@ class Loaders:
             next(iter(loader), None)  # as that release let Lightning do, which may have moved the stream's generators
         return steps
 
-    def _keep_state(self, source: Source) -> None:
+    def _adopt_one_of_several(self, loader: Any, earlier: list[Source]) -> int | None:
+        data = self._data
+        source = Source.of(loader)
+        settings = several.settings_of(source, len(earlier), data.settings, data.group)
+        self._keep_state(source, f"lightning.{len(earlier)}")
+        earlier.append(source)
+        return data.settings.train.epoch_steps or batch_source.expected_steps(source, settings, data.group)
+
+    def _keep_state(self, source: Source, name: str) -> None:
         state = self._state
         if source.stateful and not source.iterable and not state.holds(source.dataset):
-            state.track("lightning.data", source.dataset)
+            state.track(f"{name}.data", source.dataset)
         samplers = [each for each in source.samplers if has_state(each)]
         if samplers and not self._reloads and not any(map(state.holds, samplers)):
-            state.track("lightning.sampler", samplers[0])
+            state.track(f"{name}.sampler", samplers[0])
+
+    def _announce_several(self, sources: list[Source]) -> None:
+        workers = self._data.group.world_size
+        sizes = ", ".join(str(each.batch_size or "its own") for each in sources)
+        plain = f" Plain Lightning would give each of the {workers} devices that many." if workers > 1 else ""
+        say_once(f"Each training loader's batch is a global batch: {sizes}.{plain}")
 
     def _announce(self, size: int, source: Source) -> None:
         workers = self._data.group.world_size

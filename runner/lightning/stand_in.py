@@ -18,9 +18,12 @@ class StandIn:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        # The first is Lightning's own, whose batches the runner's replace. From a stream it would take one ahead.
-        was_set_up, self._is_set_up = self._is_set_up, True
-        return iter(self.loader if was_set_up else ())
+        # Lightning's own batches are replaced by the runner's. From a stream it would take one ahead.
+        return iter(self.loader if self._is_set_up else ())
+
+    def end_set_up(self) -> None:
+        """From now on, whoever iterates it is the user."""
+        self._is_set_up = True
 
     def __getattr__(self, name: str) -> Any:
         if name in ("loader", "state_dict", "load_state_dict", "sampler", "batch_sampler"):

@@ -300,7 +300,7 @@ REFUSALS = {
     "max_epochs": ({"max_epochs": 1}, "train.length"),
     "accumulation": ({"accumulate_grad_batches": 2}, "train.micro_batch"),
     "a typo": ({"calbacks": []}, "Did you mean 'callbacks'"),
-    "several loaders": ({"module": Gan(), "data": {"a": LOADER, "b": LOADER}}, "Several training loaders"),
+    "several loaders": ({"module": Gan(), "data": {"a": LOADER, "b": LOADER}}, "cannot be set with several"),
     "a callback": (
         {"callbacks": callbacks.GradientAccumulationScheduler({0: 2})},
         "GradientAccumulationScheduler",

@@ -5,15 +5,15 @@ validate, and when to stop. They also give the runner the two moments at which L
 are at rest, after a batch and after an epoch, so a checkpoint needs none of Lightning's restart logic.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from runner.common.errors import ConfigError
 from runner.data import batches
 from runner.device.base import Device
 from runner.lightning.loaders import Loaders
 from runner.lightning.private import api, results
 from runner.lightning.private.mixins import Mixin, mix_in
-from runner.lightning.stand_in import StandIn
 from runner.lightning.update import Backward
 from runner.training.between_steps import BetweenSteps
 from runner.training.context import Context
@@ -38,7 +38,17 @@ def take_over(
     epoch_loop = trainer.fit_loop.epoch_loop
     shared = {"context": context, "loop": loop, "progress": progress}
     mix_in(trainer.fit_loop, _FitLoop, **shared, resume=resume, loaders=loaders)
+    source = trainer.fit_loop._data_source
+    source.dataloader = functools.partial(_requested, source.dataloader, loaders)
     mix_in(epoch_loop, _EpochLoop, **shared, between_steps=between_steps, backward=backward)
+
+
+def _requested(request: Callable[[], Any], loaders: Loaders) -> Any:
+    """Lightning hands its strategy the loaders one by one, which does not tell whether there are several."""
+    given = request()
+    is_combined = any(kind.__name__ == "CombinedLoader" for kind in type(given).__mro__)
+    loaders.expect(several=isinstance(given.iterables if is_combined else given, list | tuple | dict))
+    return given
 
 
 def _note_stop(trainer: Any, progress: Progress) -> None:
@@ -65,10 +75,8 @@ class _FitLoop(Mixin):
         self.context.seed("training loader", self.progress.clock.epoch if reloads else 0)
         with self.loaders.for_training(reloads=reloads):
             super().setup_data()
-        if not isinstance(self._combined_loader.iterables, StandIn):
-            raise ConfigError(
-                "Several training loaders are not supported. Join their data sets with StackDataset or ConcatDataset."
-            )
+        combined = self._combined_loader
+        self.loaders.combine(combined.flattened, combined._mode, combined._spec.unflatten)
 
     def reset(self) -> None:
         epoch_loop = self.epoch_loop
@@ -94,7 +102,7 @@ class _FitLoop(Mixin):
             for counts in (self.epoch_progress.total, self.epoch_progress.current):
                 counts.ready = counts.started = counts.processed = counts.completed = clock.epoch
         super().on_advance_start()
-        self.loop.open(self._combined_loader.iterables.loader)
+        self.loop.open(self.loaders.training)
         if clock.offset:  # or the next batch would clear the epoch's running sums
             self.trainer._logger_connector._first_loop_iter = False
 
