@@ -9,12 +9,13 @@ from runner.common.clock import Clock
 from runner.common.errors import ConfigError
 from runner.common.log import say, warn
 from runner.config.schema import Settings
-from runner.data import batches, loader, shard_feed, slices
+from runner.data import batches, contents, loader, shard_feed, slices
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.cursor import Cursor
 from runner.data.shard_feed import Delivery, Feed
 from runner.data.shard_lap import Lap, Position
 from runner.data.shard_samples import Packed
+from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.distributed.group import Group
 
@@ -166,6 +167,15 @@ class ShardBatches(BatchSource):
             return f"runner.Shards ended before batch {self.cursor.offset + 1} of its lap. Has the data changed?"
         hint = " Lower train.batch_size, or set train.drop_last=false." if count else " Does `read` yield them?"
         return f"The {self._items[0]} items of runner.Shards have {count} samples, too few for one batch.{hint}"
+
+
+def warn_if_wrapped(source: Source) -> None:
+    """For a stream of another kind."""
+    if any(isinstance(part.value, Shards) for part in contents.parts(source.dataset)):
+        warn(
+            f"{source.name} iterates a runner.Shards itself, so nothing is shuffled, every rank decodes every sample, "
+            "and a resume reads the lap again. Give the Shards to the runner, and do that work in `read` or `decode`."
+        )
 
 
 def has_place(cursor: Cursor) -> bool:

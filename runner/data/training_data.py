@@ -143,6 +143,8 @@ class TrainingData:
         if earlier is None:
             notices.on_order(source, batches.batch_size, self.config)
             notices.on_generators(source, self.cursor)
+            if source.iterable:
+                shard_batches.warn_if_wrapped(source)
         steps = self._epoch_steps(batches)
         self.batch_size = batches.batch_size
         return steps

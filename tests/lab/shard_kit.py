@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -88,6 +87,7 @@ def raw(run, cfg):
     for _ in run.epochs():
         for batch in run.batches(data(cfg)):
             run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+            kit.note("weights", [run.step + 1, net[0].weight.detach().sum().item()])
             if run.step_in_epoch + 1 == cfg.leave_at:
                 break
 
@@ -133,9 +133,3 @@ def flat(batches):
 
 def counts(lab, topic):
     return Counter(each[0] if isinstance(each, list) else each for each in lab.notes(topic))
-
-
-def slowly(item):
-    for sample in read(item):
-        time.sleep(0.15)
-        yield sample

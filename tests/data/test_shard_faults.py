@@ -1,0 +1,242 @@
+"""What goes wrong around a `runner.Shards`: its arguments, its items, and its `read` and `decode`."""
+
+import errno
+import gzip
+import os
+import random
+import re
+import threading
+import time
+
+import kit
+import pytest
+import shard_kit
+import torch
+from harness import assert_same_run
+from shard_kit import LENGTHS, counts, flat, steps, train
+from torch.utils.data import DataLoader, IterableDataset
+
+import runner
+from runner.data import shard_lane, shard_samples
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("data/*.tar", open), r"a list of items, not the single 'data/\*.tar'"),
+        (([], open), "was given no items"),
+        (({"a", "b"}, open), "A set has no fixed order"),
+        ((7, open), "not a int"),
+        ((["a"], "a"), "`read` of runner.Shards must be a function"),
+        ((["a"], open, 1000), "`decode` of runner.Shards must be a function"),
+        ((["a"], open, None, True), "how many samples are mixed at a time, such as 1000. It cannot be True"),
+        ((["a"], open, None, -1), "It cannot be -1"),
+    ],
+)
+def test_wrong_arguments_are_named(arguments, message):
+    with pytest.raises(runner.ConfigError, match=message):
+        runner.Shards(*arguments)
+
+
+MISUSES = {
+    "returns nothing": lambda: runner.Shards(["a"], lambda item: None),
+    "returns text": lambda: runner.Shards(["a"], lambda item: "text"),
+    "cannot be sent": lambda: runner.Shards(["a"], lambda item: [0, threading.Lock()]),
+    "empty": lambda: runner.Shards(["a", "b"], lambda item: [], shuffle=8),
+    "short": lambda: runner.Shards(["a", "b"], lambda item: range(3)),
+    "per rank": lambda: runner.Stream(runner.Shards(["a"], lambda item: range(99)), per_rank=True),
+    "divided": lambda: runner.Shards(["a", "b", "c"][kit.rank() :: 2], lambda item: range(99)),
+}
+
+
+def misused(run, cfg):
+    for _ in run.batches(MISUSES[cfg.misuse]()):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        ("returns nothing", "must yield an item's samples, or return a list of them. For 'a' it returned a NoneType"),
+        ("returns text", "For 'a' it returned a str"),
+        ("cannot be sent", "Sample 1 of 'a' cannot be sent to the worker that trains on it"),
+        ("empty", "have 0 samples, too few for one batch. Does `read` yield them"),
+        ("short", "have 6 samples, too few for one batch. Lower train.batch_size"),
+        ("per rank", "cannot be per_rank"),
+        ("divided", "The 1 items of runner.Shards on rank 1 are not the 2 of rank 0"),
+    ],
+)
+def test_a_misuse_is_named(lab, misuse, message):
+    with pytest.raises(runner.ConfigError, match=message):
+        train(lab, misused, ranks=2 if misuse == "divided" else 1, misuse=misuse)
+
+
+def test_a_passing_fault_is_retried_with_a_message_and_leaves_no_trace(lab, capfd):
+    twin = train(lab.twin())
+    lab.plan("network", step=12, where="read", times=2)
+    lab.plan("bug", step=40, where="read")
+    run = train(lab)
+    assert_same_run(run, twin)
+    assert run.summary()["attempts"] == 1 and counts(lab, "decoded") == counts(lab.twin(), "decoded")
+    warnings = capfd.readouterr().err
+    assert (
+        warnings.count("Reading (7, 19) failed at its sample 5 (ConnectionResetError: a planted outage). Trying") == 1
+    )
+    assert "Reading (37, 48) failed at its sample 3 (ValueError: a planted bug)" in warnings
+
+
+def test_a_fault_that_outlasts_the_retries_restarts_the_run(lab, monkeypatch):
+    monkeypatch.setattr(shard_lane, "_PAUSES", (0.1,))
+    lab.plan("network", step=12, where="read", times=2)
+    run = train(lab)
+    (failure,) = run.summary()["failures"]
+    assert failure["kind"] == "transient" and run.state == "finished"
+
+
+def lines(file):
+    with gzip.open(file) as opened:
+        yield from map(int, opened)
+
+
+def of_files(run, cfg):
+    for batch in run.batches(runner.Shards(cfg.files, lines)):
+        kit.note("batch", [run.step + 1, batch.tolist(), 0])
+
+
+def compressed(numbers):
+    return gzip.compress("".join(f"{each}\n" for each in numbers).encode())
+
+
+def test_a_corrupt_item_is_named_by_the_rank_that_reads_it(lab):
+    lab.write("a.gz", compressed(range(30)))
+    lab.write("b.gz", compressed(range(30))[:-12])
+    with pytest.raises(runner.RunFailed, match=r"(?s)EOFError on rank 1.*in lines.*reading 'b.gz', at its sample \d+"):
+        train(lab, of_files, "train.shuffle=false", ranks=2, files=["a.gz", "b.gz"])
+    assert lab.run.summary()["attempts"] == 1
+
+
+def test_an_item_that_has_shrunk_is_noticed_on_a_resume(lab):
+    lab.write("a.gz", compressed(range(60)))
+    train(lab, of_files, "train.length=3steps", files=["a.gz"])
+    lab.write("a.gz", compressed(range(20)))
+    with pytest.raises(runner.ConfigError, match=r"'a.gz' now ends after 20 samples, and it had at least 36"):
+        train(lab, of_files, files=["a.gz"])
+
+
+def moved(run, cfg):
+    place = kit.notes("place")[-1]
+    for _ in run.batches(runner.Shards([place.format(each) for each in "ab"], lambda item: range(30))):
+        pass
+
+
+def test_the_items_may_move_to_another_folder_or_get_another_query(lab):
+    kit.note("place", "/mnt/data/{}/part.tar")
+    train(lab, moved, "train.length=2steps")
+    kit.note("place", "s3://bucket/{}/part.tar?signature=1")
+    assert train(lab, moved).step == 10
+
+
+@pytest.mark.parametrize("loaders", [0, 1])
+def test_a_sample_that_cannot_be_decoded_is_named(lab, loaders):
+    lab.write("undecodable-9", "")
+    lab.write("loaders", str(loaders))
+    with pytest.raises(runner.RunFailed, match=r"(?s)not a picture.*This was in decoding sample 2 of \(7, 19\)"):
+        train(lab)
+
+
+@pytest.mark.parametrize(("ranks", "more", "bad"), [(1, "", range(12, 24)), (2, "train.virtual_workers=12", [14])])
+def test_a_batch_that_cannot_be_decoded_counts_as_a_bad_batch(lab, ranks, more, bad, capfd):
+    for index in bad:
+        lab.write(f"undecodable-{index}", "")
+    lab.write("loaders", str(ranks - 1))
+    run = train(lab, overrides=f"guards.bad_batches=1 train.shuffle=false train.length=1ep {more}", ranks=ranks)
+    assert run.step == 5 and flat(steps(lab)[2:]) == list(range(24, 60))
+    sums = [value for _, value in lab.notes("weights", 0)]
+    assert sums[0] == sums[1] != sums[2]
+    assert re.search(rf"not a picture.* decoding sample {bad[0] - 7} of \(7, 19\)", capfd.readouterr().err)
+
+
+def slow(run, cfg):
+    def read(item):
+        for index in range(*item):
+            time.sleep(0.1 if index in range(30, 55) else 0)
+            kit.fault(index, "read", as_rank=0)
+            yield index
+
+    for batch in run.batches(runner.Shards([(0, 100)], read, shuffle=28)):
+        kit.note("batch", [run.step + 1, batch.tolist(), 0])
+
+
+@pytest.mark.slow
+def test_the_watchdog_ends_a_read_that_hangs_and_not_one_that_is_slow(lab, capfd):
+    lab.plan("sleep", step=90, where="read")
+    run = train(lab, slow, "guards.hang=1.5s train.length=1ep", ranks=2)
+    (failure,) = run.summary()["failures"]
+    assert re.match(r"Rank 0 made no progress .* 'loading data'", failure["message"]) and failure["step"] >= 6
+    assert run.state == "finished" and run.step == 8
+    assert re.search(
+        rf"Reading \(0, 100\) has given no sample for 1 s, at {__file__}:\d+ in read", capfd.readouterr().err
+    )
+
+
+LOCK = threading.Lock()
+
+
+def read_with_the_lock(item):
+    for index in range(*item):
+        with LOCK:
+            time.sleep(0.01)
+        yield index
+
+
+def decode_with_the_lock(index):
+    if not LOCK.acquire(timeout=5):
+        raise OSError(errno.EDEADLK, os.strerror(errno.EDEADLK))
+    LOCK.release()
+    return index
+
+
+def shares_a_lock(run, cfg):
+    shards = runner.Shards([(0, 200)], read_with_the_lock, decode_with_the_lock, shuffle=48)
+    for _ in run.batches(DataLoader(shards, batch_size=12, num_workers=1, drop_last=True)):
+        pass
+
+
+def test_loader_processes_are_not_forked_while_read_holds_a_lock(lab):
+    assert train(lab, shares_a_lock, "train.length=2steps").step == 2
+    assert [thread for thread in threading.enumerate() if thread.name == "runner-shards"] == []
+
+
+class Doubled(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return (2 * each for each in self.inner)
+
+
+DOUBTFUL = {
+    "random": lambda: runner.Shards(["a"], lambda item: random.sample(range(24), 24)),
+    "wrapped": lambda: Doubled(runner.Shards(shard_kit.items(LENGTHS), lambda item: range(*item))),
+}
+
+
+def doubtful(run, cfg):
+    for _ in run.batches(DOUBTFUL[cfg.doubt]()):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("doubt", "warning"),
+    [("random", "`read` of runner.Shards uses the global random"), ("wrapped", "Doubled iterates a runner.Shards")],
+)
+def test_what_breaks_the_promises_gets_one_warning(lab, doubt, warning, capfd):
+    train(lab, doubtful, doubt=doubt)
+    assert capfd.readouterr().err.count(warning) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_travels_without_the_tensor_that_it_is_a_view_of(dtype):
+    row = torch.randn(1000, 100).to(dtype)[7]
+    packed = shard_samples.pack({"x": row}, 0, 7, "'a'")
+    assert len(packed.data) < 1000 and torch.equal(shard_samples.Decoder(dict)[packed]["x"], row)
