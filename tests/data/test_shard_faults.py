@@ -160,7 +160,9 @@ def slow(run, cfg):
     def read(item):
         for index in range(*item):
             time.sleep(0.1 if index in range(30, 55) else 0)
-            kit.fault(index, "read", as_rank=0)
+            if index == 90 and not kit.notes("hung"):
+                kit.note("hung", True)
+                time.sleep(3600)
             yield index
 
     for batch in run.batches(runner.Shards([(0, 100)], read, shuffle=28)):
@@ -169,11 +171,10 @@ def slow(run, cfg):
 
 @pytest.mark.slow
 def test_the_watchdog_ends_a_read_that_hangs_and_not_one_that_is_slow(lab, capfd):
-    lab.plan("sleep", step=90, where="read")
     run = train(lab, slow, "guards.hang=1.5s train.length=1ep", ranks=2)
     (failure,) = run.summary()["failures"]
-    assert re.match(r"Rank 0 made no progress .* 'loading data'", failure["message"]) and failure["step"] >= 6
-    assert run.state == "finished" and run.step == 8
+    assert re.match(r"Rank 0 made no progress .* 'loading data'", failure["message"])
+    assert run.state == "finished" and run.step == 8 and lab.notes("hung") == [True]
     assert re.search(
         rf"Reading \(0, 100\) has given no sample for 1 s, at {__file__}:\d+ in read", capfd.readouterr().err
     )

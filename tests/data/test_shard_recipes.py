@@ -16,7 +16,7 @@ import pytest
 import shard_kit
 import torch
 import webdataset
-from faulty_proxy import Cut, FaultyProxy
+from faulty_proxy import Cut, FaultyProxy, Reply
 from harness import ROOT, assert_same_run
 from shard_kit import flat, steps, train
 from torch.utils.data import DataLoader
@@ -94,10 +94,14 @@ def s3_server():
         machine.close()
 
 
+# pyarrow sits out about thirty broken answers by itself, which takes six seconds.
+BROKEN = [pytest.param(each, Cut(100), 40, marks=pytest.mark.soak) for each in FORMATS]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["tar", *(pytest.param(each, marks=pytest.mark.soak) for each in FORMATS[:3])])
-def test_items_and_a_run_on_s3_survive_broken_answers_and_a_kill(lab, form, s3_server, monkeypatch, capfd):
-    for name, value in (machines.KEYS | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
+@pytest.mark.parametrize(("form", "fault", "times"), [("tar", Reply(400, "ExpiredToken"), 1), *BROKEN])
+def test_items_and_a_run_on_s3_survive_faults_and_a_kill(lab, form, fault, times, s3_server, monkeypatch, capfd):
+    for name, value in machines.KEYS.items():
         monkeypatch.setenv(name, value)
     names = write(lab.folder, form)
     prepare(twin := lab.twin(), [str(lab.folder / name) for name in names])
@@ -108,10 +112,10 @@ def test_items_and_a_run_on_s3_survive_broken_answers_and_a_kill(lab, form, s3_s
             file.write((lab.folder / name).read_bytes())
     with FaultyProxy(s3_server) as proxy:
         prepare(lab, [machines.s3(proxy.endpoint, f"data/{name}") for name in names])
-        left = proxy.fail(Cut(100), times=6, when=lambda request: request.command == "GET" and names[3] in request.path)
+        left = proxy.fail(fault, times, when=lambda request: request.command == "GET" and names[3] in request.path)
         lab.plan("kill", step=3, rank=1)
         lab.write("loaders", "1")
-        run = train(lab, by_recipe, f"storage={machines.s3(s3_server, form)}", ranks=2, format=form)
+        run = train(lab, by_recipe, f"storage={machines.s3(s3_server, lab.folder.name)}", ranks=2, format=form)
     assert_same_run(run, undisturbed)
     assert left == [] and run.summary()["attempts"] == 2
     assert f"Reading 's3://bucket/data/{names[3]}' failed" in capfd.readouterr().err
