@@ -115,14 +115,15 @@ class TrainingData:
 
     def steps_in_epoch(self, data: Any) -> int | None:
         """Before any data is read, where that can be known. Every rank must ask."""
-        return batch_source.expected_steps(Source.of(data), self.settings, self.group)
+        source = Source.of(data, is_older=self.cursor.has_older_loaders)
+        return batch_source.expected_steps(source, self.settings, self.group)
 
     def begin_epoch(self) -> None:
         self._carried.begin_epoch()
 
     def connect(self, data: Any) -> int | None:
         """Take this epoch's data. Returns the epoch's steps, where they are known."""
-        source = Source.of(data, self.residence)
+        source = Source.of(data, self.residence, is_older=self.cursor.has_older_loaders)
         source.settle_state(self.kept.saves)
         self.cursor.rules = self.cursor.rules or PRESENT_RULES
         earlier = self.batches
