@@ -21,6 +21,8 @@ from runner.config.schema import Settings, Workers
 
 _WORKER_BYTES = 1 << 30  # the least that a process with torch and a small model should count on
 _NEVER_SECONDS = 10**7
+DATA_CPUS_VARIABLE = "RUNNER_DATA_CPUS"
+_DATA_CPUS = 8  # for a run: enough for a small pool of actors in training, one in validation, and their reads
 
 
 def names_cluster() -> bool:
@@ -38,6 +40,7 @@ def connected(config: Config, runs: int = 1) -> Iterator[bool]:
         embedded = not names_cluster() and not is_connected()
         folder = None
         if embedded:
+            data_cpus = _cpus_for_data(runs)
             stack.enter_context(
                 processes.environment(variables.EMBEDDED | environment.RAY_FORKS | hashing.environment())
             )
@@ -58,7 +61,7 @@ def connected(config: Config, runs: int = 1) -> Iterator[bool]:
                 if folder:
                     cpus = _cpus_for(settings.workers, runs)
                     with processes.blocking(processes.JOB_SIGNALS_BUT_CTRL_C):
-                        startup.start_embedded(folder, cpus, FORK_CLIENT)
+                        startup.start_embedded(folder, cpus, FORK_CLIENT, data_cpus)
                 else:
                     _join()
         yield embedded
@@ -106,8 +109,18 @@ def _join() -> None:
         raise ConfigError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
 
 
+def _cpus_for_data(runs: int) -> int:
+    """They cost nothing until Ray Data uses them, while too few would stop a pipeline for good."""
+    stated = os.environ.get(DATA_CPUS_VARIABLE)
+    if not stated:
+        return max(processes.cores(), _DATA_CPUS * runs)
+    if not stated.isdecimal() or int(stated) < 1:
+        raise ConfigError(f"{DATA_CPUS_VARIABLE} is '{stated}': expected a number of CPUs, from 1 up.")
+    return int(stated)
+
+
 def _cpus_for(workers: Workers, runs: int) -> int:
-    """Exactly what the runs need: Ray starts a process for each CPU that it is told of."""
+    """Exactly what the workers need: these decide how many run at once, and a process is started for each."""
     count = runs * workers.most if runs > 1 else max(workers.fewest, min(workers.most, local_room(workers)))
     if workers.cpus < 1:
         per_cpu = 1 // workers.cpus

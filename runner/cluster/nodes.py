@@ -9,6 +9,7 @@ from runner.config.placement import parse_selector
 
 Resources = dict[str, float]
 ACCELERATOR = "accelerator_type:"  # Ray gives a node one resource of this name and its GPUs' model
+DATA_CPUS = "runner/data-cpus"  # the label of an embedded Ray's node: how many of its CPUs are not for workers
 _RAYS_OWN = ("node:", "object_store_memory")
 
 
@@ -75,8 +76,8 @@ class Node:
     def offers(self) -> list[str]:
         """All that a config can choose it by, apart from what only tells one node from another."""
         names = sorted(name for name in self.resources if not name.startswith(_RAYS_OWN))
-        labels = [f"the label {name}={value}" for name, value in sorted(self.labels.items())]
-        labels = [label for label in labels if not label.startswith("the label ray.io/node-id=")]
+        chosen = sorted(self.labels.keys() - {"ray.io/node-id", DATA_CPUS})
+        labels = [f"the label {name}={self.labels[name]}" for name in chosen]
         return [describe(name, self.resources[name]) for name in names] + labels
 
 

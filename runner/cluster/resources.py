@@ -8,7 +8,8 @@ import ray
 
 from runner.cluster import autoscaler
 from runner.cluster.autoscaler import Growth
-from runner.cluster.nodes import ACCELERATOR, Need, Node, Resources, describe
+from runner.cluster.nodes import ACCELERATOR, DATA_CPUS, Need, Node, Resources, describe
+from runner.cluster.private import elastic
 from runner.cluster.private.gcs import HEAD
 from runner.common.errors import ConfigError
 from runner.common.format import listing, plural
@@ -110,9 +111,9 @@ def room(wanted: Need) -> int:
 
 
 def ceiling(wanted: Need) -> int | None:
-    """The most workers that the autoscaler can provide for, where there is one and that is known."""
+    """The most workers that the autoscaler can provide for, or an embedded Ray, where that is known."""
     with contextlib.suppress(ray.exceptions.RayError):
-        if autoscaler.growth().types:
+        if is_embedded() or autoscaler.growth().types:
             return room(wanted)
     return None
 
@@ -145,8 +146,24 @@ def describe_supply(wanted: Need, may_grow: bool = True) -> str:
 
 
 def nodes() -> dict[str, Node]:
-    """Those that are running, by id."""
-    return {node["NodeID"]: Node(node["Resources"], node["Labels"]) for node in ray.nodes() if node["Alive"]}
+    """Those that are running, by id, with what they have for workers."""
+    return {node["NodeID"]: _for_workers(node["Resources"], node["Labels"]) for node in ray.nodes() if node["Alive"]}
+
+
+def _for_workers(resources: Resources, labels: dict[str, str]) -> Node:
+    if DATA_CPUS in labels:
+        resources = resources | {"CPU": resources["CPU"] - int(labels[DATA_CPUS])}
+    return Node(resources, labels)
+
+
+def is_embedded() -> bool:
+    return any(DATA_CPUS in node.labels for node in nodes().values())
+
+
+def unreserved_cpus() -> float:
+    """The most that workers and trials leave of any one node."""
+    left = elastic.left_over(nodes(), ray.util.placement_group_table(), Need({}))
+    return max((each.get("CPU", 0) for each in left.values()), default=0)
 
 
 def _all(running: Collection[Node], growth: Growth) -> list[Node]:

@@ -10,6 +10,7 @@ import ray
 import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
+from runner.cluster.data import attempt as with_ray_data
 from runner.common.errors import ConfigError, StorageError
 from runner.lifecycle import node_checks
 from runner.lifecycle.job import Job
@@ -54,7 +55,7 @@ def work(task: dict[str, Any]) -> dict[str, Any]:
         listener=listener,
     )
     let_children_hear_sigterm()
-    return Worker(job, placement, Attempt(open_store(job.location), number)).run_attempt()
+    return with_ray_data.run(Worker(job, placement, Attempt(open_store(job.location), number)))
 
 
 def _open_rendezvous(file: str) -> tuple[_Rendezvous, int | None]:

@@ -11,7 +11,7 @@ from runner.data import loader
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.cursor import Cursor
 from runner.data.ray_rows import Rows
-from runner.data.ray_splits import Pipeline
+from runner.data.ray_splits import Pipeline, Plan
 from runner.data.source import Source
 from runner.device.rng import seed_cpu
 from runner.distributed.group import Group
@@ -19,13 +19,12 @@ from runner.distributed.group import Group
 _REPORT_SECONDS = 3.0
 _OTHER_ORDER = (
     "Ray Data gives other rows than before the run was saved, so the interrupted lap may repeat or miss rows. Has the "
-    "data changed? If not, give each shuffle and each random transform a seed, and fix the blocks with "
-    "override_num_blocks, since Ray otherwise cuts them by the cluster's CPUs."
+    "data changed? If not, give each shuffle and each random transform a seed."
 )
 
 
 class RayBatches(BatchSource):
-    """The cursor's `state` is the lap's number of splits, and its `next_batch` a fingerprint of the lap so far."""
+    """The cursor's `state` is the lap's plan, and its `next_batch` a fingerprint of the lap so far."""
 
     def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group) -> None:
         self._pipeline = Pipeline(source, settings, group)
@@ -65,9 +64,8 @@ class RayBatches(BatchSource):
         cursor = self.cursor
         if self.train.shuffle:
             say_once("Ray Data's rows come in the pipeline's order, to which train.shuffle does not apply.")
-        if not cursor.offset or not isinstance(cursor.state, int):
-            cursor.state = self.group.world_size
-        self._pipeline.begin(cursor.lap, cursor.state)
+        plan = Plan(*cursor.state) if cursor.offset and isinstance(cursor.state, list) else None
+        cursor.state = list(self._pipeline.begin(cursor.lap, plan))
         self._is_open = True
         if cursor.offset:
             self._replay()
@@ -106,7 +104,7 @@ class RayBatches(BatchSource):
 def to_score(pipeline: Pipeline, batch_size: int, seed: int) -> Generator[loader.Loaded, None, None]:
     """This rank's batches of one pass through the set. All ranks read them together."""
     group = pipeline.group
-    pipeline.begin(0, group.world_size)
+    pipeline.begin(0)
     try:
         left = 1
         while left:

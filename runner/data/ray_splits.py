@@ -21,6 +21,13 @@ from runner.lifecycle.pipelines import PipelineFailed
 T = TypeVar("T")
 
 
+class Plan(NamedTuple):
+    """What decides which rows are in which split. It stays the same through a lap, whatever the resume."""
+
+    splits: int
+    cpus: int | None = None  # of the cluster
+
+
 class Dealt(NamedTuple):
     """This rank's part of one global batch."""
 
@@ -77,23 +84,27 @@ class Pipeline:
         self._execution: pipelines.Execution | None = None
         self._end_execution: weakref.finalize[[], Pipeline] | None = None
 
-    def begin(self, lap: int, splits: int) -> None:
+    def begin(self, lap: int, plan: Plan | None = None) -> Plan:
+        """`plan` is the one that was returned when this lap was first begun."""
+        group = self.group
+        splits, cpus = plan or Plan(group.world_size)
         if not self._is_drained or splits != self._count:
             self.close()
         self._count = splits
         self._turn = 0
         self._is_drained = False
         self.mark = 0
-        group = self.group
-        own: list[pipelines.Split] | PipelineFailed = []
+        own: tuple[list[pipelines.Split], int] | PipelineFailed = ([], 0)
         if group.is_main or self.source.per_rank:
             try:
-                own = self._execute(lap, 1 if self.source.per_rank else splits)
+                own = self._execute(lap, 1 if self.source.per_rank else splits, cpus)
             except PipelineFailed as error:
                 own = error
-        every = [split for each in group.exchange("starting Ray Data", own) for split in _unless_failed(each)]
+        started = [_unless_failed(each) for each in group.exchange("starting Ray Data", own)]
+        every = [split for each, _ in started for split in each]
         numbers = range(group.rank, splits, group.world_size)
         self._readers = {number: _Reader(every[number], group) for number in numbers}
+        return Plan(splits, started[0][1])
 
     def deal(self, size: int) -> Dealt:
         """The next `size` rows, or as many as are left."""
@@ -125,12 +136,11 @@ class Pipeline:
         self._readers = {}
         self._is_drained = False
 
-    def _execute(self, lap: int, splits: int) -> list[pipelines.Split]:
+    def _execute(self, lap: int, splits: int, cpus: int | None) -> tuple[list[pipelines.Split], int]:
         if self._execution is None:
             self._execution = pipelines.executor.get()(self.source.dataset, splits)
             self._end_execution = weakref.finalize(self, self._execution.end)
-        self._execution.prepare(lap)
-        return list(self._execution.splits)
+        return list(self._execution.splits), self._execution.prepare(lap, cpus)
 
     def _take(self, size: int) -> tuple[list[int], Rows]:
         """How many rows each split gives to the batch, and those of this rank's splits."""

@@ -4,6 +4,7 @@ import gc
 import time
 from typing import Any
 
+from runner.cluster.data import attempt as with_ray_data
 from runner.device import process_reset
 from runner.driver.signals import Stopper, ask_to_save
 from runner.lifecycle.job import Job
@@ -39,9 +40,9 @@ def train(job: Job, restarts: Restarts, stopper: Stopper, placement: Placement =
 def _attempt(job: Job, stopper: Stopper, placement: Placement) -> dict[str, Any]:
     worker = Worker(job, placement, begin_attempt(job))
     with stopper.telling(worker.request_stop, lambda: worker.request_save(ask_to_save(stopper.lease.store))):
-        return worker.run_attempt()
+        return with_ray_data.run(worker)
 
 
 def inspect(job: Job) -> dict[str, Any]:
     """Run `main` up to its first batch. Nothing is written."""
-    return Worker(job, Placement(), Attempt(open_store(job.location), 0)).run_attempt()
+    return with_ray_data.run(Worker(job, Placement(), Attempt(open_store(job.location), 0)))

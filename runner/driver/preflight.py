@@ -1,5 +1,6 @@
 """Checks that are worth making before a run directory exists or Ray starts."""
 
+from runner.cluster.data.attempt import own_ray_on_demand
 from runner.common import job_folder
 from runner.common.errors import ConfigError
 from runner.config import imports, params, targets
@@ -29,7 +30,7 @@ def _check_typed_params(config: Config) -> None:
 
 
 def _build_typed_params(config: Config) -> None:
-    with imports.importable(config):
+    with own_ray_on_demand(config), imports.importable(config):
         if kind := params.declared_class(imports.import_main(config)):
             for values in config.staged:
                 params.build(kind, values, config.document.place)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from runner.cluster.data import attempt as with_ray_data
 from runner.common import debugger, log, private, processes
 from runner.common.errors import RunnerError, Stopped
 from runner.driver.signals import Stopper, ask_to_save
@@ -99,7 +100,7 @@ class _Child:
             console = Console(self.store, relay=False)
             with console.showing(self.stopper.poll), debugger.before_breakpoints(self._begin_debugging):
                 self.worker = Worker(self.job, Placement(supervised=True), begin_attempt(self.job))
-                return self.worker.run_attempt()
+                return with_ray_data.run(self.worker)
         finally:
             _ignore_signals()
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from runner.common.errors import ConfigError, Diverged, RunnerError, StorageError, Unscored, may_pass
 from runner.lifecycle import private, tracebacks
+from runner.lifecycle.pipelines import PipelineFailed
 from runner.records.attempts import Failure
 
 _ASSERT_HINT = (
@@ -87,6 +88,8 @@ def _of_ours(error: RunnerError, scene: Scene) -> Failure:
         return Failure("usage", text, scene.rank, scene.step, tracebacks.call_site(error))
     if isinstance(error, StorageError):
         return Failure("transient" if error.may_pass else "storage", text, scene.rank, scene.step)
+    if isinstance(error, PipelineFailed):
+        return Failure("transient" if error.may_pass else "bug", text, scene.rank, scene.step)
     if isinstance(error, StepNotSkipped):
         return Failure("nonfinite", text, scene.rank, error.step)
     return Failure("diverged" if isinstance(error, Diverged) else "bug", text, scene.rank, scene.step)

@@ -30,8 +30,11 @@ class Execution(Protocol):
     @property
     def splits(self) -> Sequence[Split]: ...
 
-    def prepare(self, lap: int) -> None:
-        """Before each lap, whose number is a part of the pipeline's seeds. Raises PipelineFailed."""
+    def prepare(self, lap: int, cpus: int | None) -> int:
+        """Before each lap, whose number is a part of the pipeline's seeds. Raises PipelineFailed.
+
+        Ray cuts its input by the cluster's CPUs. It returns their number, for a resume to give as `cpus`.
+        """
 
     def end(self) -> None:
         """Stop its tasks and its actors."""

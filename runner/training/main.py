@@ -53,6 +53,7 @@ class Worker(Observer):
         self.placement = placement
         self.attempt = attempt
         self.recorder = Recorder(job, attempt, placement.rank, alone=bool(placement.node))
+        self.heartbeat = Heartbeat()  # until there is a watchdog to share one with
         self._parts: Parts | None = None
         self._is_lenient = False  # about operations with no deterministic form
         self._set_up_ended = 0.0
@@ -61,14 +62,15 @@ class Worker(Observer):
     def run_attempt(self) -> dict[str, Any]:
         """Returns the state and the seconds since set-up after training, or what `eval` and `build` found."""
         with contextlib.ExitStack() as stack:
-            heartbeat = self._start_watching(stack) if self.job.mode == "train" else Heartbeat()
+            if self.job.mode == "train":
+                self.heartbeat = self._start_watching(stack)
             stack.enter_context(log.scope(silent=self.placement.rank != 0))
             # Importing torch and Lightning spends a sixth of its time in the garbage collector.
             stack.callback(gc.set_threshold, *self._usual_threshold)
             gc.set_threshold(_SET_UP_THRESHOLD)
             try:
                 stack.enter_context(imports.importable(self.job.config))
-                outcome = self._work(heartbeat, stack)
+                outcome = self._work(self.heartbeat, stack)
             except (Exception, SystemExit) as error:
                 failure = self._classify(error)
                 self.recorder.log.note(str(failure))

@@ -10,13 +10,16 @@ from unittest import mock
 import ray
 from ray._private import ray_constants, services
 
+from runner.cluster.nodes import DATA_CPUS
 
-def start_embedded(folder: str, cpus: int, worker_script: Path) -> None:
-    """A Ray of one node on loopback, with its sockets and logs in `folder`."""
-    with starting_on_loopback(), starting_workers_with(worker_script):
+
+def start_embedded(folder: str, cpus: int, worker_script: Path, data_cpus: int) -> None:
+    """A Ray of one node on loopback, with its sockets and logs in `folder`. `cpus` are for the workers."""
+    with starting_on_loopback(), starting_workers_with(worker_script), _prestarting(cpus):
         ray.init(
             "local",
-            num_cpus=cpus,
+            num_cpus=cpus + data_cpus,
+            labels={DATA_CPUS: str(data_cpus)},
             include_dashboard=False,
             logging_level=logging.ERROR,
             log_to_driver=False,
@@ -44,6 +47,18 @@ def starting_on_loopback() -> Iterator[None]:
 def starting_workers_with(script: Path) -> contextlib.AbstractContextManager[Any]:
     """For `ray.init`: the script takes the place of Ray's setup_worker.py, with the same arguments."""
     return mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", str(script))
+
+
+def _prestarting(count: int) -> contextlib.AbstractContextManager[Any]:
+    """For `ray.init`, which would start a process for each CPU."""
+    option = "--num_prestart_python_workers="
+    start = services.start_ray_process
+
+    def start_with_fewer(command: list[str], *arguments: Any, **options: Any) -> Any:
+        command = [f"{option}{count}" if word.startswith(option) else word for word in command]
+        return start(command, *arguments, **options)
+
+    return mock.patch.object(services, "start_ray_process", start_with_fewer)
 
 
 def shut_down() -> None:
