@@ -62,8 +62,10 @@ class RayBatches(BatchSource):
 
     def _open(self) -> None:
         cursor = self.cursor
-        if self.train.shuffle:
-            say_once("Ray Data's rows come in the pipeline's order, to which train.shuffle does not apply.")
+        say_once(
+            "Ray Data's order is the pipeline's, whatever train.shuffle says. A lap's batches depend on how many "
+            "workers begin it."
+        )
         plan = Plan(*cursor.state) if cursor.offset and isinstance(cursor.state, list) else None
         cursor.state = list(self._pipeline.begin(cursor.lap, plan))
         self._is_open = True

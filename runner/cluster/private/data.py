@@ -21,7 +21,7 @@ _WRAPPING = re.compile(
     r"ray\.exceptions\.UserCodeException.*",
     re.DOTALL,
 )
-_PROCESS = re.compile(r"^ray::.*\(pid=.*\n", re.MULTILINE)
+_PROCESS = re.compile(r"^(?:ray\.exceptions\.RayTaskError\S* )?ray::.*\(pid=.*\n", re.MULTILINE)
 
 
 def coordinator(split: Any) -> Any:
