@@ -17,6 +17,7 @@ from runner.device.rng import seed_cpu
 from runner.distributed.group import Group
 
 _REPORT_SECONDS = 3.0
+_PLAN = "ray_data"
 _OTHER_ORDER = (
     "Ray Data gives other rows than before the run was saved, so the interrupted lap may repeat or miss rows. Has the "
     "data changed? If not, give each shuffle and each random transform a seed."
@@ -24,7 +25,7 @@ _OTHER_ORDER = (
 
 
 class RayBatches(BatchSource):
-    """The cursor's `state` is the lap's plan, and its `next_batch` a fingerprint of the lap so far."""
+    """The cursor's `lap_state` holds the plan, and its `next_batch` a fingerprint of the lap so far."""
 
     def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group) -> None:
         self._pipeline = Pipeline(source, settings, group)
@@ -66,11 +67,18 @@ class RayBatches(BatchSource):
             "Ray Data's order is the pipeline's, whatever train.shuffle says. A lap's batches depend on how many "
             "workers begin it."
         )
-        plan = Plan(*cursor.state) if cursor.offset and isinstance(cursor.state, list) else None
-        cursor.state = list(self._pipeline.begin(cursor.lap, plan))
+        cursor.lap_state = {_PLAN: list(self._pipeline.begin(cursor.lap, self._plan()))}
         self._is_open = True
         if cursor.offset:
             self._replay()
+
+    def _plan(self) -> Plan | None:
+        """The CPUs stay those of the first lap, so that the run does not depend on when its cluster grew."""
+        saved = self.cursor.lap_state
+        if not isinstance(saved, dict) or _PLAN not in saved:
+            return None
+        plan = Plan(*saved[_PLAN])
+        return plan if self.cursor.offset else plan._replace(splits=self.group.world_size)
 
     def _replay(self) -> None:
         cursor = self.cursor
@@ -90,7 +98,6 @@ class RayBatches(BatchSource):
             workers = self.group.world_size
             warn(f"A last batch of {plural(left, 'row')} cannot give each of {workers} workers one, so it is left out.")
         self._is_open = False
-        self.cursor.state = None
         self.cursor.next_batch = None
         self.cursor.next_lap()
 

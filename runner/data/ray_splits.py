@@ -85,7 +85,7 @@ class Pipeline:
         self._end_execution: weakref.finalize[[], Pipeline] | None = None
 
     def begin(self, lap: int, plan: Plan | None = None) -> Plan:
-        """`plan` is the one that was returned when this lap was first begun."""
+        """Returns the plan in full, for a resume to give again."""
         group = self.group
         splits, cpus = plan or Plan(group.world_size)
         if not self._is_drained or splits != self._count:
