@@ -1,6 +1,7 @@
 """Executing a Ray data set for a group of workers, through `streaming_split`."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ def executor(config: Config) -> Iterator[pipelines.Executor]:
         return execution
 
     executions: weakref.WeakSet[Execution] = weakref.WeakSet()
-    context = ray.data.DataContext.get_current().copy()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of defaults that Ray itself sets
+        context = ray.data.DataContext.get_current().copy()
     _adjust(context)
     with (
         ray.data.DataContext.current(context),
