@@ -127,7 +127,7 @@ class Lane:
                 failures = failures if self._next == before else 0
                 pauses = _pauses_after(error)
                 if failures >= len(pauses):
-                    error.add_note(f"This was in reading {self._label}, at its sample {self._next}.")
+                    error.add_note(f"(in reading {self._label}, at its sample {self._next})")
                     raise
                 if not failures:
                     alert(

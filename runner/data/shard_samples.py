@@ -56,7 +56,7 @@ class Decoder(functools.partial[Any]):
         try:
             return self(pickle.loads(packed.data))
         except Exception as error:
-            error.add_note(f"This was in decoding sample {packed.number} of {packed.label}.")
+            error.add_note(f"(in decoding sample {packed.number} of {packed.label})")
             raise
 
     def stand_ins(self, batch: list[Packed]) -> Iterator[list[Packed]]:

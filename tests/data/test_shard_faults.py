@@ -140,7 +140,7 @@ def test_the_items_may_move_to_another_folder_or_get_another_query(lab):
 def test_a_sample_that_cannot_be_decoded_is_named(lab, loaders):
     lab.write("undecodable-9", "")
     lab.write("loaders", str(loaders))
-    with pytest.raises(runner.RunFailed, match=r"(?s)not a picture.*This was in decoding sample 2 of \(7, 19\)"):
+    with pytest.raises(runner.RunFailed, match=r"(?s)not a picture.*in decoding sample 2 of \(7, 19\)"):
         train(lab)
 
 
@@ -153,7 +153,7 @@ def test_a_batch_that_cannot_be_decoded_counts_as_a_bad_batch(lab, ranks, more, 
     assert run.step == 5 and flat(steps(lab)[2:]) == list(range(24, 60))
     sums = [value for _, value in lab.notes("weights", 0)]
     assert sums[0] == sums[1] != sums[2]
-    assert re.search(rf"not a picture.* decoding sample {bad[0] - 7} of \(7, 19\)", capfd.readouterr().err)
+    assert re.search(rf"not a picture.* decoding sample {bad[0] - 7} of \(7, 19\)", capfd.readouterr().out)
 
 
 def slow(run, cfg):
