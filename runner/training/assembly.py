@@ -6,6 +6,7 @@ from runner.checkpoint.state import State
 from runner.checkpoint.unkept import Unkept
 from runner.data.cache import Residence
 from runner.data.micro_batching import MicroBatching
+from runner.data.several import OneOrSeveral
 from runner.data.training_data import DataOptions, TrainingData
 from runner.distributed.ddp import DataParallel
 from runner.distributed.fsdp import FullySharded
@@ -73,9 +74,10 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
     compiler = compile.apply if settings.train.compile and not job.debug else None
     state = State(parallelism, resume.beginning(items), stages.cfg, compiler)
 
-    options = DataOptions(context.trains, job.debug, manifest.world_size if manifest else None, resume.is_inherited)
+    resumed_workers = manifest.world_size if manifest else None
+    options = DataOptions(context.trains, job.debug, resumed_workers, resume.is_inherited, context.attempt.run)
     residence = Residence(context.device, context.room_for_data)
-    data = TrainingData(job.config, parallelism.data_group, progress.clock, state, residence, options)
+    data = OneOrSeveral(job.config, parallelism.data_group, progress.clock, state, residence, options)
     slices = settings.train.virtual_workers
     micro_batching = MicroBatching(settings.train.micro_batch, context.failures, slices or data.group.world_size)
     if resume.saved:
