@@ -1,6 +1,5 @@
 """How the splits of a Ray data set become batches. Blocks in a list stand in for Ray, which test_ray_data.py has."""
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,8 +65,7 @@ class Execution:
         return 1
 
     def end(self):
-        with contextlib.suppress(FileNotFoundError):  # the test's folder may have gone
-            kit.note("executions", "end")
+        self.splits = []
 
 
 def as_columns(samples):
