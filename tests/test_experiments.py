@@ -1,4 +1,4 @@
-"""The six experiments, on tiny generated files."""
+"""The seven experiments, on tiny generated files."""
 
 import contextlib
 import importlib
@@ -6,9 +6,11 @@ import math
 import subprocess
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import tiny_data
+import tiny_gpt2
 import torch
 from harness import ROOT, ForkedLaunch, call_in_a_fork, column, weights
 
@@ -19,12 +21,12 @@ from runner.driver import check, fresh_python
 from runner.driver.actions import evaluate
 
 EXPERIMENTS = ROOT / "experiments"
-NAMES = ["classify", "detect", "depth", "field", "track", "language"]
+NAMES = ["classify", "detect", "depth", "field", "track", "language", "finetune"]
 
 
 def config(lab, name, *overrides, file="config.yaml"):
     (data := lab.folder / "data").mkdir(exist_ok=True)
-    fitting = getattr(tiny_data, name)(data)
+    fitting = tiny_gpt2.finetune(data) if name == "finetune" else getattr(tiny_data, name)(data)
     return runner.load(EXPERIMENTS / name / file, [f"params.data={data}", "workers.gpus=0", *fitting, *overrides])
 
 
@@ -35,7 +37,7 @@ def module(experiment, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES[:-1], pytest.param("finetune", marks=pytest.mark.soak)])  # for its imports
 def test_it_resumes_exactly(lab, name, capsys, monkeypatch):
     monkeypatch.setattr(fresh_python, "call", call_in_a_fork)
     check.resume(config(lab, name))
@@ -70,7 +72,8 @@ def test_a_gpu_config_loads(file):
 @pytest.mark.parametrize("name", NAMES)
 def test_its_gpu_config_trains_validates_and_tests(lab, name, monkeypatch):
     """With the sizes of the tiny data. An experiment with no config for a GPU has its usual one."""
-    for package in {"detect": ["pycocotools"], "track": ["av"], "depth": ["pytorch_optimizer"]}.get(name, []):
+    packages = {"detect": ["pycocotools"], "track": ["av"], "depth": ["pytorch_optimizer"], "finetune": ["peft"]}
+    for package in packages.get(name, []):
         pytest.importorskip(package)
     monkeypatch.setenv("MACHINE", "gpu")
     file = "gpu.yaml" if (EXPERIMENTS / name / "gpu.yaml").exists() else "config.yaml"
@@ -186,6 +189,40 @@ def test_depth_is_upright_and_metric_and_no_scene_is_on_both_sides(lab):
 def test_the_language_model_logs_samples(lab):
     run = runner.train(config(lab, "language", "train.length=6steps"))
     assert [len(each["text"]) for each in column(run, "sample").values()] == [9, 9]
+
+
+def plain_perplexity(folder, texts):
+    """One text at a time, so with no padding."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
+    rows = [torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(text)]]) for text in texts]
+    counts = [row.shape[1] - 1 for row in rows]
+    losses = [model(row, labels=row).loss.item() * count for row, count in zip(rows, counts, strict=True)]
+    return math.exp(sum(losses) / sum(counts))
+
+
+@pytest.mark.any_device
+def test_a_language_models_exports_have_the_perplexity_that_its_run_logged(lab):
+    run = runner.train(config(lab, "finetune", f"workers.gpus={lab.gpus}", "train.length=6steps"))
+    with module("finetune", "export") as export:
+        export.export(run.dir, "merged")
+        export.export(run.dir, "adapter", adapter=True)
+    texts = pq.read_table("data/val-00000.parquet")["text"].to_pylist()
+    before, after = column(run, "val/perplexity").values()
+    assert len(set(map(len, texts))) > 1 and after < 0.99 * before
+    found = [plain_perplexity(folder, texts) for folder in ("data/model", "merged", "adapter")]
+    assert found == pytest.approx([before, after, after], rel=1e-5)
+    assert [each["text"][:6] for each in column(run, "sample").values()] == ["ROMEO:"] * 2
+    assert run.checkpoints[-1].bases and column(run, "lr")[1] < column(run, "lr")[2]
+
+
+def test_a_text_is_cut_into_passages_with_no_line_lost():
+    line = "x" * 80
+    with module("finetune", "prepare") as prepare:
+        found = list(prepare.passages(f"\nA:\nb\n \n\nC:\n{line}\n{line}\n{line}\n"))
+    assert found == ["A:\nb", f"C:\n{line}\n{line}", line]
 
 
 def test_fine_tuning_keeps_the_body_and_starts_the_last_layer_afresh(lab, capsys):
