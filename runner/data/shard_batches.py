@@ -9,7 +9,7 @@ from runner.common.clock import Clock
 from runner.common.errors import ConfigError
 from runner.common.log import say, warn
 from runner.config.schema import Settings
-from runner.data import batches, contents, loader, shard_feed, slices
+from runner.data import batches, contents, loader, shard_feed, shard_lane, slices
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.cursor import Cursor
 from runner.data.shard_feed import Delivery, Feed
@@ -18,6 +18,7 @@ from runner.data.shard_samples import Packed
 from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.distributed.group import Group
+from runner.introspection.change_detection import Snapshot
 
 _ITEMS = "shard items"  # in the cursor's state: their count and checksum
 _POSITION = "shard position"  # and, inside a lap, the fields of a Position
@@ -33,13 +34,15 @@ class ShardBatches(BatchSource):
         self._lap: Lap | None = None
         self._feed = Feed(iter(()))
         self._items, self._depth = shard_feed.agree(source, group)
-        self.reading = self._items, source.dataset.read, self.batch_size  # what the open lap depends on
+        self.read = source.dataset.read
         if not source.batched:
             self._refuse_small(self.batch_size)
 
     def follow(self, earlier: BatchSource | None) -> None:
-        """Where the epoch before has left the same lap open, its items need not be opened again."""
-        if isinstance(earlier, ShardBatches) and earlier.reading == self.reading:
+        """After `find_place`. Where the epoch before has left this lap open, its items need not be opened again."""
+        if not isinstance(earlier, ShardBatches) or not self.cursor.offset:
+            return
+        if earlier.batch_size == self.batch_size and _mean_the_same(earlier.read, self.read):
             self._lap, self._feed = earlier.hand_over()
 
     def find_place(self, *, resumes: bool) -> None:
@@ -164,7 +167,10 @@ class ShardBatches(BatchSource):
         assert self._lap
         count = self._lap.position.samples
         if self.cursor.offset:
-            return f"runner.Shards ended before batch {self.cursor.offset + 1} of its lap. Has the data changed?"
+            return (
+                f"runner.Shards has too few samples left for batch {self.cursor.offset + 1} of its lap. Has the data "
+                "changed? If not, this short last batch needs the earlier number of workers."
+            )
         hint = " Lower train.batch_size, or set train.drop_last=false." if count else " Does `read` yield them?"
         return f"The {self._items[0]} items of runner.Shards have {count} samples, too few for one batch.{hint}"
 
@@ -189,6 +195,14 @@ def leave(cursor: Cursor) -> None:
         cursor.state = None
         if cursor.offset:
             cursor.next_lap()
+
+
+def _mean_the_same(read: object, other: object) -> bool:
+    """A lambda or a partial may be made anew in each epoch."""
+    if read == other:
+        return True
+    with shard_lane.standing_still():
+        return Snapshot(read).change(other) is None
 
 
 def _with_spares(deliveries: Iterator[Delivery]) -> Iterator[Delivery]:

@@ -25,7 +25,7 @@ from runner.data.shard_samples import Packed, pack
 _PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # before each new try, after an error from a disk or a network
 _DOUBTFUL_PAUSES = (0.1, 0.5)  # after any other, since a library may report a lost connection as damaged data
 _LOOK_SECONDS = 0.1
-_FORK_SECONDS = 5.0
+_GATE_SECONDS = 5.0
 
 
 class Lane:
@@ -174,7 +174,7 @@ class Lane:
 
     @contextlib.contextmanager
     def _calling_read(self) -> Iterator[None]:
-        with _forking:
+        with _gate:
             self.in_users_code.acquire()
         try:
             yield
@@ -214,13 +214,23 @@ def _pauses_after(error: Exception) -> tuple[float, ...]:
 
 _END = object()
 _lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
-_forking = threading.RLock()
+_gate = threading.RLock()
 
 
-def _before_fork() -> None:
-    """A lock that `read` holds at a fork would stay locked in the child, so each lane first ends its sample."""
-    _forking.acquire()
-    deadline = time.monotonic() + _FORK_SECONDS
+@contextlib.contextmanager
+def standing_still() -> Iterator[None]:
+    """Meanwhile no `read` runs in this process, unless one is stuck."""
+    _close_gate()
+    try:
+        yield
+    finally:
+        _gate.release()
+
+
+def _close_gate() -> None:
+    """Each lane ends the sample that it is reading, and begins no other."""
+    _gate.acquire()
+    deadline = time.monotonic() + _GATE_SECONDS
     for lane in list(_lanes):
         if lane.in_users_code.acquire(timeout=max(0.0, deadline - time.monotonic())):
             lane.in_users_code.release()
@@ -228,7 +238,8 @@ def _before_fork() -> None:
 
 def _in_the_child() -> None:
     _lanes.clear()
-    _forking.release()
+    _gate.release()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_forking.release, after_in_child=_in_the_child)
+# A lock that `read` held at a fork would stay locked in the loader process.
+os.register_at_fork(before=_close_gate, after_in_parent=_gate.release, after_in_child=_in_the_child)

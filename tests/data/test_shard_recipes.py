@@ -79,10 +79,10 @@ def prepare(lab, items):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_a_recipe_gives_each_sample_once(lab, form):
+def test_a_recipe_gives_each_sample_once(lab, form, capfd):
     prepare(lab, write(lab.folder, form))
     train(lab, by_recipe, "train.length=1ep", format=form)
-    assert sorted(flat(steps(lab))) == list(range(48))
+    assert sorted(flat(steps(lab))) == list(range(48)) and "warning" not in capfd.readouterr().err
 
 
 @pytest.fixture(scope="module")

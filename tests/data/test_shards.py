@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 import runner
 
+SOAK = pytest.mark.soak
 WHOLE = "train.drop_last=false"
 
 
@@ -20,7 +21,7 @@ def noise(lab):
     return sorted((index, value) for index, value, _ in lab.notes("decoded"))
 
 
-@pytest.mark.parametrize(("lengths", "shuffle"), [(LENGTHS, 16), (LENGTHS, 0), ([41, 23], 10)])
+@pytest.mark.parametrize(("lengths", "shuffle"), [(LENGTHS, 16), pytest.param(LENGTHS, 0, marks=SOAK), ([41, 23], 10)])
 def test_any_count_of_workers_has_the_same_batches_and_reads_and_decodes_each_sample_once(lab, lengths, shuffle, capfd):
     labs = {ranks: lab.twin(f"twin{ranks}") for ranks in (1, 2, 3)}
     labs[2].write("loaders", "2")
@@ -81,7 +82,7 @@ def test_with_no_mixing_the_items_are_shuffled_and_each_stays_in_one_piece(lab):
     assert flat(steps(lab)) == flat(order) != list(range(64))
 
 
-@pytest.mark.any_device
+@pytest.mark.any_device(soak_on_gpu=True)
 def test_kills_at_every_step_of_a_lap_and_changes_of_the_loader_processes_leave_the_bits(lab, trainer):
     options = {"overrides": f"{WHOLE} workers.restarts=20", "noisy": True, "form": "loader"}
     twin = train(lab.twin(), trainer, **options)
@@ -182,6 +183,35 @@ def test_data_of_several_kinds_may_take_turns_inside_a_lap(lab):
     for length in range(1, 5):
         train(lab, changes_its_data, f"train.epoch_steps=2 train.length={length}ep")
     assert steps(lab) == steps(twin) and flat(steps(lab)[4:6]) == list(range(100, 124))
+
+
+def changes_its_read(run, cfg):
+    for epoch in run.epochs():
+        shards = runner.Shards([0], lambda item, offset=100 * epoch: range(offset, offset + 99))
+        for batch in run.batches(shards):
+            kit.note("batch", [run.step + 1, batch.tolist(), 0])
+
+
+def test_another_read_takes_over_at_the_place_where_the_lap_is(lab):
+    train(lab, changes_its_read, "train.epoch_steps=1")
+    assert flat(steps(lab)) == [*range(12), *range(112, 124)]
+
+
+def several_loaders(run, cfg):
+    class Module(shard_kit.Module):
+        def training_step(self, batch):
+            kit.note("other", batch["other"][2].tolist())
+            return super().training_step(batch["shards"])
+
+    run.fit(Module(noisy=True), {"shards": shard_kit.data(cfg), "other": DataLoader(kit.Points(96), batch_size=8)})
+
+
+def test_it_may_be_one_of_several_training_loaders(lab):
+    options = {"overrides": "train.batch_size=null train.length=1ep", "form": "loader"}
+    twin = train(lab.twin(), several_loaders, **options)
+    lab.plan("network", step=8)
+    assert_same_run(train(lab, several_loaders, **options), twin)
+    assert twin.step == 12 and len(set(flat(steps(lab.twin())[:5]))) == 60
 
 
 class Noisy:

@@ -58,7 +58,9 @@ def loaders():
 
 def data(cfg):
     lengths = list(cfg.lengths)
-    shards = runner.Shards(items(lengths[::-1] if Path("reversed").exists() else lengths), read, decode, cfg.shuffle)
+    if Path("reversed").exists():
+        lengths.reverse()
+    shards = runner.Shards(items(lengths), lambda item: read(item), decode, cfg.shuffle)  # a new `read` each time
     if cfg.form == "stream":
         return runner.Stream(shards)
     if cfg.form == "loader" or loaders():
