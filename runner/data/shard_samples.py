@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runner.common.errors import ConfigError
+from runner.common.errors import ConfigError, may_pass
 
 _MOST_STAND_INS = 16
 
@@ -56,7 +56,8 @@ class Decoder(functools.partial[Any]):
         try:
             return self(pickle.loads(packed.data))
         except Exception as error:
-            error.add_note(f"(in decoding sample {packed.number} of {packed.label})")
+            if not may_pass(error):  # which, from a loader process, is told by the text's last line
+                error.add_note(f"(in decoding sample {packed.number} of {packed.label})")
             raise
 
     def stand_ins(self, batch: list[Packed]) -> Iterator[list[Packed]]:
