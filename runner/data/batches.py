@@ -7,17 +7,19 @@ import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from runner.common.errors import ConfigError
+from runner.common.log import warn
 from runner.device.base import Device
 
 # Of the lists that could be either, by depth and type: whether they hold one item for each sample, or fields.
 Layout = dict[tuple[int, str], bool]
 _MOST_FIELDS = 4  # where nothing else tells, a longer list is taken to hold samples
+_NO_SPLIT = "train.micro_batch cannot split this batch"
 
 
 def rebuild(batch: Any, change: Callable[[Any], Any]) -> Any:
@@ -64,7 +66,9 @@ def split(
     """Micro-batches with their sample counts. `stacked` says that torch's default collation made the batch."""
     if micro_batch is None or size <= micro_batch:
         return [(batch, size)]
-    cutter = Cutter(size, stacked, layout or {}, "train.micro_batch cannot split this batch")
+    if isinstance(layout, OfSeveral):
+        return layout.split(batch, size, micro_batch)
+    cutter = Cutter(size, stacked, layout or {}, _NO_SPLIT)
     pieces = []
     for start in range(0, size, micro_batch):
         piece = cutter.cut(batch, slice(start, start + micro_batch))
@@ -114,6 +118,47 @@ class Cutter:
             return True
         guess = not self.stacked and (depth > 0 or self.size > _MOST_FIELDS)
         return self.layout.get((depth, type(value).__name__), guess)
+
+
+class Piece(NamedTuple):
+    """One loader's batch among those of several."""
+
+    size: int
+    stacked: bool
+    layout: Layout | None
+
+
+@dataclasses.dataclass
+class OfSeveral(Layout):
+    """The layout of a batch that holds one of each loader, or None for a loader that has run out."""
+
+    pieces: list[Piece | None]
+    pack: Callable[[list[Any]], Any]
+    unpack: Callable[[Any], list[Any]]
+
+    def split(self, batch: Any, size: int, micro_batch: int) -> list[tuple[Any, int]]:
+        """`size` is the first loader's. A pass has one weight, so it must hold the same fraction of each."""
+        if any(each.size * micro_batch % size for each in self.pieces if each):
+            warn(
+                "train.micro_batch cannot cut every loader's batch in the proportions of the first one's, so such a "
+                "step is made in one pass. Choose batch sizes that divide alike, and give each loader drop_last=True."
+            )
+            return [(batch, size)]
+        try:
+            pairs = list(zip(self.unpack(batch), self.pieces, strict=True))
+        except ValueError:
+            raise ConfigError(f"{_NO_SPLIT}: a hook has changed how it holds the loaders' batches.") from None
+        passes = []
+        for start in range(0, size, micro_batch):
+            stop = min(start + micro_batch, size)
+            parts = [_fraction(own, piece, start, stop, size) if piece else own for own, piece in pairs]
+            passes.append((self.pack(parts), stop - start))
+        return passes
+
+
+def _fraction(batch: Any, piece: Piece, start: int, stop: int, whole: int) -> Any:
+    cutter = Cutter(piece.size, piece.stacked, piece.layout or {}, _NO_SPLIT)
+    return cutter.cut(batch, slice(piece.size * start // whole, piece.size * stop // whole))
 
 
 def layout(batch: Any, samples: list[Any], collate: Callable[[list[Any]], Any]) -> Layout:

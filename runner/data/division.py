@@ -35,6 +35,7 @@ def judge(source: Source, group: Group, first_samples: list[Any], description: i
     if len(set(beginnings)) == 1:
         return Verdict.WHOLE
     knows_rank = len(set(descriptions)) > 1 or contents.mentions_rank(source.dataset)
+    knows_rank = knows_rank and not private.has_unsplit_shards(source.dataset)  # it may differ only in a seed
     return Verdict.SHARES if group.from_main("judging streams", knows_rank) else Verdict.DOUBT
 
 

@@ -32,6 +32,9 @@ class IterableBatches(BatchSource):
         self._reader = StreamReader(source, cursor, settings, group, self.batch_size)
         self._ahead: Ahead | None = None
         self._generators: dict[str, Part] = {}  # the stream's own
+        # Where only the lap under way is read in the worker, the next one's processes must not inherit its state.
+        changes_to_processes = source.stateful and source.workers and cursor.processes == 0
+        self._first_state = source.state_before_reading() if changes_to_processes else None
 
     def take(self) -> LocalBatch:
         if self.spent or not self._reader.has_started:
@@ -112,6 +115,9 @@ class IterableBatches(BatchSource):
             self._generators = own_generators.find(source.dataset)
             cursor.lap_generators = own_generators.states(self._generators)
             self._ahead = self._reader.read(0)
+            if self._ahead is None and cursor.state is not None and not (holds_its_state or self._is_in_processes):
+                self._reader.start()  # the state was that of a spent iterator, and the next one begins anew
+                self._ahead = self._reader.read(0)
         if self._ahead is None:
             size = "" if source.batched else f" of {self.batch_size} samples"
             question = " Has the data changed?" if cursor.offset else ""
@@ -138,6 +144,9 @@ class IterableBatches(BatchSource):
             say(f"{source.name} now has another number of loader processes, so this lap begins with a fresh state.")
             cursor.state = None
         cursor.processes = source.workers
+        if self._first_state is not None:
+            source.dataset.load_state_dict(self._first_state)
+            self._first_state = None
 
     def _start_lap(self, state: Any) -> None:
         """`state` is from the end of the lap before."""
@@ -172,6 +181,7 @@ class IterableBatches(BatchSource):
             if cursor.has_first_rules:
                 notice += " The release that began this run lost them, so the bits differ from its."
             say(notice)
+            private.forget_state(source.dataset)  # which run.keep may have restored
             self._replay(None)
         else:
             self._resume_by_state()

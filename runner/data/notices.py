@@ -72,8 +72,8 @@ def _warn_if_batched(source: Source, sample: object, size: int) -> None:
     shapes = [each.shape for each in pytree.tree_leaves(sample) if isinstance(each, torch.Tensor | np.ndarray)]
     if size > 1 and any(len(shape) > 1 for shape in shapes) and all(shape[:1] == (size,) for shape in shapes):
         evidence = f"has {size} rows, as a batch would"
-    elif private.is_batched_hugging_face(source.dataset):
-        evidence = "comes from its batch()"
+    elif private.is_batched_hugging_face(source.dataset) or private.is_batched_pipeline(source.dataset):
+        evidence = "was batched by its library"
     else:
         return
     warn(

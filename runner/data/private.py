@@ -58,8 +58,20 @@ def is_batched_hugging_face(dataset: object) -> bool:
 
 
 def is_torchdatas(thing: object, name: str) -> bool:
-    """Whether it is of that very class of torchdata's, which stands for the one of torch's and adds a state."""
-    return type(thing).__name__ == name and type(thing).__module__.startswith("torchdata.stateful_dataloader.")
+    """Whether it is of that class of torchdata's, which is torch's with a state, and iterates as that class does."""
+    method = getattr(type(thing), "__iter__", None)
+    is_theirs = str(getattr(method, "__module__", "")).startswith("torchdata.stateful_dataloader.")
+    return is_theirs and getattr(method, "__qualname__", "") == f"{name}.__iter__"
+
+
+def empty_the_state(loader: Any) -> None:
+    """Of a StatefulDataLoader that the runner reads for.
+
+    Asked for its state, it would begin to iterate the data set, and load into it the state that it was last given.
+    """
+    loader.next_iter_state = None
+    loader.load_state_dict({})  # which drops its iterator, and ends that one's processes
+    loader.state_dict = dict
 
 
 class Stage(Enum):
@@ -132,4 +144,15 @@ def is_batched_pipeline(thing: object) -> bool:
 
 def is_resampled(thing: object) -> bool:
     """Whether it is webdataset's, and each rank and process draws shards of its own."""
-    return Stage.RESAMPLING in web_stages(thing)
+    stages = web_stages(thing)
+    return stages.count(Stage.RESAMPLING) >= max(1, stages.count(Stage.ONE_RANK_ONLY))
+
+
+def has_unsplit_shards(thing: object) -> bool:
+    """Whether it is webdataset's, and was not told how to split its shards among ranks."""
+    return Stage.ONE_RANK_ONLY in web_stages(thing)
+
+
+def forget_state(dataset: Any) -> None:
+    """Hugging Face's stream begins at a loaded state whenever it is iterated in that state's epoch."""
+    dataset.load_state_dict({})

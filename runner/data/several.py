@@ -14,6 +14,7 @@ from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import warn
 from runner.config.schema import Settings
+from runner.data import batches
 from runner.data.batch_source import BatchSource, LocalBatch, length_of
 from runner.data.cursor import PRESENT_RULES, Cursor
 from runner.data.orders import Orders
@@ -26,11 +27,12 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Several:
-    """`pack` puts one batch of each loader into the lists and dicts that the loaders came in."""
+    """`pack` puts one batch of each loader into the lists and dicts that the loaders came in. `unpack` undoes it."""
 
     loaders: list[Any]
     mode: Literal["min_size", "max_size_cycle", "max_size"]
     pack: Callable[[list[Any]], Any]
+    unpack: Callable[[Any], list[Any]]
 
 
 def settings_of(source: Source, number: int, settings: Settings, group: Group) -> Settings:
@@ -52,12 +54,11 @@ def _refuse_settings(settings: Settings) -> None:
             "train.batch_size cannot be set with several training loaders. Each loader's own batch_size is its global "
             "batch."
         )
-    for name in ("micro_batch", "virtual_workers"):
-        if getattr(settings.train, name):
-            raise ConfigError(
-                f"train.{name} cannot be used with several training loaders, whose batches may differ in size, so that "
-                "their parts have no one weight. Leave it unset, or join the data sets with StackDataset."
-            )
+    if settings.train.virtual_workers:
+        raise ConfigError(
+            "train.virtual_workers cannot be used with several training loaders, whose batches may differ in size, so "
+            "that a slice has no one weight. Leave it unset, or join the data sets with StackDataset."
+        )
 
 
 def _check_sizes(source: Source, number: int, group: Group) -> None:
@@ -181,7 +182,12 @@ class _SeveralBatches(BatchSource):
             )
         batch = self._several.pack([None if each is None else each.batch for each in shares])
         fault = next((each.fault for each in present if each.fault), None)
-        return LocalBatch(batch, present[0].size, present[0].total, fault)
+        pieces = [
+            None if share is None else batches.Piece(share.size, member.is_stacked, share.layout)
+            for share, member in zip(shares, self._members, strict=True)
+        ]
+        layout = batches.OfSeveral(pieces, self._several.pack, self._several.unpack)
+        return LocalBatch(batch, present[0].size, present[0].total, fault, layout)
 
 
 class OneOrSeveral(TrainingData):
@@ -235,8 +241,8 @@ class OneOrSeveral(TrainingData):
                 )
             self.close()
             self._members = ()
+            cursor.restart_lap()
             cursor.loaders = []
-            cursor.ended = []
         if not self._members:
             self._members = tuple(self._member(number) for number in range(count))
 

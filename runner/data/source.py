@@ -12,7 +12,7 @@ from torch.utils import data as torch_data
 
 from runner.common.errors import ConfigError
 from runner.common.log import warn
-from runner.data import contents, own_generators, private
+from runner.data import contents, own_generators, private, unkept_state
 from runner.data.cache import Residence, on_device
 from runner.data.stream import Stream, is_indexed, is_tensors
 from runner.introspection.accessors import has_state
@@ -244,15 +244,9 @@ class Source:
         if self.stateful and self.workers and (obstacle := self._obstacle_to_processes()):
             warn(f"{self.name} has state, {obstacle}")
             self.workers = 0
-        unkept = [] if self.iterable else [each for each in _outermost_with_state(self.dataset) if not is_kept(each)]
-        with_state = [each for each in self.samplers if has_state(each)]
-        if not any(map(is_kept, with_state)):  # a batch sampler's state holds that of the sampler inside it
-            unkept += with_state[:1]
-        for each in unkept:
-            warn(
-                f"{type(each).__name__} has a state_dict, but was not given to run.keep, so a resume will lose its "
-                "state."
-            )
+        if private.is_torchdatas(self.loader, "StatefulDataLoader"):
+            private.empty_the_state(self.loader)
+        unkept_state.check(None if self.iterable else self.dataset, self.samplers, self.loader, is_kept)
 
     def _obstacle_to_processes(self) -> str | None:
         """The end of a warning, with its remedy."""
@@ -282,17 +276,6 @@ def _is_stream(thing: object) -> bool:
 def _is_distributed(sampler: object) -> bool:
     is_torchdatas = private.is_torchdatas(sampler, "StatefulDistributedSampler")
     return type(sampler) is torch_data.DistributedSampler or is_torchdatas
-
-
-def _outermost_with_state(dataset: object) -> list[object]:
-    if has_state(dataset):
-        return [dataset]
-    if isinstance(dataset, torch_data.Subset):
-        return _outermost_with_state(dataset.dataset)
-    if isinstance(dataset, torch_data.ConcatDataset | torch_data.StackDataset):
-        inner = dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
-        return [each for part in inner for each in _outermost_with_state(part)]
-    return []
 
 
 def _forms_batches(loader: torch_data.DataLoader[Any]) -> bool:

@@ -123,7 +123,7 @@ class _Reading(IterableDataset[_Chunk]):
         self._go_to(place)
         generators = own_generators.find(self.dataset)
         own_generators.restore(generators, place["generators"])
-        stream = _lazily(self.dataset)
+        stream = _lazily(self.dataset, may_be_spent=place["state"] is not None and not place["chunks"])
         while not place["has_ended"]:
             before = pickle.dumps(place)
             seed_cpu(self.seed, "process", process, place["chunks"])
@@ -147,6 +147,13 @@ class _Reading(IterableDataset[_Chunk]):
             self.dataset.set_epoch(self.lap)
 
 
-def _lazily(dataset: Any) -> Iterator[Any]:
-    """What `__iter__` itself draws comes from the first chunk's seed."""
-    yield from dataset
+def _lazily(dataset: Any, *, may_be_spent: bool) -> Iterator[Any]:
+    """What `__iter__` itself draws comes from the first chunk's seed.
+
+    The last lap's state may be that of a spent iterator, after which the next one begins anew.
+    """
+    for sample in dataset:
+        may_be_spent = False
+        yield sample
+    if may_be_spent:
+        yield from dataset

@@ -1,7 +1,7 @@
 """What Lightning is given in place of the user's loaders."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -58,8 +58,8 @@ class Loaders:
         steps = self._adopt(loader) if self._sources is None else self._adopt_one_of_several(loader, self._sources)
         return StandIn(loader, steps)
 
-    def combine(self, stand_ins: list[StandIn], mode: Any, pack: Callable[[list[Any]], Any]) -> None:
-        """Lightning has set up these training loaders, to be read in this mode of a CombinedLoader."""
+    def combine(self, stand_ins: list[StandIn], mode: Any, nesting: Any) -> None:
+        """Lightning has set up these training loaders. `mode` is a CombinedLoader's, and `nesting` a pytree's spec."""
         for each in stand_ins:
             each.end_set_up()
         if mode == "sequential":
@@ -70,7 +70,8 @@ class Loaders:
         if self._sources is None:
             self.training = stand_ins[0].loader
         else:
-            self.training = several.Several([each.loader for each in stand_ins], mode, pack)
+            loaders = [each.loader for each in stand_ins]
+            self.training = several.Several(loaders, mode, nesting.unflatten, nesting.flatten_up_to)
             self._announce_several(self._sources)
         if not self._progress.is_started:
             self._data.note_set_up_data(self.training, outlives_epochs=not self._reloads)

@@ -1,10 +1,12 @@
-"""Each private API in data/private.py, against the installed torch."""
+"""Each private API in data/private.py, against the installed libraries."""
 
 import multiprocessing
 import signal
 import time
 
+import webdataset as wds
 from torch.utils.data import DataLoader, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from runner.data import private
 
@@ -61,3 +63,24 @@ def test_a_blocked_process_that_ignores_sigterm_is_killed():
         assert process.exitcode == -signal.SIGKILL, "_shutdown_workers no longer calls terminate on each of _workers"
     finally:
         process.kill()
+
+
+def test_a_stateful_data_loader_forgets_the_state_that_it_was_given():
+    loader = StatefulDataLoader(range(4), batch_size=2, shuffle=True)
+    assert private.is_torchdatas(loader.batch_sampler, "BatchSampler")
+    assert private.is_torchdatas(loader.sampler, "RandomSampler")
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    private.empty_the_state(loader)
+    assert loader.state_dict() == {} and len(list(loader)) == 2, "the state no longer waits in next_iter_state"
+
+
+def test_the_stages_of_a_webdataset_pipeline_are_known():
+    shards = wds.WebDataset("0.tar", resampled=True, shardshuffle=False, detshuffle=True).shuffle(4).shuffle(4, seed=1)
+    mixed = wds.RoundRobin([wds.RandomMix([shards.listed(2).unlisted()])])
+    stages = private.web_stages(wds.WebLoader(mixed, batch_size=2).unbatched())
+    assert [each.name for each in stages] == [
+        *["PIPELINE", "MIX", "MIX", "PIPELINE", "RESAMPLING", "ONE_RANK_ONLY", "COUNTING_SHUFFLE", "UNSEEDED_SHUFFLE"],
+        *["BATCHING", "UNBATCHING"] * 2,
+    ]
+    assert list(private.with_seed(wds.shuffle(8), 3)(iter(range(8)))) == list(wds.shuffle(8, seed=3)(iter(range(8))))

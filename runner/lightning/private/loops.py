@@ -76,7 +76,7 @@ class _FitLoop(Mixin):
         with self.loaders.for_training(reloads=reloads):
             super().setup_data()
         combined = self._combined_loader
-        self.loaders.combine(combined.flattened, combined._mode, combined._spec.unflatten)
+        self.loaders.combine(combined.flattened, combined._mode, combined._spec)
 
     def reset(self) -> None:
         epoch_loop = self.epoch_loop
