@@ -18,6 +18,7 @@ from runner.cluster.private import gcs, same_runner
 from runner.cluster.private.processes import why_it_died
 from runner.cluster.watch import Lookout
 from runner.common.errors import ConfigError, RunFailed, StorageError
+from runner.common.log import say
 from runner.lifecycle import node_checks
 from runner.lifecycle.trial import Outcome, TrialSegment
 from runner.records import lease
@@ -176,6 +177,8 @@ class Slots:
 
     def _look(self) -> None:
         self._limit = self._concurrency()
+        if notice := gcs.take_notice():
+            say(f"In a trial: {notice}")
         if not self.direct:
             gcs.release_orphans()
         are_up = [

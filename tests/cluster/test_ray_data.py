@@ -14,8 +14,9 @@ import pytest
 from harness import LAB, STRACE, assert_same_run, column, wait_for
 
 import runner
-from runner.cluster import connection
+from runner.cluster import connection, resources
 from runner.cluster.data.imported import once_imported
+from runner.cluster.nodes import DATA_CPUS, Need
 from runner.common.errors import ConfigError
 
 CONFIG = LAB / "pipeline.yaml"
@@ -92,6 +93,38 @@ def test_a_sweeps_trials_leave_the_cpus_of_their_pipelines_free(lab):
     trials = [runner.RunDir.open(each) for each in lab.folder.glob("runs/*/trial-*")]
     assert [each.step for each in trials] == [12] * 3
     assert lab.processes() == []
+
+
+@pytest.mark.ray
+@pytest.mark.soak
+def test_a_sweep_that_fills_its_cluster_says_what_its_trial_waits_for(lab, cluster):
+    cluster.add(1)
+    lab.write("impatient", "")
+    lab.write("sweep.yaml", json.dumps({"config": str(CONFIG), "space": {"params.seed": {"choice": [1]}}, "trials": 1}))
+    driver = lab.start("sweep", "sweep.yaml", "validate.metric=val/square", "validate.mode=min", env=cluster.env)
+    wait_for(lambda: "In a trial: Waiting" in driver.output() or driver.poll() is not None)
+    cluster.add(2)
+    assert driver.wait(200) == 0 and "a sweep's concurrency" in driver.output(), driver.output()
+
+
+SCRIPT = """
+import sys, runner
+for length in ("3steps", "12steps"):
+    print("reached", runner.train(sys.argv[1], {"train.length": length}).step, sys.modules["ray"].is_initialized())
+"""
+
+
+@pytest.mark.ray
+@pytest.mark.soak
+def test_a_script_trains_twice_in_its_own_process(lab):
+    command = [sys.executable, "-c", SCRIPT, CONFIG]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | NO_STOCK_RAY)
+    assert {"reached 3 False", "reached 12 False"} <= set(done.stdout.splitlines()) and not done.stderr, done.stderr
+    assert list(map(sorted, laps(lab))) == [ROWS, ROWS]
+
+
+def test_the_cpus_for_data_hold_no_worker():
+    assert resources._for_workers({"CPU": 10}, {DATA_CPUS: "8"}).holds(Need({"CPU": 0.5})) == 4
 
 
 def test_an_action_follows_the_import_of_its_module(lab, monkeypatch):

@@ -11,6 +11,7 @@ import ray
 from runner.cluster import resources
 from runner.cluster.connection import DATA_CPUS_VARIABLE
 from runner.cluster.private import data as private
+from runner.cluster.private import gcs
 from runner.common.log import say, warn
 
 _LOOK_SECONDS = 2.0
@@ -57,12 +58,17 @@ def _explain(seconds: float) -> None:
     text = f"Waiting {seconds:.0f} s for Ray Data. The cluster has {free:g} of {total:g} CPUs free."
     if free >= 1:
         say(text)
-    elif resources.is_embedded():
-        say(f"{text} If actor pools hold them all, make those smaller, or set {DATA_CPUS_VARIABLE} higher.")
+        return
+    if resources.is_embedded():
+        text += f" If actor pools hold them all, make those smaller, or set {DATA_CPUS_VARIABLE} higher."
+        say(text)
     elif resources.unreserved_cpus() >= 1:
-        say(f"{text} If actor pools hold all that the workers leave, make those smaller, or add CPUs.")
+        text += " If actor pools hold all that the workers leave, make those smaller, or add CPUs."
+        say(text)
     else:
-        warn(
-            f"{text} Its tasks need CPUs beside those that workers have reserved. Add CPUs, or lower workers.count, "
+        text += (
+            " Its tasks need CPUs beside those that workers have reserved. Add CPUs, or lower workers.count, "
             "workers.cpus or a sweep's concurrency."
         )
+        warn(text)
+    gcs.leave_notice(text)  # a sweep does not show its trials' output

@@ -1,9 +1,10 @@
-"""What only Ray's global control service knows or does: drains, and reservations that nobody will free."""
+"""What only Ray's global control service knows or does: drains, notices, and reservations that nobody will free."""
 
 from typing import Any
 
 import ray
 from ray.core.generated import autoscaler_pb2, gcs_pb2
+from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 
 _raylet: Any = ray._raylet
@@ -31,6 +32,23 @@ def worker_nodes(address: str, hosts: set[str]) -> list[str]:
 def drain(address: str, node: str, deadline: float) -> bool:
     reason = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
     return _raylet.GcsClient(address).drain_node(node, reason, "spot interruption", int(deadline * 1000))[0]
+
+
+def leave_notice(text: str) -> None:
+    """For the driver of this job. It replaces one that has not been taken."""
+    internal_kv._internal_kv_put(_notice_key(), text)
+
+
+def take_notice() -> str | None:
+    text = internal_kv._internal_kv_get(_notice_key())
+    if not text:
+        return None
+    internal_kv._internal_kv_del(_notice_key())
+    return text.decode()
+
+
+def _notice_key() -> str:
+    return f"runner-notice-{ray.get_runtime_context().get_job_id()}"
 
 
 def release_orphans() -> None:
