@@ -233,3 +233,10 @@ def test_columns_become_tensors_where_they_can():
     assert [each.tolist() for each in batch["ragged"]] == [[0], [0, 1, 2]]
     with pytest.raises(ConfigError, match="Give all rows the same"):
         Rows([block(1), {"other": np.arange(1)}]).as_batch()
+
+
+@pytest.mark.soak
+def test_a_sharded_model_trains_and_scores_on_each_row_once(lab, trainer):
+    run = train(lab, "train.shard=true train.length=1ep", 2, trainer=trainer)
+    assert_each_row_once(*laps(lab))
+    assert column(run, "val/square") == pytest.approx({6: MEAN_SQUARE})
