@@ -267,6 +267,7 @@ def test_each_resumes_exactly(lab, trainer, ranks, kinds, capfd):
     assert resumed == train(lab.twin(), trainer, kinds, **options)
 
 
+@pytest.mark.any_device
 def test_a_shuffle_that_counts_its_epochs_goes_on_counting_after_a_resume(lab, capfd):
     epochs = train(lab, "raw", ["detshuffle"] * 3, stops=[STEPS + 1, 2 * STEPS + 3])
     loader = OTHERS["detshuffle"]()

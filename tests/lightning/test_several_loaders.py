@@ -91,7 +91,7 @@ def warnings(capfd):
     [
         *((form, False, 1) for form in ["list", "dict", *MODES]),
         *((mode, True, 1) for mode in MODES),
-        pytest.param("nested", False, 2, marks=pytest.mark.any_device),
+        ("nested", False, 2),
         ("max_size", True, 2),
         pytest.param("min_size", True, 2, marks=pytest.mark.soak),
     ],
@@ -108,6 +108,7 @@ def test_they_train_and_score_as_under_a_stock_trainer(lab, monkeypatch, form, s
         assert lab.notes("batch") == twin.notes("batch")
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(("micro_batch", "first_passes"), [(2, [[2, 3, 1]] * 2), (3, [[4, 6, 2]])])
 def test_micro_batches_hold_one_fraction_of_each_or_the_step_is_one_pass(
     lab, monkeypatch, micro_batch, first_passes, capfd
@@ -118,7 +119,7 @@ def test_micro_batches_hold_one_fraction_of_each_or_the_step_is_one_pass(
     assert [[len(each["a"]), len(each["b"][0]), len(each["b"][1]["c"])] for each in passes] == first_passes
     assert ["made in one pass" in each for each in warnings(capfd)] == [True] * (micro_batch == 3)
     weight, logged = stock(lab.twin(), monkeypatch, "max_size", False)
-    torch.testing.assert_close(next(iter(weights(run).values())), weight)
+    torch.testing.assert_close(next(iter(weights(run).values())).cpu(), weight)
     assert column(run, "loss")[run.step] == pytest.approx(logged["loss"])
 
 
