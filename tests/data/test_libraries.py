@@ -20,6 +20,7 @@ from runner.data.cursor import SECOND_RULES
 
 ALL = list(range(24))
 STEPS = 6  # of four samples
+SOAK = pytest.mark.soak
 
 
 def hugging_face(shards=4, seed=1, split=False):
@@ -228,7 +229,7 @@ def in_each_epoch(kinds):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "ranks"),
-    [("raw", 1), ("raw", 2), ("lightning", 2), pytest.param("lightning", 1, marks=pytest.mark.soak)],
+    [("raw", 1), ("lightning", 2), pytest.param("raw", 2, marks=SOAK), pytest.param("lightning", 1, marks=SOAK)],
 )
 def test_each_trains_on_the_librarys_samples_and_scores_each_once(lab, trainer, ranks, capfd):
     epochs = train(lab, trainer, KINDS, ranks=ranks, scored=SCORED)
@@ -254,10 +255,10 @@ def test_each_trains_on_the_librarys_samples_and_scores_each_once(lab, trainer, 
 @pytest.mark.parametrize(
     ("trainer", "ranks", "kinds"),
     [
-        ("raw", 1, list(KINDS)),
+        ("raw", 1, ["hf in processes", "hf ready", "web shuffled", "WebLoader", "stateful, itself", "indexed"]),
         ("lightning", 2, ["stateful in processes", "WebLoader mixed again", "web resampled"]),
-        pytest.param("lightning", 1, list(KINDS), marks=pytest.mark.soak),
-        pytest.param("raw", 2, list(KINDS), marks=pytest.mark.soak),
+        pytest.param("lightning", 1, list(KINDS), marks=SOAK),
+        pytest.param("raw", 2, list(KINDS), marks=SOAK),
     ],
 )
 def test_each_resumes_exactly(lab, trainer, ranks, kinds, capfd):
