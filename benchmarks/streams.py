@@ -26,8 +26,8 @@ def work(files, steps=STEPS, cheap=False):
     return {"files": files, "batch": BATCH, "steps": steps, "shuffle": 512, "cheap": cheap}
 
 
-def result():
-    return json.loads(Path("result-0.json").read_text())
+def result(rank=0):
+    return json.loads(Path(f"result-{rank}.json").read_text())
 
 
 def samples_a_second():
@@ -36,26 +36,34 @@ def samples_a_second():
     return len(found["times"]) * BATCH / (found["times"][-1] - found["began"])
 
 
+def cpu_seconds():
+    """Unlike the speed, this hardly depends on what else the machine is doing."""
+    return result(0)["cpu"] + result(1)["cpu"]
+
+
 def command(job, *overrides):
     config = run.config("pictures.py:main", job, checkpoint={"every": "never"})
     stock.timed("-m", "runner", "train", config, *overrides, env=os.environ | ONE_THREAD)
 
 
 def speed(files, rounds):
-    megabytes = []
+    megabytes, our_cpu, their_cpu = [], [], []
 
     def ours():
         command(work(files), "workers.count=2")
         megabytes.append(sum(map(int, Path("bytes-read").read_text().split())) / 1e6)
+        our_cpu.append(cpu_seconds())
         return samples_a_second()
 
     def by_hand():
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
         with stock.environment() as env:
             stock.timed(*launcher, run.WORK / "pictures.py", json.dumps(work(files)), env=env | ONE_THREAD)
+        their_cpu.append(cpu_seconds())
         return samples_a_second()
 
     run.compare("A lap of Shards on two workers", "samples/s", ours, {"hand-sharded webdataset": by_hand}, rounds)
+    run.compare("The workers' CPU time in that lap", "s", our_cpu.pop, {"webdataset": their_cpu.pop}, rounds)
     whole = sum(map(os.path.getsize, files)) / 1e6
     run.compare("Read by the two workers in that lap", "MB", megabytes.pop, {"the files": lambda: whole}, rounds)
 

@@ -64,16 +64,21 @@ def parts():
     return net, torch.optim.SGD(net.parameters(), lr=0.01)
 
 
+def clocks():
+    return time.perf_counter(), time.process_time()
+
+
 def store(rank, began, times):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    Path(f"result-{rank}.json").write_text(json.dumps({"began": began, "times": times, "peak": peak}))
+    result = {"began": began[0], "times": times, "cpu": time.process_time() - began[1], "peak": peak}
+    Path(f"result-{rank}.json").write_text(json.dumps(result))
 
 
 def main(run, cfg):
     net, opt = parts()
     run.keep(net=net, opt=opt)
     shards = runner.Shards(list(cfg.files), read, decode_cheaply if cfg.cheap else decode, shuffle=cfg.shuffle)
-    began, times = time.perf_counter(), []
+    began, times = clocks(), []
     for batch in run.batches(shards):
         run.update(opt, lambda batch: nn.functional.cross_entropy(net(batch[0]), batch[1]), batch)
         times.append(time.perf_counter())
@@ -89,7 +94,7 @@ def by_hand(cfg):
     own = cfg.files[rank::ranks]
     samples = webdataset.WebDataset(own, shardshuffle=len(own), nodesplitter=None).shuffle(cfg.shuffle // ranks)
     batches = iter(torch.utils.data.DataLoader(samples.map(decode), batch_size=cfg.batch // ranks))
-    began, times = time.perf_counter(), []
+    began, times = clocks(), []
     for _ in range(cfg.steps):
         pixels, labels = next(batches)
         opt.zero_grad()
