@@ -64,6 +64,17 @@ def cluster(head):
         head.remove(node)
 
 
+@pytest.fixture(scope="module")
+def s3_server():
+    import machines
+
+    machine = machines.Machine("unused")
+    try:
+        yield machines.start_s3(machine)
+    finally:
+        machine.close()
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Long files go first, so that no core idles at the end. Those that start Ray have few tests, but slow ones."""

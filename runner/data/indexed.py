@@ -49,10 +49,7 @@ class IndexedBatches(BatchSource):
             sizes = self.group.exchange("counting a ready batch", size) if self.source.per_rank else [size]
             share = self._share_of_ready(loaded.batch, sizes, self.source.per_rank, loaded.fault)
         elif self.virtual_workers:
-            total = cuts.total(self._parts, self.cursor.offset)
-            parts = zip(slices.plan(self.virtual_workers, total, self.group), loaded.batch, strict=True)
-            own = [slices.Slice(number, each.batch, each.size, each.layout, each.fault) for number, each in parts]
-            share = LocalBatch.of_slices(own, total)
+            share = self._share_of_slices(loaded, cuts.total(self._parts, self.cursor.offset))
         else:
             share = self._share(loaded, cuts.total(self._parts, self.cursor.offset))
         self.cursor.offset += 1
@@ -126,12 +123,6 @@ class IndexedBatches(BatchSource):
         takes_all = self.source.per_rank or self.source.batched
         for step in range(offset, self.steps or 0):
             places = self._cuts.places(step)
-            mine, sizes = (slice(0, None), ()) if takes_all else self._own_part(len(places))
+            part = slices.part_of(self.group.rank, self.group.world_size, len(places), self.virtual_workers)
+            mine, sizes = (slice(0, None), ()) if takes_all else part
             yield loader.Request(self._order.at(places[mine]), seed, places.start + mine.start, sizes)
-
-    def _own_part(self, total: int) -> tuple[slice, tuple[int, ...]]:
-        """Where this rank's samples lie in a global batch, and the sizes of its slices, if it has any."""
-        if not self.virtual_workers:
-            return seeds.share(total, self.group.rank, self.group.world_size), ()
-        parts = list(slices.plan(self.virtual_workers, total, self.group).values())
-        return slice(parts[0].start, parts[-1].stop), tuple(each.stop - each.start for each in parts)

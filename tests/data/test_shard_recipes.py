@@ -85,15 +85,6 @@ def test_a_recipe_gives_each_sample_once(lab, form, capfd):
     assert sorted(flat(steps(lab))) == list(range(48)) and "warning" not in capfd.readouterr().err
 
 
-@pytest.fixture(scope="module")
-def s3_server():
-    machine = machines.Machine("unused")
-    try:
-        yield machines.start_s3(machine)
-    finally:
-        machine.close()
-
-
 # pyarrow sits out about thirty broken answers by itself, which takes six seconds.
 BROKEN = [pytest.param(each, Cut(100), 40, marks=pytest.mark.soak) for each in FORMATS]
 

@@ -52,15 +52,6 @@ THROTTLES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def s3_server():
-    machine = machines.Machine("unused")
-    try:
-        yield machines.start_s3(machine)
-    finally:
-        machine.close()
-
-
 @pytest.fixture
 def endpoint(s3_server, monkeypatch):
     """SeaweedFS, with its keys in the environment."""
