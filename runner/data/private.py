@@ -69,8 +69,11 @@ def empty_the_state(loader: Any) -> None:
 
     Asked for its state, it would begin to iterate the data set, and load into it the state that it was last given.
     """
+    batches = persistent_iterator(loader)
+    if batches is not None and loader.num_workers:  # left to the collector, each process would hold it up for seconds
+        stop_processes(batches)
     loader.next_iter_state = None
-    loader.load_state_dict({})  # which drops its iterator, and ends that one's processes
+    loader.load_state_dict({})  # which drops its iterator
     loader.state_dict = dict
 
 
