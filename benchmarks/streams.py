@@ -1,6 +1,7 @@
 """`runner.Shards` on tar files of JPEGs: its speed beside webdataset, what it reads, its resume and its memory."""
 
 import argparse
+import functools
 import json
 import os
 import shutil
@@ -22,8 +23,9 @@ STEPS = sum(LENGTHS) // BATCH
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
-def work(files, steps=STEPS, cheap=False):
-    return {"files": files, "batch": BATCH, "steps": steps, "shuffle": 512, "cheap": cheap}
+def work(files, steps=STEPS, side=None):
+    """Pictures are cropped to `side` pixels. Without it they are not decoded."""
+    return {"files": files, "batch": BATCH, "steps": steps, "shuffle": 512, "side": side}
 
 
 def result(rank=0):
@@ -46,11 +48,12 @@ def command(job, *overrides):
     stock.timed("-m", "runner", "train", config, *overrides, env=os.environ | ONE_THREAD)
 
 
-def speed(files, rounds):
+def speed(files, rounds, side):
+    job = work(files, side=side)
     megabytes, our_cpu, their_cpu = [], [], []
 
     def ours():
-        command(work(files), "workers.count=2")
+        command(job, "workers.count=2")
         megabytes.append(sum(map(int, Path("bytes-read").read_text().split())) / 1e6)
         our_cpu.append(cpu_seconds())
         return samples_a_second()
@@ -58,7 +61,7 @@ def speed(files, rounds):
     def by_hand():
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
         with stock.environment() as env:
-            stock.timed(*launcher, run.WORK / "pictures.py", json.dumps(work(files)), env=env | ONE_THREAD)
+            stock.timed(*launcher, run.WORK / "pictures.py", json.dumps(job), env=env | ONE_THREAD)
         their_cpu.append(cpu_seconds())
         return samples_a_second()
 
@@ -72,9 +75,7 @@ def resume(files, rounds):
     """In this process, so that the seconds of Python's imports do not hide a difference."""
 
     def train(steps):
-        runner.train(
-            run.config("pictures.py:main", work(files, cheap=True)), [f"train.length={steps}steps"], quiet=True
-        )
+        runner.train(run.config("pictures.py:main", work(files)), [f"train.length={steps}steps"], quiet=True)
 
     def seconds(percent):
         step = STEPS * percent // 100
@@ -98,7 +99,7 @@ def memory(files, rounds):
     """On one worker, which has all the lanes."""
 
     def peak(copies):
-        command(work(files * copies, STEPS * copies, cheap=True))
+        command(work(files * copies, STEPS * copies))
         return result()["peak"]
 
     title = f"Peak memory in a lap of {10 * len(files)} shards"
@@ -106,11 +107,14 @@ def memory(files, rounds):
 
 
 if __name__ == "__main__":
-    rows = {"speed": speed, "resume": resume, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=rows)
+    parser.add_argument("--only", choices=["speed", "resume", "memory"])
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument(
+        "--side", type=int, default=224, help="of the crops, from 32. Smaller ones cost less to decode."
+    )
     arguments = parser.parse_args()
+    rows = {"speed": functools.partial(speed, side=arguments.side), "resume": resume, "memory": memory}
     with tempfile.TemporaryDirectory() as folder:
         written = pictures.write(folder, LENGTHS)
         for name, row in rows.items():

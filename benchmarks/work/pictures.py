@@ -1,5 +1,6 @@
 """Training on tar files of JPEGs, where decoding is the cost: through `runner.Shards`, and by hand with webdataset."""
 
+import functools
 import io
 import json
 import os
@@ -20,7 +21,7 @@ from webdataset import tariterators
 import runner
 
 SIZE = (500, 375)  # ImageNet's usual one
-SIDE = 32
+FEATURES = 3072  # the model sees only so many values, so that it costs next to nothing
 
 
 def write(folder, lengths):
@@ -49,18 +50,18 @@ def read(file):
                 counts.write(f"{stream.raw.tell()}\n")
 
 
-def decode(sample):
+def decode(sample, side):
     left, top = random.randrange(100), random.randrange(75)
-    picture = Image.open(io.BytesIO(sample["jpg"])).resize((SIDE, SIDE), box=(left, top, left + 400, top + 300))
+    picture = Image.open(io.BytesIO(sample["jpg"])).resize((side, side), box=(left, top, left + 400, top + 300))
     return torch.from_numpy(np.array(picture)).flatten() / 255, int(sample["cls"])
 
 
 def decode_cheaply(sample):
-    return torch.frombuffer(bytearray(sample["jpg"][: SIDE * SIDE * 3]), dtype=torch.uint8) / 255, int(sample["cls"])
+    return torch.frombuffer(bytearray(sample["jpg"][:FEATURES]), dtype=torch.uint8) / 255, int(sample["cls"])
 
 
 def parts():
-    net = nn.Linear(SIDE * SIDE * 3, 10)
+    net = nn.Linear(FEATURES, 10)
     return net, torch.optim.SGD(net.parameters(), lr=0.01)
 
 
@@ -77,10 +78,11 @@ def store(rank, began, times):
 def main(run, cfg):
     net, opt = parts()
     run.keep(net=net, opt=opt)
-    shards = runner.Shards(list(cfg.files), read, decode_cheaply if cfg.cheap else decode, shuffle=cfg.shuffle)
+    decoder = functools.partial(decode, side=cfg.side) if cfg.side else decode_cheaply
+    shards = runner.Shards(list(cfg.files), read, decoder, shuffle=cfg.shuffle)
     began, times = clocks(), []
     for batch in run.batches(shards):
-        run.update(opt, lambda batch: nn.functional.cross_entropy(net(batch[0]), batch[1]), batch)
+        run.update(opt, lambda batch: nn.functional.cross_entropy(net(batch[0][:, :FEATURES]), batch[1]), batch)
         times.append(time.perf_counter())
     store(run.rank, began, times)
 
@@ -93,12 +95,13 @@ def by_hand(cfg):
     net = nn.parallel.DistributedDataParallel(net)
     own = cfg.files[rank::ranks]
     samples = webdataset.WebDataset(own, shardshuffle=len(own), nodesplitter=None).shuffle(cfg.shuffle // ranks)
-    batches = iter(torch.utils.data.DataLoader(samples.map(decode), batch_size=cfg.batch // ranks))
+    samples = samples.map(functools.partial(decode, side=cfg.side))
+    batches = iter(torch.utils.data.DataLoader(samples, batch_size=cfg.batch // ranks))
     began, times = clocks(), []
     for _ in range(cfg.steps):
         pixels, labels = next(batches)
         opt.zero_grad()
-        nn.functional.cross_entropy(net(pixels), labels).backward()
+        nn.functional.cross_entropy(net(pixels[:, :FEATURES]), labels).backward()
         opt.step()
         times.append(time.perf_counter())
     store(rank, began, times)
