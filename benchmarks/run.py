@@ -263,8 +263,10 @@ ON_CPU |= {
     "sweep": script("sweep.py"),
     "tracking": script("tracking.py"),
     "service": script("service.py"),
+    "validation": script("validation.py"),
+    "streams": script("streams.py", "--rounds=3"),
+    "order": script("order.py"),
 }
-ON_CPU |= {"validation": script("validation.py")}
 ON_GPU = {
     "gpu_cnn": gpu_step("CNN", CNN),
     "gpu_gpt": gpu_step("GPT", GPT),

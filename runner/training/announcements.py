@@ -38,7 +38,7 @@ def _suggest_virtual_workers(settings: Settings) -> None:
     if workers.fewest < workers.most and not train.virtual_workers and not is_ruled_out:
         say(
             "This run's bits will depend on when its workers come and go. In a new run, "
-            f"train.virtual_workers={workers.most} would keep them the same."
+            f"train.virtual_workers={workers.most} would keep them the same, except with Ray Data or per-rank data."
         )
 
 
