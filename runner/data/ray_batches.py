@@ -19,8 +19,9 @@ from runner.distributed.group import Group
 _REPORT_SECONDS = 3.0
 _PLAN = "ray_data"
 _OTHER_ORDER = (
-    "Ray Data gives other rows than before the run was saved, so the interrupted lap may repeat or miss rows. Has the "
-    "data changed? If not, give each shuffle and each random transform a seed."
+    "Ray Data gives other rows than it began this lap with, so the interrupted lap may repeat or miss rows. Has the "
+    "data changed? If not, give each shuffle and each random transform a seed, and under train.epoch_steps make the "
+    "data set once, before the epochs."
 )
 
 

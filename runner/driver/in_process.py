@@ -40,7 +40,7 @@ def train(job: Job, restarts: Restarts, stopper: Stopper, placement: Placement =
 def _attempt(job: Job, stopper: Stopper, placement: Placement) -> dict[str, Any]:
     worker = Worker(job, placement, begin_attempt(job))
     with stopper.telling(worker.request_stop, lambda: worker.request_save(ask_to_save(stopper.lease.store))):
-        return with_ray_data.run(worker)
+        return with_ray_data.run(worker, lasting=True)
 
 
 def inspect(job: Job) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import ray
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2.api.exceptions import ControllerError
 
-from runner.cluster.private import gcs, jobs, node, processes, startup, train, variables
+from runner.cluster.private import auto_start, gcs, jobs, node, processes, startup, train, variables
 
 RAY = Path(ray.__file__).parent
 TRAIN = "train/v2/_internal/constants.py"
@@ -93,6 +93,11 @@ def test_ray_reads_each_variable(name):
 )
 def test_rays_source_has_what_we_rely_on(ours, file, text):
     assert text in source(file), f"Ray's {file} no longer has {text}: see private/{ours}.py"
+
+
+def test_no_other_module_of_ray_holds_the_hook_that_starts_it():
+    files = [file.relative_to(RAY.parent) for file in RAY.rglob("*.py") if b"auto_init_ray" in file.read_bytes()]
+    assert {".".join(file.with_suffix("").parts) for file in files} == set(auto_start.HOLDERS)
 
 
 def test_each_patched_name_exists():

@@ -108,19 +108,26 @@ def test_a_sweep_that_fills_its_cluster_says_what_its_trial_waits_for(lab, clust
 
 
 SCRIPT = """
-import sys, runner
-for length in ("3steps", "12steps"):
-    print("reached", runner.train(sys.argv[1], {"train.length": length}).step, sys.modules["ray"].is_initialized())
+import sys, ray.data, runner
+def train(length, *options):
+    print("reached", runner.train(sys.argv[1], [f"train.length={length}steps", *options]).step)
+train(3)
+kept = ray.data.from_items(list(range(5)))
+train(6)
+train(12, "workers.count=2")
+print("counted", kept.sum("item"))
 """
 
 
 @pytest.mark.ray
 @pytest.mark.soak
-def test_a_script_trains_twice_in_its_own_process(lab):
+def test_a_script_keeps_the_ray_that_its_first_run_started(lab):
     command = [sys.executable, "-c", SCRIPT, CONFIG]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | NO_STOCK_RAY)
-    assert {"reached 3 False", "reached 12 False"} <= set(done.stdout.splitlines()) and not done.stderr, done.stderr
+    assert {"reached 3", "reached 6", "reached 12", "counted 10"} <= set(done.stdout.splitlines()), done.stderr
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     assert list(map(sorted, laps(lab))) == [ROWS, ROWS]
+    assert lab.processes() == []
 
 
 def test_the_cpus_for_data_hold_no_worker():

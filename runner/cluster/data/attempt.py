@@ -7,14 +7,15 @@ from typing import Any
 
 from runner.cluster import connection
 from runner.cluster.data.imported import once_imported
+from runner.common import processes
 from runner.config.load import Config
 from runner.lifecycle import pipelines
 from runner.training.main import Worker
 
 
-def run(worker: Worker) -> dict[str, Any]:
+def run(worker: Worker, *, lasting: bool = False) -> dict[str, Any]:
     """`Worker.run_attempt`. Afterwards none of the attempt's pipelines is running."""
-    with own_ray_on_demand(worker.job.config), contextlib.ExitStack() as stack:
+    with own_ray_on_demand(worker.job.config, lasting=lasting), contextlib.ExitStack() as stack:
 
         def provide() -> None:
             from runner.cluster.data import execution, waiting
@@ -31,14 +32,18 @@ def run(worker: Worker) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def own_ray_on_demand(config: Config) -> Iterator[None]:
-    """Where Ray would start by itself, with its dashboard and its calls to the cloud, the embedded one starts."""
+def own_ray_on_demand(config: Config, *, lasting: bool = False) -> Iterator[None]:
+    """Where Ray would start by itself, with its dashboard and its calls to the cloud, the embedded one starts.
+
+    In a user's own process it must be `lasting`, as Ray's would be: their data sets live in it, and later runs join it.
+    """
+    runs = processes.cores() if lasting else 1
     with contextlib.ExitStack() as stack:
 
         def take_over() -> None:
             from runner.cluster.private import auto_start
 
-            stack.enter_context(auto_start.replaced(lambda: connection.connected(config)))
+            stack.enter_context(auto_start.replaced(lambda: connection.connected(config, runs), lasting=lasting))
 
         stack.enter_context(once_imported("ray", take_over))
         yield

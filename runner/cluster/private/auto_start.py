@@ -1,6 +1,8 @@
 """Ray starts itself at the first call that needs it, such as `ray.data.range`. This decides what starts then."""
 
+import atexit
 import contextlib
+import importlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,28 +10,37 @@ from typing import Any
 import ray
 from ray._private import auto_init_hook
 
+HOLDERS = ("ray._private.auto_init_hook", "ray._private.client_mode_hook", "ray.util.placement_group")  # of the hook
+
 
 @contextlib.contextmanager
-def replaced(connected: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
-    """`connected` is entered if Ray is needed and not there, and left at the end."""
+def replaced(connected: Callable[[], contextlib.AbstractContextManager[Any]], *, lasting: bool) -> Iterator[None]:
+    """`connected` is entered if Ray is needed and not there. It is left at the end, or if `lasting` as Python ends."""
     lock = threading.Lock()
-    afterwards = auto_init_hook.auto_init_ray
+    before = auto_init_hook.auto_init_ray
+    started = contextlib.ExitStack()
 
     def start() -> None:
-        nonlocal afterwards
         if ray.is_initialized():
             return
         with lock:
             if not ray.is_initialized():
-                afterwards = _refuse
-                stack.enter_context(connected())
+                started.enter_context(connected())
+                started.callback(_install, _refuse)
+                if lasting:
+                    atexit.register(started.pop_all().close)
 
-    with contextlib.ExitStack() as stack:
-        auto_init_hook.auto_init_ray = start
-        try:
-            yield
-        finally:
-            auto_init_hook.auto_init_ray = afterwards
+    _install(start)
+    try:
+        yield
+    finally:
+        _install(before)
+        started.close()
+
+
+def _install(hook: Callable[[], None]) -> None:
+    for name in HOLDERS:
+        vars(importlib.import_module(name))["auto_init_ray"] = hook
 
 
 def _refuse() -> None:
