@@ -112,6 +112,7 @@ class IndexedBatches(BatchSource):
             splits=self.splits,
             seeds_own_generators=not cursor.has_first_rules,
             always_seeds_them=bool(self.virtual_workers),
+            indexes_at_once=self.source.batched and self._order.cuts is not None,
         )
         lap = 0 if loader.stays(self.source) else cursor.lap  # processes that stay keep their seeds, as torch's do
         seed = 0 if cursor.has_first_rules else seeds.derive(self.settings.seed, "processes", lap, self.group.rank)

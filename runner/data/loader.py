@@ -41,6 +41,7 @@ class Manner(NamedTuple):
     splits: bool = False  # batches may be cut into micro-batches
     seeds_own_generators: bool = True  # in loader processes, whose copies of them no checkpoint can reach
     always_seeds_them: bool = False  # in this process too, where what they draw would depend on the rank's share
+    indexes_at_once: bool = False  # a request's whole list is one index, which gives a ready batch
 
 
 @dataclass
@@ -108,7 +109,10 @@ class _Reader:
     def _read(self, request: Request) -> Loaded:
         if isinstance(self.dataset, Tensors):
             return Loaded(self.dataset.rows(request.indices), len(request.indices))
-        if _fetches_batches(self.dataset):
+        if self.manner.indexes_at_once:
+            self._seed(request.seed, request.position)
+            samples = [self.dataset[request.indices]]
+        elif _fetches_batches(self.dataset):
             self._seed(request.seed, request.position)
             samples = self.dataset.__getitems__(request.indices)
         else:

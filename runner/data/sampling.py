@@ -36,18 +36,16 @@ def prepare(source: Source, lap: int, *seed: int | str) -> None:
 
 
 def draw(source: Source, group: Group) -> list[Any]:
-    """Indices, or a batch sampler's lists of them."""
+    """Indices, or a list of them for each batch."""
     sampler = source.samplers[0]
     name = type(sampler).__name__
     drawn = list(itertools.islice(sampler, len(sampler)))
+    has_lists = source.batch_sampler is not None or (source.batched and any(map(_is_a_list, drawn)))
     try:
-        if source.batch_sampler is None:
-            drawn = list(map(operator.index, drawn))
-        else:
-            drawn = [list(map(operator.index, batch)) for batch in drawn]
+        drawn = [list(map(operator.index, each)) for each in drawn] if has_lists else list(map(operator.index, drawn))
     except TypeError as error:
         raise ConfigError(f"The sampler {name} must yield whole-number indices: {error}.") from None
-    indices = np.array(drawn if source.batch_sampler is None else list(itertools.chain(*drawn)))
+    indices = np.array(list(itertools.chain(*drawn)) if has_lists else drawn)
     # Any other data set is asked for the index, and may have keys that its length says nothing about.
     if isinstance(source.dataset, Tensors):
         length = len(source.dataset)
@@ -60,6 +58,11 @@ def draw(source: Source, group: Group) -> list[Any]:
     if group.world_size == 1 or source.per_rank:
         return drawn
     return _agreed(source, drawn, indices, group)
+
+
+def _is_a_list(index: Any) -> bool:
+    """A tuple is not, since a data set would take it for one index with several dimensions."""
+    return isinstance(index, list | range) or (getattr(index, "ndim", 0) == 1 and len(index) > 1)
 
 
 def _agreed(source: Source, drawn: list[Any], indices: np.ndarray, group: Group) -> list[Any]:

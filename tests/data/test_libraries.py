@@ -11,7 +11,7 @@ import pytorch_lightning as pl
 import torch
 import webdataset as wds
 from harness import column
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, TensorDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -122,6 +122,10 @@ SHUFFLED = {
 RESAMPLED = {"web resampled": lambda: web(8, resampled=True).batched(share(4)).with_epoch(STEPS)}
 KINDS = WHOLE | SPLIT | SHUFFLED | RESAMPLED
 OTHERS = {
+    "listed": lambda: DataLoader(torch.tensor(ALL), None, sampler=[[9, 2, 4], [7, 1], [3, 5]]),
+    "shuffled lists": lambda: DataLoader(
+        TensorDataset(torch.tensor(ALL)), None, sampler=BatchSampler(RandomSampler(ALL), 5, drop_last=False)
+    ),
     "detshuffle": lambda: DataLoader(web(shardshuffle=4, detshuffle=True, seed=5), 4),
     "hf seeded by rank": lambda: DataLoader(hugging_face(seed=kit.rank(), split=True), 4),
     "hf batched": lambda: hugging_face(seed="none").with_format("torch").batch(3),
@@ -275,6 +279,15 @@ def test_a_shuffle_that_counts_its_epochs_goes_on_counting_after_a_resume(lab, c
     expected = [[n for batch in loader for n in numbers(batch).tolist()] for _ in range(3)]
     assert list(map(flat, epochs)) == expected and expected[0] != expected[1]
     assert warnings(capfd) == []
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=SOAK)])
+def test_a_sampler_of_lists_indexes_a_ready_batch_at_once(lab, ranks, capfd):
+    kinds = ["listed", "shuffled lists", "shuffled lists"]
+    epochs = train(lab, "raw", kinds, ranks=ranks, stops=[2, 5])
+    assert [flat([shares]) for shares in epochs[0]] == [[9, 2, 4], [7, 1], [3, 5]]
+    assert [sorted(flat(each)) for each in epochs[1:]] == [ALL, ALL] and epochs[1] != epochs[2]
+    assert [each for each in warnings(capfd) if "died" not in each] == []
 
 
 def test_an_unseeded_shuffle_follows_the_seed_and_the_lap(lab):
