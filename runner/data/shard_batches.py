@@ -13,6 +13,7 @@ from runner.data import batches, contents, loader, shard_feed, shard_lane, slice
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.cursor import Cursor
 from runner.data.shard_feed import Delivery, Feed
+from runner.data.shard_items import Identity
 from runner.data.shard_lap import Lap, Position
 from runner.data.shard_samples import Packed
 from runner.data.shards import Shards
@@ -20,7 +21,7 @@ from runner.data.source import Source
 from runner.distributed.group import Group
 from runner.introspection.change_detection import Snapshot
 
-_ITEMS = "shard items"  # in the cursor's state: their count and checksum
+_ITEMS = "shard items"  # in the cursor's state: their Identity
 _POSITION = "shard position"  # and, inside a lap, the fields of a Position
 
 
@@ -34,6 +35,7 @@ class ShardBatches(BatchSource):
         self._lap: Lap | None = None
         self._feed = Feed(iter(()))
         self._items, self._depth = shard_feed.agree(source, group)
+        self._is_strict = False  # about an item that is too short for the place in it
         self.read = source.dataset.read
         if not source.batched:
             self._refuse_small(self.batch_size)
@@ -48,12 +50,17 @@ class ShardBatches(BatchSource):
     def find_place(self, *, resumes: bool) -> None:
         """`resumes` where the items should be those of the checkpoint. Other items begin a lap of their own."""
         cursor = self.cursor
-        saved = cursor.state[_ITEMS] if has_place(cursor) else None
+        saved = Identity(*cursor.state[_ITEMS]) if has_place(cursor) else None
+        self._is_strict = resumes and self._clock.offset > 0
         if saved == self._items:
             return
         if saved and resumes:
-            change = f"The {self._items[0]} items of runner.Shards are not the {saved[0]} that the run was saved with."
-            if self._clock.offset:
+            count = self._items.length
+            if self._is_strict and (saved.length, saved.names) == (count, self._items.names):
+                say("The items of runner.Shards have moved, or the first has changed. They are taken for the same.")
+                return
+            change = f"The {count} items of runner.Shards are not the {saved.length} that the run was saved with."
+            if self._is_strict:
                 raise ConfigError(
                     f"{change} This epoch would repeat some samples and miss others. Has the data changed? Put the "
                     "earlier list back, in its order, or start a new run from these weights with init.from."
@@ -62,24 +69,25 @@ class ShardBatches(BatchSource):
         if cursor.offset:
             cursor.next_lap()
         cursor.sharded = None
-        cursor.state = {_ITEMS: self._items}
+        cursor.state = {_ITEMS: list(self._items)}
 
     def take(self) -> LocalBatch:
         cursor = self.cursor
         if self._lap is None:
             self._open()
         self._feed.fill(self._depth)
+        if not self._feed.ahead and cursor.offset and not self._is_strict:  # another `read` has left too little
+            self._end_lap()
+            return self.take()
         if not self._feed.ahead:
             raise ConfigError(self._too_few())
         delivery, loaded = self._feed.take(self._load)
         share = self._local(delivery, loaded)
         cursor.offset += 1
-        cursor.state = {_ITEMS: self._items, _POSITION: delivery.after._asdict()}
+        cursor.state = {_ITEMS: list(self._items), _POSITION: delivery.after._asdict()}
         self.spent = not self._feed.ahead
         if self.spent:
-            self.close()
-            cursor.state = {_ITEMS: self._items}
-            cursor.next_lap()
+            self._end_lap()
         return share
 
     def state(self) -> Cursor:
@@ -100,11 +108,18 @@ class ShardBatches(BatchSource):
         self._feed = Feed(iter(()))
         return held
 
+    def _end_lap(self) -> None:
+        self.close()
+        self.cursor.state = {_ITEMS: list(self._items)}
+        self.cursor.next_lap()
+
     def _open(self) -> None:
         cursor = self.cursor
         shards = self.source.dataset
         if cursor.offset:
             position = Position(**cursor.state[_POSITION])
+            if not self._is_strict:
+                position = position._replace(is_of_another_read=True)
         else:
             position = Position.first(shards, shuffles=self.train.shuffle)
         self._lap = Lap(
@@ -172,7 +187,7 @@ class ShardBatches(BatchSource):
                 "changed? If not, this short last batch needs the earlier number of workers."
             )
         hint = " Lower train.batch_size, or set train.drop_last=false." if count else " Does `read` yield them?"
-        return f"The {self._items[0]} items of runner.Shards have {count} samples, too few for one batch.{hint}"
+        return f"The {self._items.length} items of runner.Shards have {count} samples, too few for one batch.{hint}"
 
 
 def warn_if_wrapped(source: Source) -> None:

@@ -3,17 +3,16 @@
 import contextlib
 import dataclasses
 import itertools
-import os
-import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from runner.common.errors import ConfigError
 from runner.config.schema import Settings
-from runner.data import contents, loader, own_generators
+from runner.data import loader, own_generators
+from runner.data.shard_items import Identity, identify
 from runner.data.shard_lap import Position
-from runner.data.shards import without_query
+from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.distributed.group import Group
 
@@ -87,17 +86,22 @@ def patience(settings: Settings) -> float:
     return min(_PATIENCE_SECONDS, hang.seconds / 2) if hang else _PATIENCE_SECONDS
 
 
-def agree(source: Source, group: Group) -> tuple[list[int], int]:
-    """Checks that all ranks have the same items. Returns their count and checksum, and the depth for a `Feed`."""
+def agree(source: Source, group: Group) -> tuple[Identity, int]:
+    """Checks that all ranks have the same items. Returns their identity, and the depth for a `Feed`."""
     shards = source.dataset
-    identity = [len(shards.items), _checksum(shards.items)]
+    if type(shards).__iter__ is not Shards.__iter__:
+        raise ConfigError(
+            f"{type(shards).__name__}.__iter__ would not be called, since the runner reads a Shards through its `read` "
+            "and `decode`. Do that work in those."
+        )
+    identity = identify(shards.items)
     ranks = group.exchange("comparing the shards", (identity, shards.shuffle, depth_of(source)))
     first, first_shuffle, _ = ranks[0]
     for rank, (other, shuffle, _) in enumerate(ranks):
         if other != first:
             raise ConfigError(
-                f"The {other[0]} items of runner.Shards on rank {rank} are not the {first[0]} of rank 0, or not in "
-                "their order. Give every rank the whole list, sorted. The runner divides it."
+                f"The {other.length} items of runner.Shards on rank {rank} are not the {first.length} of rank 0, or "
+                "not in their order. Give every rank the whole list, sorted. The runner divides it."
             )
         if shuffle != first_shuffle:
             raise ConfigError(f"runner.Shards has shuffle={shuffle} on rank {rank}, and {first_shuffle} on rank 0.")
@@ -109,17 +113,3 @@ def refuse_shares(source: Source) -> None:
         raise ConfigError(
             "runner.Shards cannot be per_rank, since the runner divides it. Give every rank the whole list of items."
         )
-
-
-def _checksum(items: list[Any]) -> int:
-    """Without the folder that all files are in, since the same data may lie elsewhere on another machine."""
-    crc = 0
-    if not all(isinstance(item, str | os.PathLike) for item in items):
-        for item in items:
-            crc = contents.fingerprint(item, crc, folders=False)
-        return crc
-    names = [without_query(str(item)) for item in items]
-    folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (a URI is no path)
-    for name in names:
-        crc = zlib.crc32(os.fsencode(name[folder:]) + b"\0", crc)
-    return crc

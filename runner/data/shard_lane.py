@@ -18,21 +18,28 @@ import numpy as np
 import torch
 
 from runner.common.errors import ConfigError, RunnerError, may_pass
-from runner.common.log import alert, warn
-from runner.data import shards
+from runner.common.log import alert, say, warn
+from runner.data import own_generators, shards
 from runner.data.shard_samples import Packed, pack
 
 _PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # before each new try, after an error from a disk or a network
 _DOUBTFUL_PAUSES = (0.1, 0.5)  # after any other, since a library may report a lost connection as damaged data
 _LOOK_SECONDS = 0.1
 _GATE_SECONDS = 5.0
+_THREAD = "runner-shards"
 
 
 class Lane:
     """A thread that reads, and the samples that it has ready."""
 
-    def __init__(self, read: Callable[[Any], Iterable[Any]], items: Iterable[tuple[int, Any]], skip: int) -> None:
-        """`items` come with their places in the lap. The first `skip` samples of the first are not wanted."""
+    def __init__(
+        self, read: Callable[[Any], Iterable[Any]], items: Iterable[tuple[int, Any]], *, skip: int, lenient: bool
+    ) -> None:
+        """`items` come with their places in the lap.
+
+        The first `skip` samples of the first are not wanted. It is an error if it has fewer, unless `lenient`.
+        """
+        self._is_lenient = lenient
         self._read = read
         self._ready: deque[Packed] = deque()
         self._changed = threading.Condition()
@@ -45,7 +52,7 @@ class Lane:
         self._label = ""
         self._next = 0  # the number in its item of the next sample to keep
         self.in_users_code = threading.RLock()
-        self._thread = threading.Thread(target=self._run, args=(items, skip), name="runner-shards", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(items, skip), name=_THREAD, daemon=True)
         _lanes.add(self)
 
     def allow(self, room: int) -> None:
@@ -161,10 +168,10 @@ class Lane:
             with self._calling_read(), contextlib.suppress(Exception):
                 getattr(samples, "close", lambda: None)()
         if number < self._next:
-            raise ConfigError(
-                f"{self._label} now ends after {number} samples, and it had at least {self._next}. Has the data "
-                "changed? `read` must give the same samples each time."
-            )
+            change = f"{self._label} now ends after {number} samples, and it had at least {self._next}."
+            if not self._is_lenient:
+                raise ConfigError(f"{change} Has the data changed? `read` must give the same samples each time.")
+            say(f"{change} The lap goes on with the next item.")
 
     def _wait_for_room(self) -> bool:
         with self._changed:
@@ -190,16 +197,23 @@ class Lane:
 
 
 @contextlib.contextmanager
-def watching_global_generators() -> Iterator[None]:
+def watching_generators(read: object) -> Iterator[None]:
     """While the training thread only waits for the lanes, whatever is drawn is drawn by `read`."""
-    before = _global_states()
+    own = [part.value for part in own_generators.find({"read": read}).values()]
+    global_before, own_before = _global_states(), list(map(own_generators.checksum, own))
     yield
-    if _global_states() != before:
-        warn(
-            "The `read` of runner.Shards uses the global random generators. It runs in threads beside training, so "
-            "neither its samples nor the steps can be repeated, and a resume is not exact. Do random work in `decode`, "
-            "or make a generator in `read` with a seed that depends only on the item."
-        )
+    if _global_states() != global_before:
+        _warn_of_drawing("the global random generators")
+    elif list(map(own_generators.checksum, own)) != own_before:
+        _warn_of_drawing("a random generator that outlasts the item")
+
+
+def _warn_of_drawing(source: str) -> None:
+    warn(
+        f"The `read` of runner.Shards uses {source}. It runs in threads beside training, so its samples cannot be "
+        "repeated, and a resume may repeat some and miss others. Do random work in `decode`, or make a generator in "
+        "`read` with a seed that depends only on the item."
+    )
 
 
 def _global_states() -> bytes:
@@ -241,5 +255,14 @@ def _in_the_child() -> None:
     _gate.release()
 
 
+def _unless_read_forks(action: Callable[[], None]) -> Callable[[], None]:
+    """Lanes that each start a pool of processes would wait for one another."""
+    return lambda: None if threading.current_thread().name == _THREAD else action()
+
+
 # A lock that `read` held at a fork would stay locked in the loader process.
-os.register_at_fork(before=_close_gate, after_in_parent=_gate.release, after_in_child=_in_the_child)
+os.register_at_fork(
+    before=_unless_read_forks(_close_gate),
+    after_in_parent=_unless_read_forks(_gate.release),
+    after_in_child=_unless_read_forks(_in_the_child),
+)

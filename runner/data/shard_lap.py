@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner.common import seeds
-from runner.data.shard_lane import Lane, watching_global_generators
+from runner.data.shard_lane import Lane, watching_generators
 from runner.data.shard_samples import Packed
 from runner.data.shards import Shards
 from runner.distributed.delivery import deliver
 from runner.distributed.group import Group
 
 _FEWEST_LANES = 8
-_MOST_LANES = 64
+_MOST_WANTED_LANES = 64
 _SAMPLES_FOR_A_LANE = 1024
 _CLOSING_SECONDS = 1.0
 
@@ -39,12 +39,19 @@ class Position(NamedTuple):
     block: int = 0
     skip: int = 0  # the samples of the block that are used
     samples: int = 0  # and those of the lap
+    is_of_another_read: bool = False  # `starts` may be, as after an exploit, and so lie beyond an item's end
 
     @classmethod
     def first(cls, shards: Shards, *, shuffles: bool) -> "Position":
         mixed = shards.shuffle if shuffles and shards.shuffle > 1 else 0
-        lanes = min(max(_FEWEST_LANES, mixed // _SAMPLES_FOR_A_LANE), _MOST_LANES, len(shards.items), mixed or 1)
-        return cls(shuffles, mixed, [(lane, 0) for lane in range(lanes)])
+        return cls(shuffles, mixed, [(lane, 0) for lane in range(_lanes_for(len(shards.items), mixed))])
+
+
+def _lanes_for(items: int, mixed: int) -> int:
+    """The count among which the items divide most evenly, so that no few lanes have the lap's end to themselves."""
+    wanted = min(max(_FEWEST_LANES, mixed // _SAMPLES_FOR_A_LANE), _MOST_WANTED_LANES)
+    most = min(2 * wanted, items, mixed or 1)
+    return max(range(min(wanted, most), most + 1), key=lambda lanes: ((items - 1) % lanes + 1) / lanes)
 
 
 class _Run(NamedTuple):
@@ -70,6 +77,7 @@ class Lap:
         alone: bool = False,
     ) -> None:
         """`stride` is the size of an unmixed block. A read that stands still is named after `patience` seconds."""
+        self._read = shards.read
         self._group = group
         self._seed = seed
         self._stride = stride
@@ -90,7 +98,8 @@ class Lap:
         for lane, start in enumerate(starts):
             if start is not None and self._readers[lane] == self._rank:
                 places = range(start[0], count, len(starts))
-                self._lanes[lane] = Lane(shards.read, _items(shards.items, order, places), skip=start[1])
+                items = _items(shards.items, order, places)
+                self._lanes[lane] = Lane(shards.read, items, skip=start[1], lenient=position.is_of_another_read)
 
     @property
     def position(self) -> Position:
@@ -161,7 +170,7 @@ class Lap:
     def _look(self, count: int, room: int) -> dict[int, list[_Run]]:
         """What the next `count` samples of every lane are."""
         tick = self._group.heartbeat.tick
-        with contextlib.nullcontext() if self._has_begun else watching_global_generators():
+        with contextlib.nullcontext() if self._has_begun else watching_generators(self._read):
             for lane in self._lanes.values():
                 lane.allow(room)
             own = {number: _runs(lane.peek(count, tick, self._patience)) for number, lane in self._lanes.items()}

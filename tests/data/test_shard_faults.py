@@ -1,6 +1,7 @@
 """What goes wrong around a `runner.Shards`: its arguments, its items, and its `read` and `decode`."""
 
 import errno
+import functools
 import gzip
 import os
 import random
@@ -38,7 +39,14 @@ def test_wrong_arguments_are_named(arguments, message):
         runner.Shards(*arguments)
 
 
+class Odd(runner.Shards):
+    def __iter__(self):
+        return (each for each in super().__iter__() if each % 2)
+
+
 MISUSES = {
+    "subclass": lambda: Odd(["a"], lambda item: range(99)),
+    "folders": lambda: runner.Shards([f"rank{kit.rank()}/{each}" for each in "ab"], lambda item: range(99)),
     "returns nothing": lambda: runner.Shards(["a"], lambda item: None),
     "returns text": lambda: runner.Shards(["a"], lambda item: "text"),
     "cannot be sent": lambda: runner.Shards(["a"], lambda item: [0, threading.Lock()]),
@@ -63,12 +71,14 @@ def misused(run, cfg):
         ("empty", "have 0 samples, too few for one batch. Does `read` yield them"),
         ("short", "have 6 samples, too few for one batch. Lower train.batch_size"),
         ("per rank", "cannot be per_rank"),
+        ("subclass", r"Odd.__iter__ would not be called"),
+        ("folders", "The 2 items of runner.Shards on rank 1 are not the 2 of rank 0"),
         ("divided", "The 1 items of runner.Shards on rank 1 are not the 2 of rank 0"),
     ],
 )
 def test_a_misuse_is_named(lab, misuse, message):
     with pytest.raises(runner.ConfigError, match=message):
-        train(lab, misused, ranks=2 if misuse == "divided" else 1, misuse=misuse)
+        train(lab, misused, ranks=2 if misuse in ("divided", "folders") else 1, misuse=misuse)
 
 
 def test_a_passing_fault_is_retried_with_a_message_and_leaves_no_trace(lab, capfd):
@@ -134,6 +144,74 @@ def test_the_items_may_move_to_another_folder_or_get_another_query(lab):
     train(lab, moved, "train.length=2steps")
     kit.note("place", "s3://bucket/{}/part.tar?signature=1")
     assert train(lab, moved).step == 10
+
+
+def curriculum(run, cfg):
+    for epoch in run.epochs():
+        folder = ["web", f"copy{run.rank}", "books"][epoch]
+        for batch in run.batches(runner.Shards([f"{folder}/a.gz"], lines)):
+            kit.note("batch", [run.step + 1, batch.tolist(), 0])
+
+
+def test_files_of_one_name_in_two_folders_are_told_apart_by_what_they_hold(lab):
+    for folder, first in {"web": 0, "copy0": 0, "copy1": 0, "books": 100}.items():
+        lab.write(f"{folder}/a.gz", compressed(range(first, first + 60)))
+    train(lab, curriculum, "train.length=3ep train.epoch_steps=1", ranks=2)
+    assert flat(steps(lab)) == [*range(24), *range(100, 112)]
+
+
+class Lazy:
+    def __init__(self, first):
+        self.first = first
+
+    @functools.cached_property
+    def samples(self):
+        return list(range(self.first, self.first + 24))
+
+
+def lazily(run, cfg):
+    items = [Lazy(first) for first in (0, 24, 48)]
+    for _ in run.epochs():
+        for batch in run.batches(runner.Shards(items, lambda item: item.samples)):
+            kit.note("batch", [run.step + 1, batch.tolist(), 0])
+
+
+def test_items_that_reading_changes_stay_the_same_items(lab):
+    for length in ("3steps", "6steps"):
+        train(lab, lazily, f"train.length={length} train.epoch_steps=2", ranks=2)
+    assert sorted(flat(steps(lab))) == list(range(72))
+
+
+def narrowing(run, cfg):
+    for epoch in run.epochs():
+        read = functools.partial(lambda most, first: range(first, first + most), 12 if epoch else 60)
+        for batch in run.batches(runner.Shards(cfg.firsts, read)):
+            kit.note("batch", [run.step + 1, batch.tolist(), 0])
+
+
+@pytest.mark.parametrize(("firsts", "then"), [([0, 100], [100, 0]), ([0], [0, 0])])
+def test_a_read_that_filters_more_goes_on_after_an_item_that_is_now_too_short(lab, firsts, then):
+    train(lab, narrowing, "train.epoch_steps=2 train.shuffle=false", firsts=firsts)
+    assert [batch[0] for batch in steps(lab)] == [0, 12, *then]
+
+
+def forking(run, cfg):
+    both = threading.Barrier(2)
+
+    def read(item):
+        both.wait(60)
+        if not (child := os.fork()):
+            os._exit(item)
+        return [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])] * 6
+
+    for batch in run.batches(runner.Shards([3, 4], read, shuffle=12)):
+        kit.note("batch", [run.step + 1, batch.tolist(), 0])
+
+
+def test_reads_that_fork_at_once_do_not_wait_for_each_other(lab, monkeypatch):
+    monkeypatch.setattr(shard_lane, "_GATE_SECONDS", 3600)
+    train(lab, forking, "train.length=1ep guards.hang=30s guards.startup=30s workers.restarts=0")
+    assert sorted(flat(steps(lab))) == [3] * 6 + [4] * 6
 
 
 @pytest.mark.parametrize("loaders", [0, 1])
@@ -208,6 +286,10 @@ def test_loader_processes_are_not_forked_while_read_holds_a_lock(lab):
     assert [thread for thread in threading.enumerate() if thread.name == "runner-shards"] == []
 
 
+def drawn(generator, item):
+    return generator.sample(range(24), 24)
+
+
 class Doubled(IterableDataset):
     def __init__(self, inner):
         self.inner = inner
@@ -217,6 +299,7 @@ class Doubled(IterableDataset):
 
 
 DOUBTFUL = {
+    "own": lambda: runner.Shards(["a"], functools.partial(drawn, random.Random(0))),
     "random": lambda: runner.Shards(["a"], lambda item: random.sample(range(24), 24)),
     "wrapped": lambda: Doubled(runner.Shards(shard_kit.items(LENGTHS), lambda item: range(*item))),
 }
@@ -229,7 +312,11 @@ def doubtful(run, cfg):
 
 @pytest.mark.parametrize(
     ("doubt", "warning"),
-    [("random", "`read` of runner.Shards uses the global random"), ("wrapped", "Doubled iterates a runner.Shards")],
+    [
+        ("random", "`read` of runner.Shards uses the global random"),
+        ("own", "uses a random generator that outlasts the item"),
+        ("wrapped", "Doubled iterates a runner.Shards"),
+    ],
 )
 def test_what_breaks_the_promises_gets_one_warning(lab, doubt, warning, capfd):
     train(lab, doubtful, doubt=doubt)

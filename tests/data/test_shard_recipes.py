@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import runpy
+import tarfile
 from pathlib import Path
 
 import kit
@@ -83,6 +84,25 @@ def test_a_recipe_gives_each_sample_once(lab, form, capfd):
     prepare(lab, write(lab.folder, form))
     train(lab, by_recipe, "train.length=1ep", format=form)
     assert sorted(flat(steps(lab))) == list(range(48)) and "warning" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit", "cut in a header", "cut before a header"])
+def test_the_recipe_for_tar_files_does_not_end_early_in_silence(lab, damage):
+    file = lab.folder / write(lab.folder, "tar")[0]
+    with tarfile.open(file) as tar:
+        at = tar.getmembers()[10].offset
+    data = bytearray(file.read_bytes())
+    data[at] ^= 1
+    file.write_bytes(data[: {"a flipped bit": None, "cut in a header": at + 100, "cut before a header": at}[damage]])
+    prepare(lab, [str(file)])
+    with pytest.raises(runner.RunFailed, match=r"(?s)ReadError.*part-0.tar', at its sample"):
+        train(lab, by_recipe, format="tar")
+
+
+def test_a_recipe_takes_a_uri_as_people_type_it(lab):
+    prepare(lab, [])
+    file = lab.write("mes données/é 1.jsonl", "1\n2")
+    assert list(map(json.loads, runpy.run_path("recipes.py")["read_lines"](f"file://{file}"))) == [1, 2]
 
 
 # pyarrow sits out about thirty broken answers by itself, which takes six seconds.

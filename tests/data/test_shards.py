@@ -43,10 +43,16 @@ def test_any_count_of_workers_has_the_same_batches_and_reads_and_decodes_each_sa
 def test_the_order_is_the_one_that_stored_runs_have(lab):
     train(lab, overrides="train.length=6steps")
     train(plain := lab.twin(), overrides="train.length=6steps", shuffle=0)
-    pinned = [[22, 38, 57, 7, 48, 24], [16, 36, 47, 20, 34, 50], [1, 23, 38, 50, 49, 37]]
+    pinned = [[56, 48, 22, 23, 7, 51], [6, 13, 61, 55, 14, 31], [0, 56, 7, 23, 24, 51]]
     assert [steps(lab)[at][:6] for at in (0, 4, 5)] == pinned
     assert [batch[0] for batch in steps(plain)] == [22, 18, 60, 31, 48, 48]
     assert lab.notes("decoded")[0][1] == pytest.approx(2.16538680)
+
+
+@pytest.mark.parametrize("count", [10, 18])
+def test_items_of_one_length_are_mixed_to_the_laps_end(lab, count):
+    train(lab, overrides="train.length=1ep train.batch_size=90", lengths=[20] * count, shuffle=90)
+    assert min(len({index // 20 for index in batch}) for batch in steps(lab)) >= 9
 
 
 def test_without_shuffling_the_weights_are_those_of_a_plain_loop_over_the_items(lab):
