@@ -21,6 +21,9 @@ class Cursor:
     rules: int | None = None  # of seeding and order, which a run keeps for life
     own_seeds: bool | None = None  # whether a stream that is stated to be per rank is read with each rank's own
     lap_state: Any = None  # `state` as this lap began
+    stream: str | None = None  # the class that `state` is for, since the next epoch may have another
+    first_state: int | None = None  # a fingerprint of the stream's before it was read
+    was_left_early: bool = False  # the last lap
     processes: int | None = None  # the loader processes that a stream's lap began with, on which its order depends
     loaders: list[dict[str, Any]] = field(default_factory=list)  # where there are several, the cursor of each
     ended: list[int] = field(default_factory=list)  # and which of them have run out in this lap
@@ -51,7 +54,7 @@ class Cursor:
 
     @property
     def has_older_loaders(self) -> bool:
-        """A stream with state is read in the worker itself, and torchdata's batch sampler is taken for the user's."""
+        """A stream with state is read in the worker itself, and torchdata's samplers are taken for the user's."""
         return self.rules in (FIRST_RULES, SECOND_RULES)
 
     def next_lap(self) -> None:

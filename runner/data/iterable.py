@@ -10,7 +10,7 @@ from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import say, warn
 from runner.config.schema import Settings
-from runner.data import division, loader, notices, own_generators, private, slices, stream_processes
+from runner.data import contents, division, loader, next_lap, notices, own_generators, private, slices, stream_processes
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.carried import Carried
 from runner.data.cursor import Cursor
@@ -32,9 +32,6 @@ class IterableBatches(BatchSource):
         self._reader = StreamReader(source, cursor, settings, group, self.batch_size)
         self._ahead: Ahead | None = None
         self._generators: dict[str, Part] = {}  # the stream's own
-        # Where only the lap under way is read in the worker, the next one's processes must not inherit its state.
-        changes_to_processes = source.stateful and source.workers and cursor.processes == 0
-        self._first_state = source.state_before_reading() if changes_to_processes else None
 
     def take(self) -> LocalBatch:
         if self.spent or not self._reader.has_started:
@@ -50,6 +47,7 @@ class IterableBatches(BatchSource):
             self._remember()
             self._carried.end_lap()
             self._reader.end_lap()
+            cursor.was_left_early = False
             cursor.next_lap()
         return share
 
@@ -60,7 +58,12 @@ class IterableBatches(BatchSource):
         self._reader.close()
 
     def abandon(self) -> None:
-        super().abandon()
+        """The next lap may go on from the state."""
+        self.abandoned = True
+        self.close()
+        if not self._is_in_processes:  # the stream itself has moved past the batch that was read ahead
+            self._remember()
+        self.cursor.was_left_early = True
         self._carried.end_lap()
 
     def state(self) -> Cursor:
@@ -134,29 +137,49 @@ class IterableBatches(BatchSource):
         return self.source.stateful and bool(self.cursor.processes)
 
     def _count_processes(self) -> None:
-        """As a lap begins. The last lap's state is used only by what would still hold it in a plain loop."""
+        """As a lap begins. A state that goes on from lap to lap cannot be divided in another way."""
         source = self.source
         cursor = self.cursor
-        is_held = loader.stays(source) or not source.workers
-        if not is_held:
+        before = cursor.processes or 0
+        if not source.stateful or cursor.stream not in (None, source.name):
             cursor.state = None
-        elif cursor.state is not None and (cursor.processes or 0) != source.workers:
-            say(f"{source.name} now has another number of loader processes, so this lap begins with a fresh state.")
+        cursor.stream = source.name
+        if cursor.state is None:
+            cursor.first_state = contents.fingerprint(source.state_before_reading()) if source.stateful else None
+        elif before != source.workers:
+            if any(self.group.exchange("comparing a stream's states", self._has_moved_on())):
+                warn(
+                    f"The state of {source.name} goes on from lap to lap, and is that of {before} loader processes. "
+                    f"With {source.workers} it might repeat samples, so the run keeps {before}. To change that, start "
+                    "a new run with init.from, or ignore the state with runner.Stream(data, replay=True)."
+                )
+                return
+            if not before:  # the processes get copies of the worker's
+                next_lap.carry(source.dataset, cursor.state, was_left_early=False)
             cursor.state = None
         cursor.processes = source.workers
-        if self._first_state is not None:
-            source.dataset.load_state_dict(self._first_state)
-            self._first_state = None
+
+    def _has_moved_on(self) -> bool:
+        """Whether the last lap ended in another state than the first began in."""
+        cursor = self.cursor
+        if private.is_hugging_face(self.source.dataset):
+            return False
+        states = [each["state"] for each in cursor.state["places"]] if cursor.processes else [cursor.state]
+        return any(each is not None and contents.fingerprint(each) != cursor.first_state for each in states)
 
     def _start_lap(self, state: Any) -> None:
         """`state` is from the end of the lap before."""
+        source = self.source
+        cursor = self.cursor
         self._set_epoch()  # first, since it may reset the position
+        if source.stateful and cursor.lap:
+            private.forget_states(source.dataset)  # which a resume has loaded
         if self._is_in_processes:
             self._carried.begin_lap()
-            self._reader.start(stream_processes.beginning(self.cursor.processes or 0, state))
+            self._reader.start(stream_processes.beginning(source, cursor.processes or 0, state))
             return
-        if state is not None and self.source.stateful:
-            self.source.dataset.load_state_dict(copy.deepcopy(state))
+        if state is not None and source.stateful:
+            next_lap.carry(source.dataset, state, was_left_early=cursor.was_left_early)
             self._set_epoch()
         self._carried.begin_lap()
         self._reader.start()
@@ -167,8 +190,13 @@ class IterableBatches(BatchSource):
         if isinstance(dataset, DataLoader):
             listeners = [dataset.dataset, dataset.sampler, dataset.batch_sampler]
         for each in listeners:
-            if hasattr(each, "set_epoch"):
+            if hasattr(each, "set_epoch") and not self._stays_in_order(each):
                 each.set_epoch(self.cursor.lap)
+
+    def _stays_in_order(self, dataset: object) -> bool:
+        """Told of an epoch, Hugging Face would shuffle the shards, and part them from the other loaders' samples."""
+        is_paired = self.source.is_one_of_several and private.is_hugging_face(dataset)
+        return is_paired and not private.has_shuffle_buffer(dataset)
 
     def _resume(self) -> None:
         """Find the place in a lap that was under way, and check it against the batch that was to come next."""
@@ -181,7 +209,7 @@ class IterableBatches(BatchSource):
             if cursor.has_first_rules:
                 notice += " The release that began this run lost them, so the bits differ from its."
             say(notice)
-            private.forget_state(source.dataset)  # which run.keep may have restored
+            private.forget_states(source.dataset)  # which run.keep may have restored
             self._replay(None)
         else:
             self._resume_by_state()

@@ -112,7 +112,7 @@ class _Reader:
         if self.manner.indexes_at_once:
             self._seed(request.seed, request.position)
             samples = [self.dataset[request.indices]]
-        elif _fetches_batches(self.dataset):
+        elif _fetches_batches(self.dataset) and not any(isinstance(each, list) for each in request.indices[:1]):
             self._seed(request.seed, request.position)
             samples = self.dataset.__getitems__(request.indices)
         else:

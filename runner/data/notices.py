@@ -50,11 +50,6 @@ def on_stream(source: Source, first_sample: object, batch_size: int) -> None:
         say_once(f"A resume reads {source.name} again from the start of its lap.")
         if loader.stays(source):
             say_once(f"The loader processes of {source.name} start again in each lap, each with a fresh copy of it.")
-    elif source.workers and not loader.stays(source) and not private.is_hugging_face(source.dataset):
-        say_once(
-            f"In each lap the loader processes of {source.name} begin with its first state, as in plain PyTorch. For "
-            "a state that goes on from lap to lap, set persistent_workers=True."
-        )
     if source.loader is None and not source.stated and not source.batched:
         _warn_if_batched(source, first_sample, batch_size)
 
@@ -64,7 +59,7 @@ def on_processes(source: Source, cursor: Cursor) -> None:
     if cursor.processes not in (None, source.workers):
         say_once(
             f"The order of {source.name} depends on its loader processes, so this lap goes on with the "
-            f"{cursor.processes} that it began with. The next has {source.workers}."
+            f"{cursor.processes} that it began with."
         )
 
 

@@ -4,12 +4,12 @@ Those libraries need not be installed, so their objects are known by name.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from enum import Enum, auto
 from types import FunctionType
 from typing import Any
 
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from runner.data import contents
 
@@ -156,6 +156,40 @@ def has_unsplit_shards(thing: object) -> bool:
     return Stage.ONE_RANK_ONLY in web_stages(thing)
 
 
-def forget_state(dataset: Any) -> None:
+def hugging_face_streams(dataset: object) -> list[Any]:
+    """The data set itself, or those that it holds."""
+    values = [dataset] if is_hugging_face(dataset) else [part.value for part in contents.parts(dataset)]
+    return [each for each in values if is_hugging_face(each) and isinstance(each, IterableDataset)]
+
+
+def forget_states(dataset: object) -> None:
     """Hugging Face's stream begins at a loaded state whenever it is iterated in that state's epoch."""
-    dataset.load_state_dict({})
+    for each in hugging_face_streams(dataset):
+        each.load_state_dict({})
+
+
+def using_states_once(dataset: object, samples: Iterator[Any]) -> Generator[Any, None, None]:
+    """A stream may go through one of Hugging Face's again and again. Only its first pass is to begin at the state."""
+    loaded = [(each, each._state_dict) for each in hugging_face_streams(dataset) if each._starting_state_dict]
+    while loaded:
+        try:
+            sample = next(samples)
+        except StopIteration:
+            return
+        for stream, before in loaded:
+            if stream._state_dict is not before:  # each iterator makes its own
+                stream.load_state_dict({})
+        loaded = [(stream, before) for stream, before in loaded if stream._starting_state_dict]
+        yield sample
+    yield from samples
+
+
+def is_stateful_distributed(sampler: object) -> bool:
+    """Whether it is torchdata's sampler of that name, or a subclass."""
+    kinds = [each for each in type(sampler).__mro__ if str(each.__module__).startswith("torchdata.")]
+    return any(each.__name__ == "StatefulDistributedSampler" for each in kinds)
+
+
+def rewind(sampler: Any) -> None:
+    """A StatefulDistributedSampler leaves out as many indices as its loaded state has given."""
+    sampler.next_yielded = None

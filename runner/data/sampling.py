@@ -10,7 +10,7 @@ import torch
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
 from runner.common.seeds import derive
-from runner.data import contents
+from runner.data import contents, private
 from runner.data.source import Source, Tensors
 from runner.device.rng import seed_cpu
 from runner.distributed.group import Group
@@ -28,6 +28,8 @@ def prepare(source: Source, lap: int, *seed: int | str) -> None:
                 f"The sampler {name} shards by rank, and so does the runner. Give it num_replicas=1, rank=0, or wrap "
                 "the loader in runner.Stream(loader, per_rank=True)."
             )
+        if private.is_stateful_distributed(each):  # its state is from the end of the last lap's draw
+            private.rewind(each)
         if hasattr(each, "set_epoch"):
             each.set_epoch(lap)
         generator = getattr(each, "generator", None)

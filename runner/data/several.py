@@ -105,6 +105,9 @@ class _Member(TrainingData):
         if self.cursor.offset:
             self.end_epoch()
 
+    def _source_of(self, data: Any) -> Source:
+        return dataclasses.replace(super()._source_of(data), is_one_of_several=True)
+
     def _epoch_steps(self, batches: BatchSource) -> int | None:
         """Those of its own lap, since the clock counts them all together."""
         return batches.steps

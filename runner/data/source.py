@@ -60,6 +60,7 @@ class Source:
     batched: bool = False
     replay: bool = False
     is_older: bool = False  # its run began before the runner knew torchdata and webdataset, and keeps its order
+    is_one_of_several: bool = False
 
     @classmethod
     def of(cls, data: Any, residence: Residence | None = None, *, is_older: bool = False) -> "Source":
@@ -205,10 +206,10 @@ class Source:
     def sampler(self) -> Any:
         """The user's own, unless all it does is to visit each sample once, as we do."""
         sampler = self.loaders_sampler
-        if _is_distributed(sampler):
+        if self._is_distributed(sampler):
             return sampler if self.per_rank else None
         stock = type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler)
-        stock = stock or private.is_torchdatas(sampler, "RandomSampler")
+        stock = stock or (private.is_torchdatas(sampler, "RandomSampler") and not self.is_older)
         if stock and len(sampler) == len(self.dataset) and not getattr(sampler, "replacement", False):
             return None
         return sampler
@@ -217,12 +218,12 @@ class Source:
     def asks_for_its_order(self) -> bool:
         """Whether the loader would visit the samples one after another."""
         sampler = self.loaders_sampler
-        return type(sampler) is torch_data.SequentialSampler or (_is_distributed(sampler) and not sampler.shuffle)
+        return type(sampler) is torch_data.SequentialSampler or (self._is_distributed(sampler) and not sampler.shuffle)
 
     @functools.cached_property
     def knows_its_process(self) -> bool:
         """Whether a stream seems to divide itself among loader processes."""
-        if any(private.is_hugging_face(part.value) and _is_stream(part.value) for part in contents.parts(self.dataset)):
+        if private.hugging_face_streams(self.dataset):
             return True
         return contents.mentions_processes([self.dataset, getattr(self.loader, "worker_init_fn", None)])
 
@@ -248,6 +249,10 @@ class Source:
             private.empty_the_state(self.loader)
         unkept_state.check(None if self.iterable else self.dataset, self.samplers, self.loader, is_kept)
 
+    def _is_distributed(self, sampler: object) -> bool:
+        is_torchdatas = private.is_torchdatas(sampler, "StatefulDistributedSampler") and not self.is_older
+        return type(sampler) is torch_data.DistributedSampler or is_torchdatas
+
     def _obstacle_to_processes(self) -> str | None:
         """The end of a warning, with its remedy."""
         if not self.iterable:
@@ -267,15 +272,6 @@ class Source:
                 "num_workers to 0 or 1."
             )
         return None
-
-
-def _is_stream(thing: object) -> bool:
-    return isinstance(thing, torch_data.IterableDataset)
-
-
-def _is_distributed(sampler: object) -> bool:
-    is_torchdatas = private.is_torchdatas(sampler, "StatefulDistributedSampler")
-    return type(sampler) is torch_data.DistributedSampler or is_torchdatas
 
 
 def _forms_batches(loader: torch_data.DataLoader[Any]) -> bool:

@@ -6,14 +6,17 @@ So what they have fetched ahead never counts, and a resume puts each process bac
 import contextlib
 import itertools
 import pickle
+import random
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from runner.data import loader_workers, own_generators
+from runner.data import contents, loader_workers, next_lap, own_generators, private
 from runner.data.source import Source
 from runner.device.rng import seed_cpu
 
@@ -26,6 +29,11 @@ class Place(TypedDict):
     has_ended: bool
     state: Any  # None for the stream as the worker holds it
     generators: dict[str, Any]
+    has_one_seed: bool  # for all processes, whose global generators then run on through the lap
+    global_generators: Any  # in that case, once it has read
+    # Until it has read, the state is the last lap's.
+    was_left_early: bool
+    used: int  # the samples after that state which the last lap had
 
 
 class Position(TypedDict):
@@ -41,11 +49,33 @@ class _Chunk(NamedTuple):
     place: bytes  # from before them. Pickled at once, since a state may be an object that reading goes on to change.
 
 
-def beginning(count: int, last_lap: Position | None = None) -> Position:
+def beginning(source: Source, count: int, last_lap: Position | None = None) -> Position:
     """Of a lap. With `last_lap`, each process goes on with the state that it had then."""
-    places = [Place(process=at, chunks=0, has_ended=False, state=None, generators={}) for at in range(count)]
-    for old in last_lap["places"] if last_lap else []:
-        places[old["process"]].update({"state": old["state"], "generators": old["generators"]})
+    # One that shuffles before it takes its part needs one seed. Hugging Face shuffles with seeds of its own.
+    may_shuffle = not private.is_hugging_face(source.dataset) and contents.mentions_shuffling(source.dataset)
+    first = Place(
+        process=0,
+        chunks=0,
+        has_ended=False,
+        state=None,
+        generators={},
+        has_one_seed=may_shuffle,
+        global_generators=None,
+        was_left_early=False,
+        used=0,
+    )
+    places = [first | {"process": at} for at in range(count)]
+    if last_lap is None:
+        return Position(places=places, taken=0)
+    for turn, old in enumerate(last_lap["places"]):
+        place = places[old["process"]]
+        place["state"] = old["state"]
+        place["generators"] = old["generators"]
+        place["was_left_early"] = not old["has_ended"] if old["chunks"] else old["was_left_early"]
+        place["used"] = old["used"]
+        if turn == 0 and last_lap["taken"]:
+            place["used"] += last_lap["taken"]
+            place["was_left_early"] = True
     return Position(places=places, taken=0)
 
 
@@ -54,18 +84,20 @@ class StatefulProcesses:
 
     def __init__(self, source: Source, start: Position, *, seed: int, size: int, lap: int) -> None:
         self._source = source
-        self._start = start
-        reading = _Reading(source.dataset, {each["process"]: each for each in start["places"]}, seed, size, lap)
-        self._chunks = loader_workers.read(source, reading, seed, batch_size=None, collate_fn=loader_workers.unchanged)
+        self._reading = _Reading(source.dataset, {each["process"]: each for each in start["places"]}, seed, size, lap)
         self._early: dict[int, deque[_Chunk]] = defaultdict(deque)  # torch's turns begin with process 0
         self._turns: deque[_Chunk] = deque()  # the next chunk of each process that has one
         self._ends: list[_Chunk] = []
         self._taken = start["taken"]
 
     def samples(self) -> Generator[Any, None, None]:
-        with contextlib.closing(self._chunks):
-            for place in self._start["places"]:
-                self._queue(place["process"])
+        with contextlib.ExitStack() as processes:
+            self._start(processes)
+            if self._draws_alike():
+                processes.close()
+                places = self._reading.places
+                self._reading.places = {at: each | {"has_one_seed": False} for at, each in places.items()}
+                self._start(processes)
             if len(self._turns) > 1:
                 loader_workers.warn_if_alike(self._source, self._turns[0].samples, self._turns[1].samples)
             self._pass_the_turn()
@@ -83,6 +115,23 @@ class StatefulProcesses:
     def upcoming(self) -> list[list[Any]]:
         """The next samples of each process, by which a resume can check them all."""
         return [each.samples for each in self._turns]
+
+    def _start(self, processes: contextlib.ExitStack) -> None:
+        reading = self._reading
+        options: dict[str, Any] = {"batch_size": None, "collate_fn": loader_workers.unchanged}
+        self._chunks = loader_workers.read(self._source, reading, reading.seed, **options)
+        processes.callback(self._chunks.close)
+        for each in (self._early, self._turns, self._ends):
+            each.clear()
+        for process in reading.places:
+            self._queue(process)
+
+    def _draws_alike(self) -> bool:
+        """Whether one seed gives the processes the same samples, as where they draw from the whole at random."""
+        has_just_begun = all(each["has_one_seed"] and not each["chunks"] for each in self._reading.places.values())
+        shortest = min((len(each.samples) for each in self._turns), default=0)
+        firsts = [contents.fingerprint(each.samples[:shortest]) for each in self._turns]
+        return has_just_begun and len(firsts) > 1 and len(set(firsts)) == 1
 
     def _pass_the_turn(self) -> None:
         if self._turns and self._taken >= len(self._turns[0].samples):
@@ -119,41 +168,50 @@ class _Reading(IterableDataset[_Chunk]):
         yield _Chunk(info.id, [], pickle.dumps(place))
 
     def _read(self, place: Place) -> Generator[_Chunk, None, Place]:
-        process = place["process"]
         self._go_to(place)
         generators = own_generators.find(self.dataset)
         own_generators.restore(generators, place["generators"])
-        stream = _lazily(self.dataset, may_be_spent=place["state"] is not None and not place["chunks"])
+        # It is lazy, so what `__iter__` itself draws comes from the first chunk's seed.
+        stream = next_lap.samples(self.dataset, may_be_spent=place["state"] is not None and not place["chunks"])
+        stream = private.using_states_once(self.dataset, stream)
         while not place["has_ended"]:
             before = pickle.dumps(place)
-            seed_cpu(self.seed, "process", process, place["chunks"])
+            self._seed(place)
             samples = list(itertools.islice(stream, self.size))
-            place = Place(
-                process=process,
-                chunks=place["chunks"] + 1,
-                has_ended=len(samples) < self.size,
-                state=self.dataset.state_dict(),
-                generators=own_generators.states(generators),
-            )
+            place = place | {
+                "chunks": place["chunks"] + 1,
+                "has_ended": len(samples) < self.size,
+                "state": self.dataset.state_dict(),
+                "generators": own_generators.states(generators),
+                "global_generators": _global_generators() if place["has_one_seed"] else None,
+                "used": 0,
+            }
             if samples:
-                yield _Chunk(process, samples, before)
+                yield _Chunk(place["process"], samples, before)
         return place
 
+    def _seed(self, place: Place) -> None:
+        if not place["has_one_seed"]:
+            seed_cpu(self.seed, "process", place["process"], place["chunks"])
+        elif not place["chunks"]:
+            seed_cpu(self.seed, "processes")
+        else:  # a seed for each chunk would reach the processes at different points of one shuffle
+            _set_global_generators(*place["global_generators"])
+
     def _go_to(self, place: Place) -> None:
-        if place["state"] is None:
-            return
-        self.dataset.load_state_dict(place["state"])
-        if not place["chunks"] and hasattr(self.dataset, "set_epoch"):  # the state is the last lap's
-            self.dataset.set_epoch(self.lap)
+        if place["chunks"]:
+            self.dataset.load_state_dict(place["state"])
+        elif (place["state"] is not None or place["used"]) and not private.is_hugging_face(self.dataset):
+            next_lap.carry(self.dataset, place["state"], was_left_early=place["was_left_early"], used=place["used"])
+            if hasattr(self.dataset, "set_epoch"):
+                self.dataset.set_epoch(self.lap)
 
 
-def _lazily(dataset: Any, *, may_be_spent: bool) -> Iterator[Any]:
-    """What `__iter__` itself draws comes from the first chunk's seed.
+def _global_generators() -> tuple[Any, Any, Any]:
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
 
-    The last lap's state may be that of a spent iterator, after which the next one begins anew.
-    """
-    for sample in dataset:
-        may_be_spent = False
-        yield sample
-    if may_be_spent:
-        yield from dataset
+
+def _set_global_generators(of_torch: Any, of_numpy: Any, of_python: Any) -> None:
+    torch.set_rng_state(of_torch)
+    np.random.set_state(of_numpy)
+    random.setstate(of_python)

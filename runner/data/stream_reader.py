@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from runner.common import seeds
 from runner.common.log import say_once, warn
 from runner.config.schema import Settings
-from runner.data import batches, contents, division, loader
+from runner.data import batches, contents, division, loader, private
 from runner.data.batch_source import UNEVEN
 from runner.data.cursor import Cursor
 from runner.data.division import Verdict
@@ -82,6 +82,8 @@ class StreamReader:
         else:
             self._processes = None
             self._samples = loader.stream(source, seed, size, lap=0 if cursor.has_first_rules else cursor.lap)
+            if source.stateful and cursor.offset:
+                self._samples = private.using_states_once(source.dataset, self._samples)
 
     def state(self) -> Any:
         """Of a stream that has one, after what has been read."""

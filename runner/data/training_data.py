@@ -7,7 +7,7 @@ from runner.common.clock import Clock
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
 from runner.config.load import Config
-from runner.data import batch_source, changes, division, loader_workers, notices, shard_batches
+from runner.data import batch_source, changes, division, loader_workers, notices, private, shard_batches
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.cache import Residence
 from runner.data.carried import Carried
@@ -66,6 +66,7 @@ class TrainingData:
         self._carried = Carried(self.cursor, clock, kept.holds)
         self._roots: dict[str, Any] = {}
         self._outlives_epochs = True
+        self._is_given = False  # to a trainer
         self._orders = Orders(self.settings, group, options.store, options.inherited)
 
     @property
@@ -106,6 +107,7 @@ class TrainingData:
         """The data that a trainer is given before training starts, unless each epoch is to make its own."""
         self._roots = {"data": data}
         self._outlives_epochs = outlives_epochs
+        self._is_given = True
 
     def end_set_up(self) -> None:
         roots = self._roots
@@ -123,7 +125,7 @@ class TrainingData:
 
     def connect(self, data: Any) -> int | None:
         """Take this epoch's data. Returns the epoch's steps, where they are known."""
-        source = Source.of(data, self.residence, is_older=self.cursor.has_older_loaders)
+        source = self._source_of(data)
         source.settle_state(self.kept.saves)
         self.cursor.rules = self.cursor.rules or PRESENT_RULES
         earlier = self.batches
@@ -186,6 +188,13 @@ class TrainingData:
             self.batches.close()
             self.batches = None
 
+    def _source_of(self, data: Any) -> Source:
+        return Source.of(data, self.residence, is_older=self.cursor.has_older_loaders)
+
+    def _is_for_all_epochs(self, source: Source) -> bool:
+        """A resume cannot otherwise tell the last epoch's stream from one that each epoch makes anew."""
+        return (self._is_given and self._outlives_epochs) or self.kept.saves(source.dataset)
+
     def _connect_shards(self, source: Source, *, resumes: bool) -> int | None:
         """Nothing is guessed about them, and nothing is carried from lap to lap."""
         batches = ShardBatches(source, self.cursor, self.settings, self.group, self.clock)
@@ -218,7 +227,8 @@ class TrainingData:
             changes.begin_epoch(source, self.cursor)
             return
         was_left_early = is_same and self.batches is not None and self.batches.abandoned
-        if was_left_early and source.stateful and not self.kept.saves(source.dataset):
+        may_go_on = was_left_early and source.stateful and not private.hugging_face_streams(source.dataset)
+        if may_go_on and not self._is_for_all_epochs(source):
             say_once(
                 f"The last epoch left {source.name} early. If it goes on from there, give it to run.keep, or a resume "
                 "between epochs will start it afresh."
@@ -227,10 +237,13 @@ class TrainingData:
     def _replace_batches(self, source: Source, is_same: bool) -> BatchSource:
         cursor = self.cursor
         if self.batches and not cursor.offset:
-            cursor.state = None
+            if not (is_same and cursor.processes):  # one that is read in the worker holds its state itself
+                cursor.state = None
             if not is_same:  # another stream is judged by itself
                 cursor.sharded = None
                 cursor.own_seeds = None
+        elif not cursor.offset and cursor.was_left_early and not self._is_for_all_epochs(source):
+            cursor.state = None
         self.close()
         if is_ray_dataset(source.dataset):
             self.batches = RayBatches(source, cursor, self.settings, self.group)

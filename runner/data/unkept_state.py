@@ -13,6 +13,8 @@ from runner.introspection.accessors import has_state
 def check(dataset: object, samplers: list[Any], loader: object, is_kept: Callable[[Any], bool]) -> None:
     sets = _outermost_with_state(dataset)
     samplers = [each for each in samplers if has_state(each)]
+    # The state of torchdata's is only a position, which the runner keeps.
+    samplers = [each for each in samplers if not private.is_torchdatas(each, "StatefulDistributedSampler")]
     if private.is_torchdatas(loader, "StatefulDataLoader") and is_kept(loader) and (parts := sets + samplers):
         warn(
             "The runner does not iterate the StatefulDataLoader, so keeping it does not save the state of "

@@ -7,6 +7,7 @@ import time
 import webdataset as wds
 from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from runner.data import private
 
@@ -84,3 +85,21 @@ def test_the_stages_of_a_webdataset_pipeline_are_known():
         *["BATCHING", "UNBATCHING"] * 2,
     ]
     assert list(private.with_seed(wds.shuffle(8), 3)(iter(range(8)))) == list(wds.shuffle(8, seed=3)(iter(range(8))))
+
+
+def test_a_hugging_face_stream_is_seen_to_have_used_its_state():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"n": range(3)}).to_iterable_dataset()
+    next(iter(stream))
+    stream.load_state_dict(stream.state_dict())
+    twice = (row["n"] for _ in range(2) for row in stream)
+    assert list(private.using_states_once([stream], twice)) == [1, 2, 0, 1, 2], "_state_dict is no longer made anew"
+
+
+def test_a_stateful_distributed_sampler_is_rewound():
+    sampler = StatefulDistributedSampler(range(4), 1, 0)
+    whole = list(sampler)
+    sampler.load_state_dict(sampler.state_dict())
+    private.rewind(sampler)
+    assert private.is_stateful_distributed(sampler) and list(sampler) == whole, "its position is not next_yielded"

@@ -16,6 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import runner
+from runner.common.seeds import derive
 from runner.data.cursor import SECOND_RULES
 
 ALL = list(range(24))
@@ -79,9 +80,9 @@ class Ready(IterableDataset):
         return iter(torch.tensor(ALL).view(-1, 4))
 
 
-def distributed():
+def distributed(make=StatefulDataLoader):
     sampler = StatefulDistributedSampler(ALL, int(os.environ.get("WORLD_SIZE", 1)), kit.rank())
-    return StatefulDataLoader(ALL, 4, sampler=sampler)
+    return make(ALL, 4, sampler=sampler)
 
 
 # The global batches are the library's batches in one process.
@@ -122,6 +123,8 @@ SHUFFLED = {
 RESAMPLED = {"web resampled": lambda: web(8, resampled=True).batched(share(4)).with_epoch(STEPS)}
 KINDS = WHOLE | SPLIT | SHUFFLED | RESAMPLED
 OTHERS = {
+    "torchdata's sampler": lambda: distributed(DataLoader),
+    "shuffled and ready": lambda: StatefulDataLoader(torch.tensor(ALL).view(-1, 4), None, shuffle=True),
     "listed": lambda: DataLoader(torch.tensor(ALL), None, sampler=[[9, 2, 4], [7, 1], [3, 5]]),
     "shuffled lists": lambda: DataLoader(
         TensorDataset(torch.tensor(ALL)), None, sampler=BatchSampler(RandomSampler(ALL), 5, drop_last=False)
@@ -290,6 +293,20 @@ def test_a_sampler_of_lists_indexes_a_ready_batch_at_once(lab, ranks, capfd):
     assert [each for each in warnings(capfd) if "died" not in each] == []
 
 
+def test_a_sampler_of_lists_is_scored(lab, monkeypatch):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"n": ALL}).with_format("torch")
+    monkeypatch.setitem(KINDS, "lists", lambda: DataLoader(rows, None, sampler=BatchSampler(ALL, 5, drop_last=False)))
+    train(lab, "raw", ["lists"], scored=["lists"])
+    assert column(lab.run, "set0/square")[lab.run.step] == pytest.approx(sum(n * n for n in ALL) / len(ALL))
+
+
+def test_a_resume_between_epochs_gives_no_stream_the_state_of_another(lab):
+    epochs = train(lab, "raw", ["hf unshuffled in processes", "stateful in processes"], stops=[STEPS + 1])
+    assert flat(epochs[1]) == by_the_library("stateful in processes", 1)
+
+
 def test_an_unseeded_shuffle_follows_the_seed_and_the_lap(lab):
     first, second = train(lab, "raw", ["web shuffled"] * 2)
     assert first != second and first != train(lab.twin(), "raw", ["web shuffled"], overrides="seed=1")[0]
@@ -322,3 +339,36 @@ def test_a_stored_run_keeps_the_order_that_it_had(lab, monkeypatch, capfd):
     assert flat(undisturbed[1]) == [each["n"] for each in in_the_worker]
     assert undisturbed[0] != train(lab.twin("twin2"), "raw", kinds[:1], **options)[0]
     assert "the release that began this run read it in the worker itself" in warnings(capfd)[-1]
+
+
+def test_a_stored_run_goes_on_drawing_from_torchdatas_samplers(lab, monkeypatch):
+    monkeypatch.setattr("runner.data.cursor.Cursor.has_older_loaders", True)
+    epochs = train(lab, "raw", ["torchdata's sampler", "shuffled and ready"], stops=[2])
+    assert flat(epochs[0]) == list(StatefulDistributedSampler(ALL, 1, 0))
+    generator = torch.Generator().manual_seed(derive(0, "sampler", 1))
+    assert flat(epochs[1]) == torch.tensor(ALL).view(-1, 4)[torch.randperm(6, generator=generator)].flatten().tolist()
+
+
+def with_a_sampler_per_rank(run, cfg):
+    data = runner.Stream(distributed(), per_rank=True)
+    if cfg.trainer == "lightning":
+        run.fit(Module(lambda _: data))
+        return
+    net = torch.nn.Linear(1, 1)
+    run.keep(net=net, opt=(opt := torch.optim.SGD(net.parameters())), sampler=data.sampler)
+    for batch in run.batches(data):
+        noted(run.epoch, run.step, batch)
+        run.update(opt, lambda batch: net.weight.square().sum(), batch)
+
+
+@pytest.mark.parametrize("trainer", ["raw", "lightning"])
+def test_a_saved_distributed_sampler_gives_whole_epochs_after_a_resume(lab, trainer):
+    lab.plan("bug", step=3)
+    with pytest.raises(runner.RunFailed, match="a planted bug"):
+        lab.train(with_a_sampler_per_rank, "train.batch_size=4", params={"trainer": trainer})
+    lab.train(with_a_sampler_per_rank, "train.batch_size=4", params={"trainer": trainer})
+    sampler = StatefulDistributedSampler(ALL, 1, 0)
+    expected = list(sampler)
+    sampler.set_epoch(1)
+    seen = {step: batch for _, step, batch in lab.notes("seen")}
+    assert [n for batch in seen.values() for n in batch] == expected + list(sampler)

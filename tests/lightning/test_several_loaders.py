@@ -266,3 +266,41 @@ def test_each_epoch_may_make_other_loaders(lab):
             lab.train(changing, options)
     assert_same_run(lab.train(changing, options), lab.twin().train(changing, options))
     assert [len(tree_leaves(batch)) for batch in batches(lab).values()] == [6, 6, 2, 2, 6, 6, 10, 10]
+
+
+class Endless(IterableDataset):
+    at = 0
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            yield float(self.at)
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def with_streams(run, cfg):
+    import datasets
+
+    paired = datasets.Dataset.from_dict({"n": range(12)}).to_iterable_dataset(num_shards=6)
+    three = [DataLoader(range(8), 4), DataLoader(paired.with_format("torch"), 4), DataLoader(Endless(), 2)]
+    run.fit(Model(), CombinedLoader(three, "min_size"), val_dataloaders=held_out("min_size", False))
+
+
+def test_streams_that_are_left_early_stay_paired_or_go_on_across_a_resume(lab, capfd):
+    options = "train.batch_size=null train.length=3ep"
+    lab.twin().train(with_streams, options)
+    lab.plan("bug", step=3)
+    with pytest.raises(runner.RunFailed, match="a planted bug"):
+        lab.train(with_streams, options)
+    lab.train(with_streams, options)
+    batches = list({step: batch for step, _, batch in lab.notes("batch")}.values())
+    assert batches == [batch for _, _, batch in lab.twin().notes("batch")]
+    assert [each[0] for each in batches] == [each[1]["n"] for each in batches] == [[0, 1, 2, 3], [4, 5, 6, 7]] * 3
+    assert len({n for each in batches for n in each[2]}) == 12
+    output = capfd.readouterr()
+    assert "run.keep" not in output.out and "warning: " not in output.err
