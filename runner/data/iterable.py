@@ -118,7 +118,8 @@ class IterableBatches(BatchSource):
             self._generators = own_generators.find(source.dataset)
             cursor.lap_generators = own_generators.states(self._generators)
             self._ahead = self._reader.read(0)
-            if self._ahead is None and cursor.state is not None and not (holds_its_state or self._is_in_processes):
+            may_be_spent = cursor.was_left_early or (cursor.state is not None and not holds_its_state)
+            if self._ahead is None and may_be_spent and not self._is_in_processes:
                 self._reader.start()  # the state was that of a spent iterator, and the next one begins anew
                 self._ahead = self._reader.read(0)
         if self._ahead is None:

@@ -265,6 +265,7 @@ def leaves_early(run, cfg):
         ("Endless", 2, [at + first + n for at in (1, 5, 9) for first in (0, 100) for n in range(4)]),
         ("Ending", 2, [0, 1, 2, 3, 9, 10, 11, 4] * 3),
         ("Ending", 0, [*range(8)] * 3),
+        ("Steady", 0, [*range(8), *range(12, 20), *range(8)]),  # what was read ahead is lost
     ],
 )
 def test_after_an_epoch_that_was_left_early_it_goes_on_or_begins_anew_as_it_would_itself(

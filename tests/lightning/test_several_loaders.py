@@ -184,7 +184,7 @@ def batches(lab, rank=0):
     [
         ("max_size_cycle", "", 1, range(2, 9)),
         ("max_size", "train.epoch_steps=3 train.length=3ep", 1, [4, 5, 7]),
-        ("min_size", "", 1, [2, 3, 4]),
+        ("min_size", "train.length=3ep", 1, [2, 3, 4]),
         ("max_size_cycle", "", 2, [4]),
     ],
 )
