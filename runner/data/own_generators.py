@@ -54,6 +54,17 @@ def restore(found: dict[str, Part], saved: dict[str, Any]) -> None:
         put(found[name].value, saved[name])
 
 
+def global_states() -> tuple[Any, Any, Any]:
+    """Of the generators that data draws from where it has none of its own."""
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def put_global(of_torch: Any, of_numpy: Any, of_python: Any) -> None:
+    torch.set_rng_state(of_torch)
+    np.random.set_state(of_numpy)
+    random.setstate(of_python)
+
+
 def seed(generator: RandomGenerator, *parts: int | str) -> None:
     number = derive(*parts)
     if isinstance(generator, torch.Generator):

@@ -10,10 +10,11 @@ import torch
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
 from runner.common.seeds import derive
-from runner.data import contents, private
+from runner.data import contents, own_generators, private
 from runner.data.source import Source, Tensors
 from runner.device.rng import seed_cpu
 from runner.distributed.group import Group
+from runner.introspection.accessors import has_state
 
 
 def prepare(source: Source, lap: int, *seed: int | str) -> None:
@@ -39,9 +40,8 @@ def prepare(source: Source, lap: int, *seed: int | str) -> None:
 
 def draw(source: Source, group: Group) -> list[Any]:
     """Indices, or a list of them for each batch."""
-    sampler = source.samplers[0]
-    name = type(sampler).__name__
-    drawn = list(itertools.islice(sampler, len(sampler)))
+    name = type(source.samplers[0]).__name__
+    drawn = _lap(source)
     has_lists = source.batch_sampler is not None or (source.batched and any(map(_is_a_list, drawn)))
     try:
         drawn = [list(map(operator.index, each)) for each in drawn] if has_lists else list(map(operator.index, drawn))
@@ -60,6 +60,21 @@ def draw(source: Source, group: Group) -> list[Any]:
     if group.world_size == 1 or source.per_rank:
         return drawn
     return _agreed(source, drawn, indices, group)
+
+
+def _lap(source: Source) -> list[Any]:
+    """A whole lap's draw leaves a sampler in the state of a spent iterator, after which the next one begins anew."""
+    sampler = source.samplers[0]
+    if not any(map(has_state, source.samplers)):
+        return list(itertools.islice(sampler, len(sampler)))
+    own = own_generators.find(source.samplers)
+    own_before = own_generators.states(own)
+    global_before = own_generators.global_states()
+    if drawn := list(itertools.islice(sampler, len(sampler))):
+        return drawn
+    own_generators.restore(own, own_before)
+    own_generators.put_global(*global_before)
+    return list(itertools.islice(sampler, len(sampler)))
 
 
 def _is_a_list(index: Any) -> bool:

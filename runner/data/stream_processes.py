@@ -6,14 +6,11 @@ So what they have fetched ahead never counts, and a resume puts each process bac
 import contextlib
 import itertools
 import pickle
-import random
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
-import numpy as np
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from runner.data import contents, loader_workers, next_lap, own_generators, private
@@ -183,7 +180,7 @@ class _Reading(IterableDataset[_Chunk]):
                 "has_ended": len(samples) < self.size,
                 "state": self.dataset.state_dict(),
                 "generators": own_generators.states(generators),
-                "global_generators": _global_generators() if place["has_one_seed"] else None,
+                "global_generators": own_generators.global_states() if place["has_one_seed"] else None,
                 "used": 0,
             }
             if samples:
@@ -196,7 +193,7 @@ class _Reading(IterableDataset[_Chunk]):
         elif not place["chunks"]:
             seed_cpu(self.seed, "processes")
         else:  # a seed for each chunk would reach the processes at different points of one shuffle
-            _set_global_generators(*place["global_generators"])
+            own_generators.put_global(*place["global_generators"])
 
     def _go_to(self, place: Place) -> None:
         if place["chunks"]:
@@ -205,13 +202,3 @@ class _Reading(IterableDataset[_Chunk]):
             next_lap.carry(self.dataset, place["state"], was_left_early=place["was_left_early"], used=place["used"])
             if hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(self.lap)
-
-
-def _global_generators() -> tuple[Any, Any, Any]:
-    return torch.get_rng_state(), np.random.get_state(), random.getstate()
-
-
-def _set_global_generators(of_torch: Any, of_numpy: Any, of_python: Any) -> None:
-    torch.set_rng_state(of_torch)
-    np.random.set_state(of_numpy)
-    random.setstate(of_python)

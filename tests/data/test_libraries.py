@@ -372,3 +372,39 @@ def test_a_saved_distributed_sampler_gives_whole_epochs_after_a_resume(lab, trai
     sampler.set_epoch(1)
     seen = {step: batch for _, step, batch in lab.notes("seen")}
     assert [n for batch in seen.values() for n in batch] == expected + list(sampler)
+
+
+class Resumable:
+    """A sampler that leaves out what its loaded state has given, as torchdata's does."""
+
+    given = loaded = 0
+
+    def __len__(self):
+        return len(ALL)
+
+    def __iter__(self):
+        self.given, self.loaded = self.loaded, 0
+        for index in torch.randperm(len(ALL)).tolist()[self.given :]:
+            self.given += 1
+            yield index
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.loaded = state["given"]
+
+
+def with_a_resumable_sampler(run, cfg):
+    run.fit(Module(lambda _: DataLoader(ALL, 4, sampler=Resumable())))
+
+
+def test_a_sampler_whose_saved_state_is_spent_gives_the_next_epoch_after_a_resume(lab):
+    twin = lab.twin()
+    twin.train(with_a_resumable_sampler, "train.batch_size=4")
+    lab.plan("bug", step=3)
+    with pytest.raises(runner.RunFailed, match="a planted bug"):
+        lab.train(with_a_resumable_sampler, "train.batch_size=4")
+    lab.train(with_a_resumable_sampler, "train.batch_size=4")
+    assert lab.notes("seen") == twin.notes("seen")
+    assert sorted(n for epoch, _, batch in lab.notes("seen") if epoch for n in batch) == ALL
