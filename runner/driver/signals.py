@@ -138,13 +138,30 @@ class Stopper:
             os.write(2, b"\nStopping: saving at the next step. Ctrl-C again leaves at once.\n")
 
 
+_forking = threading.local()
+
+
+def _handles_sigterm() -> bool:
+    return isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Stopper)
+
+
+def _hold_sigterm() -> None:
+    """Python would drop one that reached a fork before `_let_a_fork_be_terminated` ran."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if _handles_sigterm() else [])
+
+
+def _release_sigterm() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
 def _let_a_fork_be_terminated() -> None:
     """multiprocessing ends its pools and daemons with SIGTERM, and would wait for ever for one that ignored it."""
-    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Stopper):
+    if _handles_sigterm():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _release_sigterm()
 
 
-os.register_at_fork(after_in_child=_let_a_fork_be_terminated)
+os.register_at_fork(before=_hold_sigterm, after_in_parent=_release_sigterm, after_in_child=_let_a_fork_be_terminated)
 
 
 def _ours() -> list[signal.Signals]:

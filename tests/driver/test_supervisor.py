@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import multiprocessing
 import os
 import pty
 import re
@@ -11,10 +12,12 @@ import signal
 import subprocess
 import sys
 import termios
+import time
 
 import kit
 import psutil
 import pytest
+import torch
 from harness import LAB, assert_same_run, wait_for
 
 from runner.driver import crashes
@@ -284,3 +287,18 @@ def test_on_a_real_terminal_a_replaced_worker_can_be_debugged_suspended_and_hung
         terminal.shell.wait()
     assert (lab.run.status["state"], lab.run.summary()["attempts"]) == ("stopped", 2)
     assert lab.run.checkpoints[-1].step == lab.run.step > 5
+
+
+def ends_forks_at_once(run, cfg):
+    for _ in range(20):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(5,))
+        child.start()
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+    for _ in run.batches((torch.zeros(12),)):
+        pass
+
+
+def test_a_fork_hears_a_sigterm_that_comes_as_it_starts(lab):
+    assert lab.train(ends_forks_at_once).state == "finished"
