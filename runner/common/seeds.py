@@ -12,10 +12,12 @@ def derive(*parts: int | str) -> int:
 
 def sample_order(size: int, seed: int, lap: int, shuffle: bool) -> np.ndarray:
     """The order of one lap through a data set."""
-    if not shuffle:
-        return np.arange(size)
+    return permutation(size, seed, "order", lap) if shuffle else np.arange(size)
+
+
+def permutation(size: int, *parts: int | str) -> np.ndarray:
     # NumPy freezes RandomState's stream across releases, and not Generator's.
-    return np.random.RandomState(divmod(derive(seed, "order", lap), 2**32)).permutation(size)
+    return np.random.RandomState(divmod(derive(*parts), 2**32)).permutation(size)
 
 
 def batch_count(size: int, batch_size: int, drop_last: bool) -> int:

@@ -1,12 +1,14 @@
 """The seam between training and its data: what every source of batches does, and how large its batches are."""
 
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from runner.common import seeds
 from runner.common.errors import ConfigError
-from runner.common.log import say_once
+from runner.common.log import say, say_once
 from runner.config.schema import Settings
 from runner.data import batches, loader, slices
 from runner.data.cursor import Cursor
@@ -15,6 +17,7 @@ from runner.data.source import Source
 from runner.distributed.group import Group
 from runner.lifecycle.pipelines import is_ray_dataset
 
+_REPORT_SECONDS = 3.0
 UNEVEN = (
     "The ranks end each epoch together, when the first has too few samples. The rest are left out. "
     "To use them all, give the ranks equal shares, in whole batches."
@@ -84,6 +87,20 @@ class BatchSource(ABC):
         self.cursor.state = None
         self.abandoned = True
         self.close()
+
+    def _replayed_offsets(self, doing: str) -> Iterator[int]:
+        """The batches before the cursor, with progress for the user and for the watchdog."""
+        reported = time.monotonic() - _REPORT_SECONDS
+        for offset in range(self.cursor.offset):
+            if time.monotonic() - reported >= _REPORT_SECONDS:
+                say(f"{doing} to where the run was: batch {offset} of {self.cursor.offset}.")
+                reported = time.monotonic()
+            yield offset
+            self.group.heartbeat.tick()
+
+    def _seed_of_processes(self) -> int:
+        lap = 0 if loader.stays(self.source) else self.cursor.lap  # those that stay keep their seeds, as torch's do
+        return seeds.derive(self.settings.seed, "processes", lap, self.group.rank)
 
     def _share(self, loaded: loader.Loaded, total: int) -> LocalBatch:
         if loaded.layout and self.cursor.has_first_rules and _was_cut_otherwise(loaded.layout):

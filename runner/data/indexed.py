@@ -114,8 +114,7 @@ class IndexedBatches(BatchSource):
             always_seeds_them=bool(self.virtual_workers),
             indexes_at_once=self.source.batched and self._order.cuts is not None,
         )
-        lap = 0 if loader.stays(self.source) else cursor.lap  # processes that stay keep their seeds, as torch's do
-        seed = 0 if cursor.has_first_rules else seeds.derive(self.settings.seed, "processes", lap, self.group.rank)
+        seed = 0 if cursor.has_first_rules else self._seed_of_processes()
         return loader.load(self.source, self._requests(cursor.offset), manner, seed=seed, first=cursor.offset)
 
     def _requests(self, offset: int) -> Iterator[loader.Request]:

@@ -1,7 +1,6 @@
 """The training batches of a data set that can only be read from its start: its laps, and its place on a resume."""
 
 import copy
-import time
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -19,8 +18,6 @@ from runner.data.stream_reader import Ahead, StreamReader
 from runner.device.rng import seed_cpu
 from runner.distributed.group import Group
 from runner.introspection.walk import Part
-
-_REPORT_SECONDS = 3.0
 
 
 class IterableBatches(BatchSource):
@@ -256,13 +253,8 @@ class IterableBatches(BatchSource):
         self.close()
         self._start_lap(lap_state)
         self._restore_generators(self.cursor.lap_generators)
-        reported = time.monotonic() - _REPORT_SECONDS
-        for offset in range(self.cursor.offset):
-            if time.monotonic() - reported >= _REPORT_SECONDS:
-                say(f"Replaying the data to where the run was: batch {offset} of {self.cursor.offset}.")
-                reported = time.monotonic()
+        for offset in self._replayed_offsets("Replaying the data"):
             self._reader.read(offset)
-            self.group.heartbeat.tick()
         self._ahead = self._reader.read(self.cursor.offset)
 
     def _restore_generators(self, states: dict[str, Any]) -> None:

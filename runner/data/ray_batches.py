@@ -1,11 +1,10 @@
 """The batches of a Ray data set: for training, with its place on a resume, and for scoring."""
 
-import time
 from collections.abc import Generator
 
 from runner.common.errors import ConfigError
 from runner.common.format import plural
-from runner.common.log import say, say_once, warn
+from runner.common.log import say_once, warn
 from runner.config.schema import Settings
 from runner.data import loader
 from runner.data.batch_source import BatchSource, LocalBatch
@@ -16,7 +15,6 @@ from runner.data.source import Source
 from runner.device.rng import seed_cpu
 from runner.distributed.group import Group
 
-_REPORT_SECONDS = 3.0
 _PLAN = "ray_data"
 _OTHER_ORDER = (
     "Ray Data gives other rows than it began this lap with, so the interrupted lap may repeat or miss rows. Has the "
@@ -83,14 +81,9 @@ class RayBatches(BatchSource):
 
     def _replay(self) -> None:
         cursor = self.cursor
-        reported = time.monotonic() - _REPORT_SECONDS
-        for offset in range(cursor.offset):
-            if time.monotonic() - reported >= _REPORT_SECONDS:
-                say(f"Running the pipeline to where the run was: batch {offset} of {cursor.offset}.")
-                reported = time.monotonic()
+        for _ in self._replayed_offsets("Running the pipeline"):
             if self._pipeline.skip(self.batch_size) < self.batch_size:
                 raise self._too_short()
-            self.group.heartbeat.tick()
         if cursor.next_batch not in (None, self._pipeline.mark):
             warn(_OTHER_ORDER)
 

@@ -4,13 +4,13 @@ Each loader is read as it would be alone, with a cursor and seeds of its own. A 
 CombinedLoader, and begins a new lap of each.
 """
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from runner.common import seeds
+from runner.common.copies import copy_with
 from runner.common.errors import ConfigError
 from runner.common.log import warn
 from runner.config.schema import Settings
@@ -21,8 +21,6 @@ from runner.data.orders import Orders
 from runner.data.source import Source
 from runner.data.training_data import TrainingData
 from runner.distributed.group import Group
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +37,14 @@ def settings_of(source: Source, number: int, settings: Settings, group: Group) -
     """Those of a run that has only this loader. They leave its batch size, order and last batch to the loader."""
     _refuse_settings(settings)
     _check_sizes(source, number, group)
-    train = _with(
+    # `dataclasses.replace` would check the settings again, as if they were still a config's text.
+    train = copy_with(
         settings.train,
         epoch_steps=None,
         shuffle=settings.train.shuffle and not source.asks_for_its_order,
         drop_last=source.drops_last,
     )
-    return _with(settings, train=train, seed=seeds.derive(settings.seed, "loader", number))
+    return copy_with(settings, train=train, seed=seeds.derive(settings.seed, "loader", number))
 
 
 def _refuse_settings(settings: Settings) -> None:
@@ -76,13 +75,6 @@ def _check_sizes(source: Source, number: int, group: Group) -> None:
     last = (length_of(source.dataset if source.sampler is None else source.sampler) or 0) % size
     if 0 < last < group.world_size:
         raise ConfigError(f"{name} ends with a batch of {last}, which {too_few}. Give it drop_last=True.")
-
-
-def _with(frozen: T, **changes: Any) -> T:
-    """`dataclasses.replace` would check the settings again, as if they were still a config's text."""
-    changed = copy.copy(frozen)
-    vars(changed).update(changes)
-    return changed
 
 
 class _Member(TrainingData):

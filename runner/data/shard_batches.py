@@ -167,9 +167,7 @@ class ShardBatches(BatchSource):
         if self.train.epoch_steps:  # what is decoded beyond the epoch would be dropped at its end
             requests = itertools.islice(requests, max(1, self.train.epoch_steps - self._clock.offset))
         manner = loader.Manner(tolerant=self.settings.guards.bad_batches > 0, splits=self.splits)
-        lap = 0 if loader.stays(self.source) else cursor.lap
-        seed = seeds.derive(self.settings.seed, "processes", lap, self.group.rank)
-        return shard_feed.decoded(self.source, requests, manner, seed=seed, first=cursor.offset)
+        return shard_feed.decoded(self.source, requests, manner, seed=self._seed_of_processes(), first=cursor.offset)
 
     def _local(self, delivery: Delivery, loaded: loader.Loaded) -> LocalBatch:
         if self.source.batched:

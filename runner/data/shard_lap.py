@@ -12,8 +12,6 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from runner.common import seeds
 from runner.data.shard_lane import Lane, watching_generators
 from runner.data.shard_samples import Packed
@@ -93,7 +91,7 @@ class Lap:
         starts = position.starts if position.mixed else _starts_in_turns(position.starts[0], self._ranks)
         self._readers = [lane * self._ranks // len(starts) for lane in range(len(starts))]
         count = len(shards.items)
-        order = _permutation(count, seed, "items") if position.shuffles_items else range(count)
+        order = seeds.permutation(count, seed, "items") if position.shuffles_items else range(count)
         self._lanes: dict[int, Lane] = {}
         for lane, start in enumerate(starts):
             if start is not None and self._readers[lane] == self._rank:
@@ -157,7 +155,7 @@ class Lap:
             runs, start = _first(coming.get(lane, []), part)
             entries += self._from_lane(lane, sum(run.length for run in runs))
             starts.append(start)
-        order = _permutation(len(entries), self._seed, "block", block.block)
+        order = seeds.permutation(len(entries), self._seed, "block", block.block)
         return [entries[at] for at in order.tolist()], starts
 
     def _plain_block(self) -> tuple[list[Entry], list[Start | None]]:
@@ -182,11 +180,6 @@ class Lap:
         if lane in self._lanes:
             return list(self._lanes[lane].take(count))
         return [self._readers[lane]] * count
-
-
-def _permutation(size: int, *parts: int | str) -> np.ndarray:
-    # NumPy freezes RandomState's stream across releases, and not Generator's.
-    return np.random.RandomState(divmod(seeds.derive(*parts), 2**32)).permutation(size)
 
 
 def _items(items: list[Any], order: Any, places: range) -> Iterator[tuple[int, Any]]:

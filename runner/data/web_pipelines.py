@@ -4,7 +4,6 @@ The library seeds its shuffles from the clock, and refuses several ranks unless 
 runner reads a copy in which such stages draw their seeds from `random`, which it has seeded.
 """
 
-import copy
 import functools
 import random
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from runner.common.copies import copy_with
 from runner.data import loader_workers, private
 from runner.data.private import Stage
 from runner.data.source import Source
@@ -33,9 +33,9 @@ def _passes(loader: DataLoader[Any] | None, lap: int) -> int:
 def _adapted(stage: Any, passes: int) -> Any:
     match private.web_stage(stage):
         case Stage.PIPELINE:
-            return _copy_with(stage, pipeline=[_adapted(each, passes) for each in stage.pipeline])
+            return copy_with(stage, pipeline=[_adapted(each, passes) for each in stage.pipeline])
         case Stage.MIX:
-            return _copy_with(stage, datasets=[_adapted(each, passes) for each in stage.datasets])
+            return copy_with(stage, datasets=[_adapted(each, passes) for each in stage.datasets])
         case Stage.LOADER if private.web_stage(stage.dataset):
             return _adapted_loader(stage, passes)
         case Stage.ONE_RANK_ONLY:
@@ -45,14 +45,14 @@ def _adapted(stage: Any, passes: int) -> Any:
         case Stage.RESAMPLING if not stage.deterministic:
             return functools.partial(_resampled, stage)
         case Stage.RESAMPLING | Stage.COUNTING_SHUFFLE:
-            return _copy_with(stage, epoch=stage.epoch + passes)
+            return copy_with(stage, epoch=stage.epoch + passes)
     return stage
 
 
 def _adapted_loader(loader: DataLoader[Any], lap: int) -> Any:
     dataset = _adapted(loader.dataset, _passes(loader, lap))
     if not loader.num_workers:
-        return _copy_with(loader, dataset=dataset)
+        return copy_with(loader, dataset=dataset)
     return _InOurProcesses(Source(loader.dataset, loader, loader.num_workers), dataset)
 
 
@@ -76,10 +76,4 @@ def _shuffled(stage: Any, samples: Iterator[Any]) -> Iterator[Any]:
 
 def _resampled(shards: Any) -> Iterator[Any]:
     """The library adds the rank and the process to the seed."""
-    return iter(_copy_with(shards, deterministic=True, seed=random.getrandbits(31)))
-
-
-def _copy_with(thing: Any, **changes: Any) -> Any:
-    changed = copy.copy(thing)
-    vars(changed).update(changes)  # a DataLoader refuses a plain assignment
-    return changed
+    return iter(copy_with(shards, deterministic=True, seed=random.getrandbits(31)))
