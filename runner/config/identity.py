@@ -25,6 +25,7 @@ _DEFAULTS: dict[str, object] = {
     "train.shard_layers": [],
     "train.virtual_workers": None,
     "init.from": None,
+    "init.state": "weights",
     "init.into": None,
     "init.match": "shape",
     "init.skip": [],
