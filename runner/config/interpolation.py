@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+import omegaconf
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -64,8 +65,15 @@ def _now(pattern: object = "") -> str:
     return _lookup.get().now.strftime(str(pattern) or "%Y%m%d-%H%M%S")
 
 
-OmegaConf.register_resolver("runner.env", _env, replace=True)
-OmegaConf.register_resolver("runner.now", _now, replace=True)
+def _register(name: str, resolver: Callable[..., object]) -> None:
+    # OmegaConf 2.4 renamed the function. In 2.3, the new name belongs to an older one.
+    is_older = omegaconf.__version__.startswith("2.3.")
+    register = OmegaConf.register_new_resolver if is_older else OmegaConf.register_resolver
+    register(name, resolver, replace=True)
+
+
+_register("runner.env", _env)
+_register("runner.now", _now)
 
 
 def resolve(
