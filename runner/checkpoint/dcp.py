@@ -1,7 +1,6 @@
 """A checkpoint's sharded tensors, through torch.distributed.checkpoint. A kept name's own file has stubs for them."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from propcache.api import cached_property
 from torch.distributed import ProcessGroup
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -46,7 +46,7 @@ class Filler:
     folder: Store
     mesh: DeviceMesh | None
 
-    @functools.cached_property
+    @cached_property
     def _reader(self) -> Reader:
         return Reader(self.folder)
 

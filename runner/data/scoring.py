@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
-import functools
 import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch.distributed as dist
+from propcache.api import cached_property
 
 from runner.common import seeds
 from runner.common.errors import ConfigError
@@ -46,7 +46,7 @@ class HeldOut:
                 "the number of workers. Give every rank the whole set."
             )
 
-    @functools.cached_property
+    @cached_property
     def may_have_own_seeds(self) -> bool:
         """Asked once, before reading has left traces that differ between ranks."""
         return division.may_have_own_seeds(self.source, self.training.group)

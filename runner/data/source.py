@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from propcache.api import cached_property
 from torch.utils import data as torch_data
 
 from runner.common.errors import ConfigError
@@ -159,7 +160,7 @@ class Source:
         data = self.dataset.tensors if isinstance(self.dataset, Tensors) else self.dataset
         return {"data": data, "collate": None if self.stacked else self.collate}
 
-    @functools.cached_property
+    @cached_property
     def generators(self) -> dict[str, Part]:
         """Those that the data and its samplers had when this was first asked."""
         return own_generators.find(self.contents | {"samplers": self.samplers})
@@ -220,7 +221,7 @@ class Source:
         sampler = self.loaders_sampler
         return type(sampler) is torch_data.SequentialSampler or (self._is_distributed(sampler) and not sampler.shuffle)
 
-    @functools.cached_property
+    @cached_property
     def knows_its_process(self) -> bool:
         """Whether a stream seems to divide itself among loader processes."""
         if private.hugging_face_streams(self.dataset):

@@ -5,6 +5,7 @@ import functools
 import warnings
 
 import torch
+from propcache.api import cached_property
 
 from runner.device import installed, nvml
 from runner.device.base import Device
@@ -99,7 +100,7 @@ class Cuda(Device):
     def release_cached_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    @functools.cached_property
+    @cached_property
     def _copies(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.torch)
 

@@ -6,6 +6,7 @@ import traceback
 from typing import Any
 
 import torch
+from propcache.api import cached_property
 
 from runner.device import dtensors, serialization
 from runner.distributed.group import Group
@@ -22,7 +23,7 @@ class Sharded(Mixin):
         super().setup_environment()
         api.offer_meshes(self.lightning_module, self._meshes)
 
-    @functools.cached_property
+    @cached_property
     def _meshes(self) -> dict[str, Any]:
         """Under the names that Lightning's ModelParallelStrategy gives them."""
         return {"data_parallel": self.ranks.mesh, "tensor_parallel": _OneRank()}

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
+from propcache.api import cached_property
+
 from runner.common.errors import StorageError, may_pass
 from runner.storage import mounts
 from runner.storage.base import Store
@@ -33,11 +35,11 @@ class LocalStore(Store):
         if anchor is None and os.path.isdir(self.location):
             self._anchor = self.root
 
-    @functools.cached_property
+    @cached_property
     def is_distant(self) -> bool:  # type: ignore[override]
         return mounts.network_kind(self.location) is not None
 
-    @functools.cached_property
+    @cached_property
     def poll_seconds(self) -> float:  # type: ignore[override]
         return 2.0 if self.is_distant else 0.1
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 import select
@@ -11,6 +10,7 @@ import sys
 import time
 
 import psutil
+from propcache.api import cached_property
 
 from runner.common import processes
 from runner.common.log import alert
@@ -62,7 +62,7 @@ class Monitor:
         self._reported: Sighting | None = None
         self._reported_warm = self.warm
 
-    @functools.cached_property
+    @cached_property
     def worker(self) -> psutil.Process:
         """Not needed for the last words of one that died before this process was up."""
         return psutil.Process(self.orders.pid)

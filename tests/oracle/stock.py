@@ -31,6 +31,8 @@ def fit(run, module, data, arguments):
         }
         settings = ours | _periods(trial, parts) | _devices(run) | arguments
         trainer = pl.Trainer(callbacks=callbacks, logger=Table(run, cues), **settings)
+        # At its end it would set every signal's handler again, and remove the one that shows a stuck trial's stacks.
+        trainer._signal_connector.register_signal_handlers = lambda: None
         if isinstance(data, torch.utils.data.DataLoader):
             trainer.fit(module, Training(run, cues, data), _scoring(run, loaders))
         else:
