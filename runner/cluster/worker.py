@@ -29,12 +29,11 @@ def work(task: dict[str, Any]) -> dict[str, Any]:
     rank = context.get_world_rank()
     greeting: tuple[int, _Rendezvous] | None = None
     listener = None
-    trains = job.mode == "train"  # an evaluation holds no lease, and writes nothing
     try:
-        if trains:
+        if job.has_attempts:
             node_checks.check_storage(open_store(job.location), job.lease)
         node_checks.check_files(job.config, job.paths)
-        number = begin_attempt(job).number if rank == 0 and trains else 0
+        number = begin_attempt(job).number if rank == 0 and job.has_attempts else 0
     except ConfigError as error:
         raise AttemptFailed(Failure("usage", str(error), rank)) from None
     except StorageError as error:

@@ -27,3 +27,10 @@ class Job:
     saves_reports: bool = False  # since the scheduler may give the state of any reported step to another trial
     gpus: list[str] = field(default_factory=list)  # those of an embedded Ray, which serves this run alone
     paths: dict[Key, str] = field(default_factory=dict)  # of data, which a worker's node must have
+    # For `predict`, which is an `eval` of this run. `location` is then its own folder for a lease and attempts.
+    predicts_from: str | None = None
+
+    @property
+    def has_attempts(self) -> bool:
+        """Whether it holds a lease, and its workers are watched, logged and restarted."""
+        return self.mode == "train" or self.predicts_from is not None
