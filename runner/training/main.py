@@ -62,7 +62,7 @@ class Worker(Observer):
     def run_attempt(self) -> dict[str, Any]:
         """Returns the state and the seconds since set-up after training, or what `eval` and `build` found."""
         with contextlib.ExitStack() as stack:
-            if self.job.mode == "train":
+            if self.job.has_attempts:
                 self.heartbeat = self._start_watching(stack)
             stack.enter_context(log.scope(silent=self.placement.rank != 0))
             # Importing torch and Lightning spends a sixth of its time in the garbage collector.
@@ -133,7 +133,9 @@ class Worker(Observer):
         older = process_reset.live_parameters() if device.is_gpu and may_restart_here else ()
         main = imports.import_main(config)
 
-        context = Context(job, config.settings, group, device, heartbeat, self.attempt, self.recorder, earlier, older)
+        # The user's code sees the run that it predicts from as in `eval`. Only the recorder has our own attempt.
+        attempt = Attempt(open_store(job.predicts_from), 0) if job.predicts_from else self.attempt
+        context = Context(job, config.settings, group, device, heartbeat, attempt, self.recorder, earlier, older)
         self._parts = assemble(context, params.declared_class(main))
         self._parts.observers.add(self)
         return run_main(main, self._parts, stack)
