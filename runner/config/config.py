@@ -9,6 +9,7 @@ from typing import Any
 from runner.common import job_folder
 from runner.common.nested import Key, assign, fetch, leaves
 from runner.config import errors, merge, targets
+from runner.config.captured import Captured
 from runner.config.schema import Settings
 from runner.config.yaml_file import Document
 from runner.storage import is_uri, open_store
@@ -33,6 +34,7 @@ class Config:
     # For each of `staged`: the text, as written, of every value that a secret environment variable decided.
     secrets: list[dict[Key, str]]
     variables: frozenset[str]  # that it reads from the environment
+    captured: Captured | None = None  # what it names in a script or a notebook
 
     def __getattr__(self, name: str) -> Any:
         if name not in Settings.__dataclass_fields__:

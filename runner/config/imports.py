@@ -24,7 +24,8 @@ def importable(config: Config) -> Iterator[None]:
     """Work in the launch folder with the experiment's folders on the path, then forget its modules."""
     masking.note(config.secret_values)
     secrets.note_variables(config.variables)
-    with on_path(config.folders), contextlib.chdir(config.launch):
+    unpacked = config.captured.unpacked() if config.captured else contextlib.nullcontext()
+    with on_path(config.folders), contextlib.chdir(config.launch), unpacked:
         try:
             yield
         finally:
@@ -48,6 +49,8 @@ def on_path(folders: list[Path]) -> Iterator[None]:
 
 def import_main(config: Config) -> Callable[..., Any]:
     name, _, function = config.main.rpartition(":")
+    if name == "__main__" and config.captured and config.captured.live:
+        return config.captured.live[function]
     if file := targets.script(config.main, config.home):
         # Under its own name, so that siblings and loader processes import the same module.
         name = file.stem
@@ -70,7 +73,10 @@ def import_main(config: Config) -> Callable[..., Any]:
 
 def fingerprints(config: Config) -> dict[str, str]:
     """A checksum of each of the user's imported files, by its path from the config's folder."""
-    files = sorted(set(_modules(config.folders).values()))
+    modules = _modules(config.folders)
+    if config.captured:  # which has checksums of the parts of the script that it uses
+        modules = {name: file for name, file in modules.items() if name not in ("__main__", "__mp_main__")}
+    files = sorted(set(modules.values()))
     return {os.path.relpath(file, config.file.parent): checksum(file) for file in files}
 
 

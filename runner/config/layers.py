@@ -23,15 +23,18 @@ _COMPUTED = "computed"
 _SECTIONS = ("params", *(name for name, keys in (outline() or {}).items() if keys))
 
 
-def stack(source: Path | str, overrides: merge.Overrides) -> tuple[Document, Path]:
-    """The merged document, and the folder that its `main` is relative to. `source` is a file, or a URI."""
+def stack(source: Path | str, overrides: merge.Overrides, given: Document | None = None) -> tuple[Document, Path]:
+    """The merged document, and the folder that its `main` is relative to. `source` is a file, or a URI.
+
+    A document that is `given` is read as if that file held it.
+    """
     path = local_name(source)
-    first = yaml_file.read_file(source, str(source)) if isinstance(source, Path) else _fetch(source)
+    first = given or (yaml_file.read_file(source, str(source)) if isinstance(source, Path) else _fetch(source))
     merged = Document({}, {(): first.origins[()]})
     home = path.parent
     leftovers = Leftovers()
     for file, layer in _files(path, first, (), []):
-        if layer is not first or isinstance(source, Path):
+        if layer is not first or (isinstance(source, Path) and not given):
             merged.files.append(file)
         merged.value = merge.merge(_without_replaced(merged.value, layer), layer.value)
         merged.origins |= {key: origin for key, origin in layer.origins.items() if key}

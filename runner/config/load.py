@@ -15,6 +15,7 @@ from runner.common.errors import ConfigError, nearest
 from runner.common.log import warn
 from runner.common.nested import Key, assign, dotted, fetch, leaves, within
 from runner.config import checks, errors, identity, layers, merge, placement, scalars, targets, yaml_file
+from runner.config.captured import Captured
 from runner.config.config import Config, as_dict
 from runner.config.interpolation import Resolved, resolve
 from runner.config.schema import Settings
@@ -42,6 +43,8 @@ class Draft:
     launch: Path
     now: datetime
     recorded: Recorded | None = None
+    captured: Captured | None = None
+    in_python: bool = False  # no file has its settings, so later layers may add to `params`
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], overrides: merge.Overrides = ()) -> "Draft":
@@ -53,11 +56,11 @@ class Draft:
     @classmethod
     def of(cls, config: Config) -> "Draft":
         """The draft that a config was loaded from."""
-        return cls(config.document, config.file, config.home, config.launch, config.now)
+        return cls(config.document, config.file, config.home, config.launch, config.now, captured=config.captured)
 
     def under(self, values: Iterable[tuple[str, Document]]) -> "Draft":
         """A copy with more layers on it, each a dotted key and its value."""
-        values = list(values)
+        values = [(f"+{name.lstrip('+')}" if self.in_python else name, layer) for name, layer in values]
         recorded = self.recorded
         if recorded:
             recorded = Recorded(recorded.identity, [layers.under(stage, values) for stage in recorded.stages])
@@ -116,6 +119,7 @@ def _build(draft: Draft) -> Config:
         now=draft.now,
         secrets=[{key: each.outside[key] for key in each.secret} for each in [first, *later]],
         variables=frozenset().union(*(each.variables for each in [first, *later])),
+        captured=draft.captured,
     )
 
 

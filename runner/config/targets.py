@@ -82,15 +82,19 @@ def check_target(target: object, folders: list[Path]) -> str | None:
 
 def is_users(file: Path, folders: list[Path]) -> bool:
     """Whether a module's file belongs to the experiment, rather than to a library or to the runner."""
+    return not is_library(file) and any(file.is_relative_to(folder) for folder in folders)
+
+
+def is_library(file: Path) -> bool:
     libraries = (Path(sys.prefix) / "lib", Path(sys.base_prefix) / "lib", Path(__file__).parents[1])
-    if "site-packages" in file.parts or any(file.is_relative_to(library) for library in libraries):
-        return False
-    return any(file.is_relative_to(folder) for folder in folders)
+    return "site-packages" in file.parts or any(file.is_relative_to(library) for library in libraries)
 
 
 def annotates_cfg(main: str, home: Path, folders: list[Path]) -> bool:
     """Whether `main` may declare a class for `cfg`."""
     module, _, function = main.rpartition(":")
+    if module == "__main__":  # its caller has the function itself to look at
+        return False
     spec = _find(module.split("."), folders)[0]
     file = script(main, home) or _file_of(spec)
     if file.suffix != ".py":
@@ -114,6 +118,8 @@ def imported_by(main: str, targets: list[str], home: Path, folders: list[Path]) 
 
 def _find(parts: list[str], folders: list[Path]) -> tuple[ModuleSpec | None, list[str]]:
     """The deepest module that a dotted name starts with, and the rest of the name."""
+    if parts[0] == "__main__":  # a script or a notebook, which no other process can read
+        return ModuleSpec(parts[0], None), parts[1:]
     spec = PathFinder.find_spec(parts[0], [str(folder) for folder in folders])
     if spec is None or spec.origin is None:  # a bare folder yields to an installed package
         try:
