@@ -104,23 +104,34 @@ def submit(overrides: tuple[str, ...], fresh: bool, retry_failed: bool, **option
 
 
 @click.command()
-@_config
+@click.argument("config", metavar="CONFIG|SWEEP")
 @_overrides
 @click.option("--build", is_flag=True, help="Also run main up to its first batch, and count parameters.")
 @click.option(
     "--resume", is_flag=True, help="Also kill a short run, resume it, and compare it with an undisturbed one."
 )
 def check(config: str, overrides: tuple[str, ...], build: bool, resume: bool) -> None:
-    """Check a config and print it, resolved."""
+    """Check a config or a sweep's file, and print it, resolved.
+
+    For a sweep, --build and --resume try one point of its space.
+    """
     from runner.config import yaml_file
     from runner.config.load import load
     from runner.driver import check, preflight
+    from runner.search.load import is_sweep
     from runner.tracking.terminal.tables import table
 
-    loaded = load(config, overrides)
+    if is_sweep(config):
+        from runner.sweeps.check import describe, planned
+
+        plan = planned(config, overrides)
+        loaded, text = plan.example, describe(plan)
+    else:
+        loaded = load(config, overrides)
+        text = yaml_file.dump(loaded.to_record()[0])
     preflight.check(loaded, typed=True, resuming=False)
     if not resume:
-        click.echo(yaml_file.dump(loaded.to_record()[0]), nl=False)
+        click.echo(text, nl=False)
     if build:
         facts = check.build(loaded)
         rows = [

@@ -7,6 +7,10 @@ def number(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def mean_and_std(mean: float, std: float | None) -> str:
+    return number(mean) if std is None else f"{number(mean)} ± {std:.2g}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 

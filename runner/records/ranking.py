@@ -11,8 +11,20 @@ Row = dict[str, Any]  # a trial, with at least its name, state and best
 
 def mean(point: list[Row]) -> float | None:
     """Over the repeats that have a score."""
-    scores = [row["best"]["value"] for row in point if row["best"]]
-    return statistics.fmean(scores) if scores else None
+    found = scores(point)
+    return statistics.fmean(found) if found else None
+
+
+def scores(point: list[Row]) -> list[float]:
+    return [row["best"]["value"] for row in point if row["best"]]
+
+
+def spread(values: list[float]) -> dict[str, float | None]:
+    """The mean, and the sample's standard deviation, which one value does not have."""
+    return {
+        "mean": statistics.fmean(values) if values else None,
+        "std": statistics.stdev(values) if len(values) > 1 else None,
+    }
 
 
 def tier(point: list[Row]) -> int:

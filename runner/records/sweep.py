@@ -1,13 +1,16 @@
 """A sweep's directory as its readers see it."""
 
+import math
 import os
 import statistics
 from collections import defaultdict
-from functools import cached_property
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from propcache.api import cached_property
+
 from runner.common.errors import ConfigError, StorageError, nearest
-from runner.records import lease, manifests, ranking, removal
+from runner.records import importance, lease, manifests, ranking, removal
 from runner.records.journal import Journal, Trial
 from runner.records.ranking import Row
 from runner.records.run import RunDir
@@ -46,11 +49,19 @@ class SweepDir(Stored):
     @property
     def trials(self) -> list[Row]:
         """In the order in which they were suggested."""
-        return [row(self.store, trial, self.record["metric"]) for trial in Journal(self.store).trials.values()]
+        record = self.record
+        rows = [row(self.store, trial, record["metric"]) for trial in Journal(self.store).trials.values()]
+        repeated = record.get("repeated")  # which earlier releases did not store
+        for point in leaderboard(rows, record["mode"]):
+            spread = ranking.spread(ranking.scores(point))
+            for each in point:
+                each.update(spread, repeated=repeated[each["repeat"]] if repeated else {})
+        return rows
 
     @property
     def best(self) -> Row | None:
-        return self.summary()["best"]
+        """The best trial of the point with the best mean. `mean` and `std` are the point's."""
+        return _best(leaderboard(self.trials, self.record["mode"]))
 
     @property
     def best_run(self) -> RunDir:
@@ -77,34 +88,51 @@ class SweepDir(Stored):
         names = Journal(self.store).trials
         return [{"trial": name} | each for name in names for each in RunDir(self.store.child(name)).metrics()]
 
-    def frame(self) -> "pandas.DataFrame":
-        """A row for each trial, best first, with a column for each swept key."""
+    def frame(self, metrics: Sequence[str] = ()) -> "pandas.DataFrame":
+        """A row for each trial, best first, with a column for each swept key and each further metric."""
         import pandas
 
         record = self.record
         rows = []
-        for point in leaderboard(self.trials, record["mode"]):
+        points = leaderboard(self.trials, record["mode"])
+        self._add_metrics(points, metrics)
+        for point in points:
             for each in point:
                 best = each["best"] or {}
                 rows.append(
                     {key: each[key] for key in ("name", "state", "cause", "point", "repeat", "step")}
-                    | {record["metric"]: best.get("value"), "mean": ranking.mean(point)}
+                    | {record["metric"]: best.get("value"), "mean": each["mean"], "std": each["std"]}
+                    | {key: further["value"] for key, further in each["metrics"].items()}
                     | {"best_step": best.get("step"), "checkpoint": best.get("checkpoint"), **each["params"]}
+                    | each["repeated"]
                 )
         return pandas.DataFrame(rows)
 
-    def summary(self) -> dict[str, Any]:
-        """What `runner show --json` prints."""
+    def brief(self) -> dict[str, Any]:
+        """What `runner ls` needs. Where the points are repeated, `best` has the best one's `mean` and `std` too."""
+        state = self.state
+        trials = self.trials
+        winner = _best(leaderboard(trials, self.record["mode"]))
+        best = winner["best"] if winner else None
+        if winner and self.record["repeats"] > 1:
+            best = winner["best"] | {"mean": winner["mean"], "std": winner["std"]}
+        return {
+            "name": self.name,
+            "state": state,
+            "progress": self._progress(state, trials),
+            "created": self.record["created"],
+            "trials": len(trials),
+            "best": best,
+        }
+
+    def summary(self, metrics: Sequence[str] = ()) -> dict[str, Any]:
+        """What `runner show --json` prints. `metrics` are logged keys to give beside the sweep's own `metrics`."""
         status = self.status
         record = self.record
         trials = self.trials
         points = leaderboard(trials, record["mode"])
-        for point in points:
-            for each in point:
-                each["mean"] = ranking.mean(point)
+        self._add_metrics(points, metrics)
         overheads = [each["overhead"] for each in trials if each["overhead"] is not None]
-        planned = max(len(trials), (record["trials"] or 0) * record["repeats"])
-        ended = sum(each["state"] in (*ranking.SCORED, "failed") for each in trials)
         return {
             "name": self.name,
             "state": status["state"],
@@ -112,14 +140,55 @@ class SweepDir(Stored):
             "error": status.get("error"),
             "metric": record["metric"],
             "mode": record["mode"],
-            "progress": 1.0 if status["state"] == "finished" else ended / max(planned, 1),
+            "progress": self._progress(status["state"], trials),
             "trials": trials,
-            "best": points[0][0] if points and ranking.tier(points[0]) <= ranking.PARTIAL else None,
+            "best": _best(points),
+            "importance": importance.of(points, record["space"], record["mode"]),
             "best_config": self.store.child(BEST_CONFIG).location if BEST_CONFIG in self.store.names() else None,
             "seconds": status.get("seconds", 0.0),
             "overhead": statistics.median(overheads) if overheads else None,
             "created": record["created"],
         }
+
+    def _progress(self, state: str, trials: list[Row]) -> float:
+        planned = max(len(trials), (self.record["trials"] or 0) * self.record["repeats"])
+        ended = sum(each["state"] in (*ranking.SCORED, "failed") for each in trials)
+        return 1.0 if state == "finished" else ended / max(planned, 1)
+
+    def _add_metrics(self, points: list[list[Row]], asked: Sequence[str]) -> None:
+        """Give each trial its `metrics`: for each key, its own value and its point's mean and deviation."""
+        asked = [asked] if isinstance(asked, str) else asked
+        keys = [key for key in dict.fromkeys([*self.record.get("metrics", []), *asked]) if key != self.record["metric"]]
+        logged = {each["name"]: _at_best(self.store, each) if keys else {} for point in points for each in point}
+        known = {key for values in logged.values() for key in values}
+        for key in asked:
+            if known and key in keys and key not in known:
+                hint = nearest(key, sorted(known))
+                raise ConfigError(f"No trial of '{self.name}' has logged '{key}' by its best step.{hint}")
+        for point in points:
+            own = [logged[each["name"]] for each in point]
+            spreads = {key: _spread_of([values[key] for values in own if key in values]) for key in keys}
+            for each, values in zip(point, own, strict=True):
+                each["metrics"] = {key: {"value": values.get(key)} | spreads[key] for key in keys}
+
+
+def _best(points: list[list[Row]]) -> Row | None:
+    return points[0][0] if points and ranking.tier(points[0]) <= ranking.PARTIAL else None
+
+
+def _at_best(sweep: Store, trial: Row) -> dict[str, float]:
+    """Each logged number as it stood at the trial's best step, where a test's scores are too."""
+    values: dict[str, float] = {}
+    if trial["best"]:
+        for logged in RunDir(sweep.child(trial["name"])).metrics():
+            if logged.pop("step") <= trial["best"]["step"]:
+                values |= {key: value for key, value in logged.items() if not isinstance(value, dict)}
+    return values
+
+
+def _spread_of(values: list[float]) -> dict[str, float | None]:
+    """A repeat that is not finite must not drop out of the mean in silence."""
+    return ranking.spread(values) if all(map(math.isfinite, values)) else {"mean": math.nan, "std": None}
 
 
 def open_any(location: str | os.PathLike[str]) -> RunDir | SweepDir:

@@ -79,7 +79,7 @@ class SweepController:
         if self.halted:
             return 0
         points = (self.plan.trials or math.inf) - len(self.journal.points) if self.wants_points else 0
-        return len(self.journal.unended) + points * self.plan.settings.repeats
+        return len(self.journal.unended) + points * self.plan.repeats.count
 
     def listen(self, moment: Literal["start", "exploit", "end"], listener: Listener) -> None:
         self._listeners[moment].append(listener)
@@ -198,7 +198,7 @@ class SweepController:
         params = self.algorithm.suggest(number) if self.wants_points else None
         if params is None:
             return False
-        repeats = self.plan.settings.repeats
+        repeats = self.plan.repeats.count
         names = [f"trial-{number:04d}"]
         if repeats > 1:
             names = [f"{names[0]}-{repeat}" for repeat in range(repeats)]

@@ -58,6 +58,14 @@ def read(target: Config | str | os.PathLike[str], overrides: merge.Overrides, ar
     return SweepSpec(settings, document, draft, stem, typed, objects.get("search"), objects.get("scheduler"))
 
 
+def is_sweep(path: str) -> bool:
+    """Whether a file that may be a config is a sweep's. Any fault in it is for its own reader to report."""
+    if not os.path.isfile(path):
+        return False
+    values = yaml_file.read_file(Path(path), path).value
+    return isinstance(values, dict) and bool({"config", "space"} & values.keys()) and "main" not in values
+
+
 def _config_file(document: Document, folder: Path, written: str) -> Path:
     file = Path(os.path.normpath(folder / Path(written).expanduser()))
     if not file.is_file():
@@ -134,6 +142,8 @@ def _put(document: Document, key: tuple[str, ...], layer: Document, *, merging: 
         section = node.get(key[0])
         if key[0] == "scheduler" and isinstance(section, str):
             section = {"kind": section}
+        if key[0] == "repeats" and not isinstance(section, dict):
+            section = None  # keys take the place of a number of seeds
         node[key[0]] = section or {}
         node = node[key[0]]
         if not isinstance(node, dict):

@@ -1,8 +1,10 @@
 """A sweep that has passed every check that needs no training, and the config of each of its trials."""
 
 import dataclasses
+import functools
 import operator
 import os
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,8 +16,9 @@ from runner.common.nested import Key, dotted, leaves
 from runner.config import identity, targets
 from runner.config.load import Config, Draft
 from runner.config.yaml_file import Document, Origin, Replacement
-from runner.search.dimension import LISTS, Dimension, Point
+from runner.search.dimension import LISTS, Point
 from runner.search.load import SweepSpec
+from runner.search.repeats import Repeats
 from runner.search.space import Space
 from runner.storage import Store, is_uri, open_store
 
@@ -32,12 +35,16 @@ class Plan:
         self.settings = spec.settings
         self.draft = spec.draft
         self.space = Space(spec.document.part(("space",)) if self.settings.space else Document({}))
+        self.repeats = Repeats(self.settings.repeats, spec.document)
         self._check_search()
+        self._check_repeated_keys()
         for name, layer in spec.typed:
             if name.lstrip("+") in self.space.dimensions:
                 raise ConfigError(
                     f"{layer.place(())}: the space sweeps '{name}'. To fix it, write space.{name}=null too."
                 )
+            if name.lstrip("+") in self.repeats.values:
+                raise ConfigError(f"{layer.place(())}: 'repeats' sets '{name}', so this would have no effect.")
         self.grid = self.space.grid(LISTS if self.settings.search == "grid" else ("grid",))
         self.start = [self._starting_point(index) for index in range(len(self.settings.start))]
         self.length_varies = False
@@ -67,12 +74,25 @@ class Plan:
             "scheduler": type(self.spec.scheduler).__name__ if self.spec.scheduler else scheduler,
             "validate.every": str(example.validate.every),
             "sweep seed": settings.seed,
-            "repeats": settings.repeats,
+            "repeats": self.repeats.identity,
             "start": self.start,
         }
-        swept = [key.lstrip("+") for key in self.space.dimensions]
+        swept = [key.lstrip("+") for key in [*self.space.dimensions, *self.repeats.values]]
         described = {f"space.{key}": each for key, each in self.space.describe().items()}
         return identity.without(example.identity | own, swept) | described
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What the sweep's record tells its readers."""
+        return {
+            "metric": self.metric,
+            "mode": self.mode,
+            "metrics": self.settings.metrics,
+            "space": self.space.describe(),
+            "trials": self.trials,
+            "repeats": self.repeats.count,
+            "repeated": self.repeats.all(self.example.seed),
+        }
 
     @property
     def store(self) -> Store:
@@ -94,7 +114,9 @@ class Plan:
                 layers.append((key, self.space.dimensions[key].layer(value)))
             else:
                 layers += _layers({key: value}, "the search")
-        if repeat:
+        if self.repeats.values:
+            layers += self._repeat_layers(self.repeats.all(self.example.seed)[repeat])
+        elif repeat:
             layers += _layers({"seed": self.example.seed + repeat}, "repeats")
         return self.draft.under(layers)
 
@@ -119,7 +141,7 @@ class Plan:
             self.refuse(("space",), "a sweep needs a 'space', such as {params.lr: {loguniform: [1e-5, 1e-2]}}.")
         for each in self.space:
             self._check_key(each.key, each.source.place(()))
-            if each.key == "seed" and settings.repeats > 1:
+            if any(_overlap(each.key, key) for key in self.repeats.keys):
                 each.refuse("is in the space, and 'repeats' changes it too. Keep one.")
             if settings.search == "grid" and each.kind not in LISTS:
                 each.refuse(
@@ -129,6 +151,14 @@ class Plan:
                 each.refuse("is a grid, which Optuna cannot search. Write choice instead, or use search: grid.")
             if settings.search == "optuna" and each.kind in ("custom", "randn", "qloguniform", "qlograndint"):
                 each.refuse(f"is {each.kind}, which Optuna cannot search. Use a plain range, or search: random.")
+
+    def _check_repeated_keys(self) -> None:
+        for key in self.repeats.values:
+            self._check_key(key, self.spec.document.place(("repeats", key)))
+
+    def _repeat_layers(self, values: Point) -> list[tuple[str, Document]]:
+        place = self.spec.document.place
+        return [layer for key, value in values.items() for layer in _layers({key: value}, place(("repeats", key)))]
 
     def _check_key(self, key: str, place: str) -> None:
         if any(f"{key.lstrip('+')}.".startswith(f"{name}.") for name in _FIXED):
@@ -179,20 +209,30 @@ class Plan:
             needed = {name: known[name].layer(choices[0]) for name, choices in known[key].when.items()}
             untried = values if needed else values[1:]
             for value in untried:
-                self._compare(known[key], example, self._build(first | needed | {key: value}))
+                self._compare(known[key].refuse, example, self._build(first | needed | {key: value}))
+        for key, choices in self.repeats.values.items():
+            for choice in choices[1:_MOST_CHECKED_CHOICES]:
+                refuse = functools.partial(self._refuse_repeats, key)
+                self._compare(refuse, example, self._build(first, {key: choice}))
         for point in self.start:
             self._build(first | {key: known[key].layer(value) for key, value in point.items()})
         return example
 
-    def _compare(self, dimension: Dimension, one: Config, other: Config) -> None:
+    def _refuse_repeats(self, key: str, text: str) -> NoReturn:
+        self.refuse(("repeats", key), f"'{key}' {text}")
+
+    def _compare(self, refuse: Callable[[str], NoReturn], one: Config, other: Config) -> None:
         self.length_varies |= one.train.length != other.train.length
         for name in _SHARED_VALUES:
             if operator.attrgetter(name)(one) != operator.attrgetter(name)(other):
-                dimension.refuse(f"changes '{name}', which all the trials of a sweep share.")
+                refuse(f"changes '{name}', which all the trials of a sweep share.")
 
-    def _build(self, values: dict[str, Document]) -> Config:
+    def _build(self, values: dict[str, Document], repeat: Point | None = None) -> Config:
+        """Of the first repeat, apart from the keys in `repeat`."""
         point = self.space.point({key: layer.value for key, layer in values.items()})
-        return self.draft.under((key, layer) for key, layer in values.items() if key in point).build()
+        first = {key: choices[0] for key, choices in self.repeats.values.items()}
+        layers = [(key, layer) for key, layer in values.items() if key in point]
+        return self.draft.under([*layers, *self._repeat_layers(first | (repeat or {}))]).build()
 
     def _check_config(self) -> None:
         config = self.example
@@ -218,6 +258,12 @@ class Plan:
     @property
     def staged_keys(self) -> set[str]:
         return {dotted(key) for stage in self.example.stages for key, _ in leaves(stage.params, ("params",))}
+
+
+def _overlap(one: str, other: str) -> bool:
+    """Whether two dotted keys are the same, or one lies within the other."""
+    shorter, longer = sorted((f"{one.lstrip('+')}.", f"{other.lstrip('+')}."), key=len)
+    return longer.startswith(shorter)
 
 
 def _changes(old: dict[Any, Any], new: dict[Any, Any], key: Key = ()) -> dict[Any, Any]:

@@ -173,7 +173,7 @@ def _check_population(scheduler: PopulationBasedTraining, plan: Plan) -> None:
     at = ("scheduler",)
     if settings.search == "optuna" or type(plan.spec.searcher).__name__ not in ("NoneType", "BasicVariantGenerator"):
         plan.refuse(at, "population-based training does its own search. Leave 'search' at random or grid.")
-    if settings.repeats > 1:
+    if plan.repeats.count > 1:
         plan.refuse(("repeats",), "population-based training mixes its trials, so they cannot be 'repeats' of a point.")
     if (plan.trials or 0) < 2:
         plan.refuse(("trials",), "population-based training needs 'trials', the size of its population, of at least 2.")

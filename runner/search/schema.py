@@ -1,5 +1,6 @@
 """Every key of a sweep's file, with its type, range and default."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
@@ -39,6 +40,17 @@ def _scheduler(value: Any) -> Any:
     return {"kind": value} if isinstance(value, str) else value
 
 
+def _repeats(value: Any) -> int | dict[str, Any]:
+    if isinstance(value, Mapping) and value and all(isinstance(key, str) for key in value):
+        return dict(value)
+    try:
+        return TypeAdapter(Size).validate_python(value)
+    except ValueError:
+        raise ValueError(
+            "expected a number of seeds, from 1 up, or keys with their values, as {params.fold: [0, 1, 2]}"
+        ) from None
+
+
 @dataclass(frozen=True, config=STRICT, kw_only=True)
 class SweepSettings:
     """The keys of a sweep's file."""
@@ -52,7 +64,8 @@ class SweepSettings:
     search: Annotated[Literal["random", "grid", "optuna"], BeforeValidator(fields.word)] = "random"
     scheduler: Annotated[Scheduler | None, BeforeValidator(_scheduler)] = None
     seed: Count = 0
-    repeats: Size = 1
+    repeats: Annotated[int | dict[str, Any], PlainValidator(_repeats)] = 1
+    metrics: Texts = Field(default_factory=list)
     concurrency: Annotated[int | Literal["auto"], PlainValidator(lambda value: fields.auto_or(int, 1, value))] = "auto"
     time_budget: TimeOrNever = None
     keep_best: OptionalSize = None

@@ -16,6 +16,7 @@ from runner.records.sweep import SweepDir, leaderboard
 from runner.storage import Store
 from runner.tracking import curves
 from runner.tracking.terminal import tables
+from runner.tracking.terminal.leaderboard import best_point
 
 _PAGE = Path(__file__).with_name("static")
 _POINTS = 1200  # of one curve
@@ -121,7 +122,8 @@ def _sweep(sweep: SweepDir) -> dict[str, Any]:
         trial["curves"] = _curves(curves.by_key(sweep.store.child(trial["name"]))[0], len(ranked))
         if trial["best"]:
             del trial["best"]["checkpoint"]  # a path on this machine
-    shown = {key: summary[key] for key in ("state", "reason", "error", "metric", "mode", "seconds")}
+    shown = {key: summary[key] for key in ("state", "reason", "error", "metric", "mode", "seconds", "importance")}
+    shown["best_text"] = best_point(summary) if summary["best"] else None
     return {
         "title": sweep.name,
         "sweep": shown | {"trials": ranked, "space": sweep.record["space"], "has_best": bool(summary["best"])},

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from runner.common.format import duration, number
+from runner.common.format import duration, mean_and_std, number
 from runner.records import ranking, sweep
 from runner.records.ranking import Row
 from runner.storage import Store
@@ -27,25 +27,48 @@ def tally(states: list[str]) -> str:
 
 
 def trials_table(points: list[list[Row]], metric: str) -> str:
+    """Where points are repeated, a point's first row also has its means."""
     trials = [trial for point in points for trial in point]
-    keys = list(dict.fromkeys(key for trial in trials for key in trial["params"]))
-    has_repeats = any(trial["repeat"] for trial in trials)
+    keys = list(dict.fromkeys(key for trial in trials for key in _settings(trial)))
+    further = list(dict.fromkeys(key for trial in trials for key in trial.get("metrics", {})))
+    has_repeats = any(len(point) > 1 for point in points)
     header = ["trial", "state"]
     if has_repeats:
         header.append("mean")
-    header += [metric, "at", "steps", *(key.removeprefix("params.") for key in keys)]
+    header += [metric, "at", "steps"]
+    for key in further:
+        header += [f"mean {key}", key] if has_repeats else [key]
+    header += [key.removeprefix("params.") for key in keys]
     rows = []
     for point in points:
         for trial in point:
             best = trial["best"]
+            is_first = trial is point[0]
             row = [trial["name"], state_text(trial)]
             if has_repeats:
-                row.append(number(ranking.mean(point)) if trial is point[0] and best else "")
+                row.append(_spread_text(ranking.spread(ranking.scores(point))) if is_first else "")
             row += [number(best["value"]), best["step"]] if best else ["", ""]
             row.append(trial["step"])
-            row += [number(trial["params"].get(key, "")) for key in keys]
+            for key in further:
+                found = trial["metrics"][key]
+                if has_repeats:
+                    row.append(_spread_text(found) if is_first else "")
+                row.append("" if found["value"] is None else number(found["value"]))
+            row += [number(_settings(trial).get(key, "")) for key in keys]
             rows.append(row)
     return table(header, rows)
+
+
+def best_point(summary: dict[str, Any]) -> str:
+    """The winner of a sweep that has one. A repeated point's score is its mean, and never its luckiest trial's."""
+    best = summary["best"]
+    point = [each for each in summary["trials"] if each["point"] == best["point"]]
+    if len(point) == 1:
+        return f"{best['name']}, {best_text(best['best'])}"
+    scored = len(ranking.scores(point))
+    count = str(scored) if scored == len(point) else f"{scored} of its {len(point)}"
+    name = params_text(best["params"]) or best["name"].rpartition("-")[0]
+    return f"{name}, {summary['metric']} {_spread_text(best)}, the mean of {count} repeats"
 
 
 def describe(summary: dict[str, Any]) -> str:
@@ -56,8 +79,9 @@ def describe(summary: dict[str, Any]) -> str:
         "state": state_with_reason(summary),
         "trials": tally([each["state"] for each in summary["trials"]]),
         "time": f"{duration(summary['seconds'])}. {_overhead(summary)}".rstrip(". "),
-        "best": _best_trial(best) if best else None,
-        "config": summary["best_config"],
+        "best": best_point(summary) if best else None,
+        "importance": _importance(summary),
+        "config": None if best and best["lineage"] else summary["best_config"],
     }
     points = sweep.leaderboard(summary["trials"], summary["mode"])
     parts = [table((), [(key, value) for key, value in facts.items() if value])]
@@ -77,6 +101,9 @@ def final(summary: dict[str, Any], store: Store, command: str) -> str:
     lines += ["", f"{summary['state'].capitalize()} after {duration(summary['seconds'])}{reason}: {tally(states)}."]
     if overhead := _overhead(summary):
         lines.append(overhead)
+    if importance := _importance(summary):
+        lines.append(f"Importance: {importance}.")
+    lines += [f"No trial has logged '{key}', which 'metrics' names." for key in _never_logged(summary)]
     if "failed" in states:
         lines.append(
             f"For the cause of a failure: runner show {store.child('TRIAL').quoted}. "
@@ -85,8 +112,7 @@ def final(summary: dict[str, Any], store: Store, command: str) -> str:
     if summary["state"] == "stopped":
         lines.append(f"{command[0].upper()}{command[1:]} continues.")
     elif summary["best"]:
-        config = store.child(sweep.BEST_CONFIG).quoted
-        lines.append(f"Best: {_best_trial(summary['best'])}. To train it again: runner train {config}")
+        lines.append(f"Best: {best_point(summary)}. {_how_to_use(summary, store)}")
     return "\n".join(lines)
 
 
@@ -109,8 +135,36 @@ def failure(trials: list[Row], metric: str, *, early: bool, late: bool) -> str:
     return start
 
 
-def _best_trial(trial: Row) -> str:
-    return f"{trial['name']}, {best_text(trial['best'])}"
+def _how_to_use(summary: dict[str, Any], store: Store) -> str:
+    best = summary["best"]
+    if best["lineage"]:
+        return (
+            "It took other trials' weights and values on its way, so no one config repeats it. "
+            f"For its weights: runner export {store.quoted} -o best.pt"
+        )
+    is_repeated = any(each["repeat"] for each in summary["trials"])
+    which = f"its best repeat, {best['name']}," if is_repeated else "it"
+    return f"To train {which} again: runner train {store.child(sweep.BEST_CONFIG).quoted}"
+
+
+def _settings(trial: Row) -> dict[str, Any]:
+    return trial["params"] | trial.get("repeated", {})
+
+
+def _spread_text(spread: dict[str, Any]) -> str:
+    return "" if spread["mean"] is None else mean_and_std(spread["mean"], spread["std"])
+
+
+def _importance(summary: dict[str, Any]) -> str:
+    shares = summary["importance"] or {}
+    return ", ".join(f"{key.removeprefix('params.')} {share:.0%}" for key, share in shares.items())
+
+
+def _never_logged(summary: dict[str, Any]) -> list[str]:
+    if not summary["best"]:
+        return []
+    trials = summary["trials"]
+    return [key for key in summary["best"]["metrics"] if all(each["metrics"][key]["value"] is None for each in trials)]
 
 
 def _overhead(summary: dict[str, Any]) -> str:

@@ -99,13 +99,20 @@ function sweepPage(sweep) {
   // The best is orange, and the rest fade from blue to grey with their rank.
   trials.forEach((each, at) => (each.colour = at ? `hsl(220 ${85 - (75 * at) / trials.length}% ${52 + (16 * at) / trials.length}%)` : PALETTE[1]));
   const counts = Object.entries(trials.reduce((all, each) => ({ ...all, [each.state]: (all[each.state] ?? 0) + 1 }), {}));
-  const best = sweep.has_best ? `Best: ${trials[0].name}, ${metric} ${text(trials[0].best.value)} at step ${trials[0].best.step}.` : "";
-  const header = ["rank", "trial", "state", ...(repeated ? ["mean"] : []), metric, "at step", "steps", ...keys.map((key) => key.replace(/^params\./, ""))];
+  const best = sweep.has_best ? `Best: ${sweep.best_text}.` : "";
+  const further = keysOf(trials, "metrics"), repeatedKeys = keysOf(trials, "repeated"), short = (key) => key.replace(/^params\./, "");
+  const means = (found) => (repeated ? [found.std === null ? found.mean : { value: found.mean, shown: `${text(found.mean)} ± ${Number(found.std.toPrecision(2))}` }] : []);
+  const shares = Object.entries(sweep.importance ?? {}).map(([key, share]) => [short(key), { value: share, shown: `${Math.round(100 * share)}%` }]);
+  const header = ["rank", "trial", "state", ...(repeated ? ["mean"] : []), metric, "at step", "steps",
+    ...further.flatMap((key) => (repeated ? [`mean ${key}`, key] : [key])), ...[...keys, ...repeatedKeys].map(short)];
   return [
     h("p", {}, `Sweep ${sweep.state} after ${clock(sweep.seconds)}: ${counts.map(([name, count]) => `${count} ${name}`).join(", ")}. ${best}`),
     sweep.error && h("pre", { className: "card" }, sweep.error),
     table(header, trials.map((each, at) =>
-      [at + 1, named(each), state(each), ...(repeated ? [each.mean] : []), each.best?.value, each.best?.step, each.step, ...keys.map((key) => own(each.params, key))])),
+      [at + 1, named(each), state(each), ...means(each), each.best?.value, each.best?.step, each.step,
+        ...further.flatMap((key) => [...means(each.metrics[key]), each.metrics[key].value]),
+        ...keys.map((key) => own(each.params, key)), ...repeatedKeys.map((key) => own(each.repeated, key))])),
+    section("Importance", shares.length > 0 && table(["parameter", "share"], shares)),
     section("Score against each parameter", keys.length > 0 && grid(keys.map((key) => scatter(sweep, key)))),
     curves(trials, metric),
   ];
