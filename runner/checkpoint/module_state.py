@@ -52,12 +52,14 @@ class Attributes:
         self._records: dict[str, Any] = {}  # named tuples
         self._copies: dict[str, Any] = {}  # of small values, for going back to a checkpoint from before they changed
         self._missing: list[str] = []
+        self._frozen_at_first: list[str] = []
 
     def mark(self) -> None:
         """Set-up is over."""
         if self.initial is not None:
             return
         contents = self._contents()
+        self._frozen_at_first = self._frozen()
         self.initial = {key: plain_data.summary(value) for key, value in contents.plain.items()}
         self._trained = {key: each for key, each in contents.held.items() if torch.is_tensor(each)}
         self._tables = {key for key, owner in contents.owners.items() if isinstance(owner, Table)}
@@ -90,8 +92,15 @@ class Attributes:
             "trackers": {path: len(tracker) for path, tracker in self._trackers().items()},
             "members": {key: member.name for key, member in contents.members.items()},
             "held": {key: _state_of(thing) for key, thing in self._worth_saving(contents).items()},
-            "frozen": [name for name, parameter in self.module.named_parameters() if not parameter.requires_grad],
+            "frozen": self._frozen(),
+            "frozen_at_first": self._frozen_at_first,
         }
+
+    def inherit(self, state: dict[str, Any]) -> None:
+        """Change another run's state, so that what this one's set-up has frozen otherwise stays so."""
+        ours = set(self._frozen_at_first)
+        theirs = set(state.get("frozen_at_first", ours))
+        state["frozen"] = sorted((set(state["frozen"]) - (theirs - ours)) | (ours - theirs))
 
     def load_state_dict(self, state: dict[str, Any], gpu: torch.device | None = None) -> None:
         """`gpu` where the state is from a run on a CPU, so that it says nothing of where its tensors belong."""
@@ -117,6 +126,9 @@ class Attributes:
         """After the last load, since code that runs again before it may still make an object."""
         for key in self._missing:
             _warn_of_missing(key)
+
+    def _frozen(self) -> list[str]:
+        return [name for name, parameter in self.module.named_parameters() if not parameter.requires_grad]
 
     def _warn_of_unsaved(self, contents: Contents) -> None:
         for key, value in contents.opaque.items():

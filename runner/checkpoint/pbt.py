@@ -1,23 +1,36 @@
 """Letting a trial's own optimizer settings win over those in a checkpoint that it took from another trial.
 
+A fork does the same with its parent's.
+
 Every checkpoint notes the settings that `main` built. Where this trial has built another value than the donor did,
 a mutation is the cause. A value that a schedule has moved since keeps its decay, and is scaled.
 """
 
+import copy
+import math
 from typing import Any
 
 import torch
 
+from runner.checkpoint.misfit import Forked
+from runner.common.log import warn
 from runner.common.nested import Key, dotted, fetch, leaves
 
 Built = dict[str, dict[str, Any]]
+_MILESTONES = "milestones"  # MultiStepLR's, which are the keys of a Counter
 
 
 class Inheritance:
     """The settings that each optimizer and scheduler was built with. `inherited` if the checkpoint is a donor's."""
 
-    def __init__(self, built: Built | None, *, inherited: bool) -> None:
+    def __init__(
+        self, built: Built | None, *, inherited: bool, forked: Forked | None = None, reschedules: bool = False
+    ) -> None:
+        """`reschedules` where the length has changed too. `Schedules` then sees to the shape of each schedule."""
         self.inherited = inherited
+        self.forked = forked
+        self.rescaled = False  # a rate that the checkpoint had has been changed
+        self._reschedules = reschedules
         self.built: Built = built or {}
         # An ordinary resume has restored its optimizers before set-up ends, so it goes by the note.
         self._as_built = inherited or built is None
@@ -29,12 +42,60 @@ class Inheritance:
         theirs = self.built.get(name, {})
         ours = flat_settings(built)
         self.built[name] = ours
-        for key, current in settings_in(saved or {}).items():
+        if saved is None:
+            return
+        if "param_groups" not in built:
+            if self.forked and _is_of_another_class(built, saved):
+                self._start_afresh(name, built, saved)
+                return
+            if self._reschedules and "patience" not in built:  # a plateau has no length
+                self.built[name] = ours = theirs | {label: ours[label] for label in ours if _is_a_rate(label)}
+            elif theirs and _milestones(theirs) != _milestones(ours) and _MILESTONES in built:
+                saved[_MILESTONES] = copy.copy(built[_MILESTONES])
+        elif self.forked and not theirs:
+            _warn_of_unused_settings(self.forked, built, saved)
+        for key, current in settings_in(saved).items():
             label = dotted(key)
             if key[-1] == "lr" and theirs.get(label) == 0:  # a warm-up
                 label = dotted((*key[:-1], "initial_lr"))
             if label in theirs and label in ours and theirs[label] != ours[label]:
                 _replace(saved, key, _mutated(current, theirs[label], ours[label]))
+                self.rescaled = self.rescaled or _is_a_rate(label)
+
+    def _start_afresh(self, name: str, built: dict[str, Any], saved: dict[str, Any]) -> None:
+        assert self.forked
+        warn(
+            f"The scheduler '{name}' is of another kind than that of {self.forked.title}, so it begins at its own "
+            "first step, from the rate that the parent had reached."
+        )
+        saved.clear()
+        saved.update(copy.deepcopy(built))
+
+
+def _is_a_rate(label: str) -> bool:
+    return "lr" in label or label == "eta_min"
+
+
+def _milestones(settings: dict[str, Any]) -> set[str]:
+    return {label for label in settings if label.startswith(f"{_MILESTONES}.")}
+
+
+def _is_of_another_class(built: dict[str, Any], saved: dict[str, Any]) -> bool:
+    """Each has settings that the other lacks. Those with an underscore come and go with torch's versions."""
+    ours, theirs = ({key for key in each if not key.startswith("_")} for each in (built, saved))
+    return bool(ours - theirs and theirs - ours - {"verbose"})
+
+
+def _warn_of_unused_settings(forked: Forked, built: dict[str, Any], saved: dict[str, Any]) -> None:
+    """A stock Trainer does not note what it began with, so a change cannot be told from a schedule's work."""
+    for ours, theirs in zip(built["param_groups"], saved["param_groups"], strict=False):
+        for name in ("initial_lr" if "initial_lr" in theirs else "lr", "weight_decay"):
+            if name in ours and name in theirs and not math.isclose(ours[name], theirs[name]):
+                warn(
+                    f"The optimizer's {name} is {float(theirs[name]):g} in {forked.title}, which counts, as under a "
+                    f"stock Trainer, and not the {float(ours[name]):g} that it is built with here. To change it, "
+                    "fork this run once it has saved."
+                )
 
 
 def _replace(state: object, key: Key, value: object) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from runner.checkpoint.pbt import Built, flat_settings, settings_in
+from runner.checkpoint.pbt import Inheritance, flat_settings, settings_in
 from runner.checkpoint.private import objects
 from runner.common.log import say, warn
 from runner.common.nested import dotted, fetch
@@ -15,10 +15,11 @@ from runner.common.periods import Period, Position
 
 
 class Schedules:
-    """For a resume at another length. `built` has each scheduler's settings as the first attempt built them."""
+    """For a resume or a fork at another length."""
 
-    def __init__(self, built: Built, old: Period, new: Period) -> None:
-        self.built = built
+    def __init__(self, inheritance: Inheritance, old: Period, new: Period) -> None:
+        self.inheritance = inheritance
+        self.built = inheritance.built  # each scheduler's settings, as the first attempt built them
         self.old = old
         self.new = new
         self._fresh: dict[str, tuple[Any, dict[str, Any]]] = {}
@@ -72,7 +73,10 @@ class Schedules:
         options = [_options(group) for group in groups]
         steps = saved["last_epoch"] - first["last_epoch"]
         old = _as_first_built(fresh, changed, first, saved)
-        steers_alone = _replay(scheduler, old, starts, steps, tick) and _rates(scheduler) == rates
+        if self.inheritance.rescaled:  # a fork's rate is no longer the saved one, so there is nothing to compare
+            steers_alone = sum(other.optimizer is scheduler.optimizer for other, _ in self._fresh.values()) == 1
+        else:
+            steers_alone = _replay(scheduler, old, starts, steps, tick) and _rates(scheduler) == rates
         if steers_alone and _replay(scheduler, copy.deepcopy(fresh), starts, steps, tick):
             return True
         scheduler.load_state_dict(saved)

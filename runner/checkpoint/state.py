@@ -13,6 +13,7 @@ from runner.checkpoint import files, meta, restoring, structure
 from runner.checkpoint.copies import Copies
 from runner.checkpoint.files import WEIGHT_KINDS, Item
 from runner.checkpoint.kept import Kept
+from runner.checkpoint.misfit import Forked
 from runner.checkpoint.module_state import Attributes
 from runner.checkpoint.pbt import Inheritance
 from runner.checkpoint.placing import Placer
@@ -50,6 +51,11 @@ def was_on_meta(store: Store, manifest: Manifest) -> bool:
     return items[_LAYOUT].state.get(_MODULES, {}).get("meta", False)
 
 
+def fresh_layout() -> dict[str, Item]:
+    """For state that no run has saved."""
+    return {_LAYOUT: Item("other", {_MODULES: {"narrow": True}})}
+
+
 class Compiler(Protocol):
     """Compiles a module in place."""
 
@@ -67,6 +73,7 @@ class State:
         self.saved = beginning.items  # a checkpoint's, until the run has caught up with it
         self.warm_start = beginning.warm_start
         self.inheritance = beginning.inheritance
+        self.forked = beginning.inheritance.forked  # until its first batch
         self.schedules = beginning.schedules
         self.weights_only = beginning.weights_only
         self._from_cpu = beginning.from_cpu
@@ -201,14 +208,30 @@ class State:
         self._training = True
         self.parallelism.end_set_up()
         self._move_optimizers()  # run.parallel moves a module too
+        if self.forked:
+            self._check_against_parent(self.forked)
         for name, kept in self.kept.items():
             if isinstance(kept.target, Attributes):
                 kept.target.mark()
+                if self.forked and name in self.saved:
+                    kept.target.inherit(self.saved[name].state)
             elif kept.has_settings:
                 self.inheritance.settle(name, kept.get(), self.saved[name].state if name in self.saved else None)
         if self.warm_start:
             self.warm_start.finish()
             self.warm_start = None
+
+    def _check_against_parent(self, forked: Forked) -> None:
+        ours = [name for name, kept in self.kept.items() if kept.kind in WEIGHT_KINDS]
+        theirs = [name for name, item in self.saved.items() if item.kind in WEIGHT_KINDS]
+        if theirs and not set(ours) & set(theirs):
+            names = [", ".join(map(_label, each)) or "no module" for each in (ours, theirs)]
+            raise forked.refusal("The model", f"this run keeps {names[0]}, and that one kept {names[1]}.")
+        for name, optimizer in self.optimizers.items():
+            if name in self._layout and not self._is_other(name):  # another class may yet be replaced
+                built = self.inheritance.built.get(name, {})
+                groups = self._layout[name]["groups"]
+                forked.check_groups(f"The optimizer '{name}'", optimizer, self.parameters, groups, built)
 
     def check_copies(self) -> None:
         others = [kept.get() for kept in self.kept.values() if kept.kind in ("optimizer", "other")]
@@ -260,7 +283,11 @@ class State:
             self.schedules = None
 
     def check_before_batches(self) -> None:
+        forked, self.forked = self.forked, None
         for name in [name for name in self.saved if "." not in name]:
+            if name in self.kept and forked:
+                optimizer, saved_class = self.optimizers[name], self._layout[name]["class"]
+                forked.check_class(f"The optimizer '{name}'", optimizer, saved_class, self.saved[name].state)
             if name in self.kept:
                 raise ConfigError(
                     f"'{name}' was a {self._layout[name]['class']} when it was saved, and is a "
@@ -319,5 +346,11 @@ class State:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, KeyError) as error:
+            if self.forked:
+                raise self.forked.refusal(f"'{name}'", str(error)) from None
             raise ConfigError(f"'{name}' no longer fits its checkpoint. Has its code changed?\n{error}") from None
         return True
+
+
+def _label(name: str) -> str:
+    return "a LightningModule" if name == "lightning" else f"'{name}'"

@@ -10,7 +10,7 @@ from typing import IO, Any
 import safetensors
 import torch
 
-from runner.checkpoint import files, frozen
+from runner.checkpoint import files, frozen, stock_file
 from runner.checkpoint.restoring import SHARD_STUB, Origin
 from runner.common.errors import ConfigError
 from runner.device import serialization
@@ -71,7 +71,10 @@ def in_file(folder: Store, name: str) -> dict[str, Any]:
     try:
         if name.endswith(".safetensors"):
             return _Safetensors(folder.reader(name)).tensors()
-        content = frozen.load_whole(folder, name, _torch_file)
+        try:
+            content = frozen.load_whole(folder, name, _torch_file)
+        except pickle.UnpicklingError:  # a stock Trainer pickles its module's hyperparameters beside the weights
+            return stock_file.weights(folder, name)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, safetensors.SafetensorError) as error:
         cause = str(error)
         if isinstance(error, pickle.UnpicklingError):

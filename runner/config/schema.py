@@ -101,11 +101,14 @@ class Stage:
 
 @dataclass(frozen=True, config=STRICT)
 class Init:
-    """The weights that a new run starts from."""
+    """The weights, or the whole state, that a new run starts from."""
 
     source: Text | None = Field(default=None, alias="from")
     """Starting weights, used only when there is nothing to resume: `RUN[@best|@last|@STEP]`, or a `.safetensors`,
     `.pt` or `.ckpt` file. `hf://OWNER/MODEL/FILE` downloads one, and needs `huggingface_hub`."""
+    state: Annotated[Literal["weights", "all"], BeforeValidator(word)] = "weights"
+    """`all` makes a [fork](forks.md): it takes the optimizers, the other kept state, the step and the place in the
+    data too, from a run or from a stock Lightning `.ckpt`."""
     into: Text | None = None
     """The part that the source's tensors belong to, such as `net.backbone`, where their names lack it"""
     match: Annotated[Literal["shape", "exact"], BeforeValidator(word)] = "shape"

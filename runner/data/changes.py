@@ -2,8 +2,9 @@
 
 from runner.common.errors import ConfigError
 from runner.common.log import say, warn
-from runner.data import contents
+from runner.data import contents, forked
 from runner.data.cursor import Cursor
+from runner.data.forked import ParentData
 from runner.data.source import Source
 from runner.distributed.group import Group
 
@@ -28,21 +29,23 @@ def _rows(source: Source) -> int:
     return contents.fingerprint(contents.columns(data, len(source.dataset)), folders=False)
 
 
-def check(source: Source, cursor: Cursor, group: Group, *, mid_epoch: bool) -> None:
+def check(source: Source, cursor: Cursor, group: Group, *, mid_epoch: bool, parent: ParentData | None = None) -> None:
+    when = f"in {parent.title}" if parent else "when the run was saved"
+    remedy = forked.REMEDY if parent else _REMEDY
     length = len(source.dataset)
     change = None
     if cursor.lengths and length not in cursor.lengths:
-        change = f"The training set had {cursor.lengths[0]} samples when the run was saved, and now has {length}."
+        change = f"The training set had {cursor.lengths[0]} samples {when}, and now has {length}."
     # The order of a lap depends on the length, unless a sampler has drawn it.
     is_fatal = bool(change) and mid_epoch and cursor.draw is None
     is_comparable = bool(cursor.columns) and (mid_epoch or len(set(cursor.columns)) == 1)
     if not change and is_comparable and _rows(source) not in cursor.columns:
-        change = "The training set holds other values than when the run was saved."
+        change = f"The training set holds other values than {when}."
     ranks = group.exchange("comparing the data with the checkpoint's", (is_fatal, change or ""))
     is_fatal, change = max(ranks)
     if is_fatal:
-        raise ConfigError(f"{change} This epoch would repeat some and miss others. Has the data changed? {_REMEDY}")
+        raise ConfigError(f"{change} This epoch would repeat some and miss others. Has the data changed? {remedy}")
     if change and mid_epoch:
-        warn(f"{change} Has the data changed? {_REMEDY}")
+        warn(f"{change} Has the data changed? {remedy}")
     elif change:  # which the code at the top of this epoch may have done
         say(f"{change} Has the data changed? The run goes on with it as it is now.")

@@ -229,6 +229,12 @@ class OneOrSeveral(TrainingData):
         cursor = self.cursor
         before = len(self._members or cursor.loaders)
         if count != before:
+            parent = self.options.parent
+            if cursor.offset and parent and parent.is_stock:
+                raise ConfigError(
+                    f"{parent.title} was saved inside an epoch, where it has no place in each of {count} training "
+                    "loaders. Use a checkpoint from the end of an epoch."
+                )
             if cursor.offset and self.options.trains:
                 raise ConfigError(
                     f"This lap of the data began with {before or 1} training loaders, and now has {count or 1}. Put "

@@ -9,9 +9,10 @@ from runner.common.clock import Clock
 from runner.common.errors import ConfigError
 from runner.common.log import say, warn
 from runner.config.schema import Settings
-from runner.data import batches, contents, loader, shard_feed, shard_lane, slices
+from runner.data import batches, contents, forked, loader, shard_feed, shard_lane, slices
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.cursor import Cursor
+from runner.data.forked import ParentData
 from runner.data.shard_feed import Delivery, Feed
 from runner.data.shard_items import Identity
 from runner.data.shard_lap import Lap, Position
@@ -47,12 +48,14 @@ class ShardBatches(BatchSource):
         if earlier.batch_size == self.batch_size and _mean_the_same(earlier.read, self.read):
             self._lap, self._feed = earlier.hand_over()
 
-    def find_place(self, *, resumes: bool) -> None:
+    def find_place(self, *, resumes: bool, parent: ParentData | None = None) -> None:
         """`resumes` where the items should be those of the checkpoint. Other items begin a lap of their own."""
         cursor = self.cursor
         saved = Identity(*cursor.state[_ITEMS]) if has_place(cursor) else None
         self._is_strict = resumes and self._clock.offset > 0
         if saved == self._items:
+            if parent and parent.reorderings:  # the place is now one in other items, which may be shorter
+                self._is_strict = False
             return
         if saved and resumes:
             count = self._items.length
@@ -60,6 +63,11 @@ class ShardBatches(BatchSource):
                 say("The items of runner.Shards have moved, or the first has changed. They are taken for the same.")
                 return
             change = f"The {count} items of runner.Shards are not the {saved.length} that the run was saved with."
+            if self._is_strict and parent:
+                raise ConfigError(
+                    f"The {count} items of runner.Shards are not the {saved.length} of {parent.title}, which was "
+                    f"inside an epoch. {forked.REMEDY}"
+                )
             if self._is_strict:
                 raise ConfigError(
                     f"{change} This epoch would repeat some samples and miss others. Has the data changed? Put the "

@@ -1,6 +1,6 @@
 """Connecting the user's training data to a source of batches, at each epoch and after a restore."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from runner.common.clock import Clock
@@ -12,6 +12,7 @@ from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.cache import Residence
 from runner.data.carried import Carried
 from runner.data.cursor import FIRST_RULES, PRESENT_RULES, Cursor
+from runner.data.forked import ParentData
 from runner.data.indexed import IndexedBatches
 from runner.data.iterable import IterableBatches
 from runner.data.orders import Orders
@@ -45,6 +46,7 @@ class DataOptions:
     resumed_workers: int | None  # how many made the checkpoint, if there is one
     inherited: bool  # that checkpoint is another trial's
     store: Store | None = None  # the run's directory
+    parent: ParentData | None = None  # where the checkpoint is that of a fork's parent
 
 
 class TrainingData:
@@ -67,6 +69,7 @@ class TrainingData:
         self._roots: dict[str, Any] = {}
         self._outlives_epochs = True
         self._is_given = False  # to a trainer
+        self._has_counted = False  # an epoch's steps, in this attempt
         self._orders = Orders(self.settings, group, options.store, options.inherited)
 
     @property
@@ -109,6 +112,12 @@ class TrainingData:
         self._outlives_epochs = outlives_epochs
         self._is_given = True
 
+    def resize(self, batch_size: int, micro_batch: int) -> None:
+        """Sizes that only the loader could tell. A micro-batch that the config sets stays."""
+        train = self.config.train
+        train = replace(train, batch_size=batch_size, micro_batch=train.micro_batch or micro_batch)
+        self.settings = replace(self.settings, train=train)
+
     def end_set_up(self) -> None:
         roots = self._roots
         self._roots = {}
@@ -129,7 +138,10 @@ class TrainingData:
         source.settle_state(self.kept.saves)
         self.cursor.rules = self.cursor.rules or PRESENT_RULES
         earlier = self.batches
-        resumes = earlier is None and self.options.resumed_workers is not None and self.options.trains
+        parent = self.options.parent if earlier is None else None
+        resumes = earlier is None and self.options.resumed_workers is not None and bool(self.options.trains or parent)
+        if parent:
+            self._meet_parent(parent, source)
         if isinstance(source.dataset, Shards):
             return self._connect_shards(source, resumes=resumes)
         shard_batches.leave(self.cursor)
@@ -198,7 +210,7 @@ class TrainingData:
     def _connect_shards(self, source: Source, *, resumes: bool) -> int | None:
         """Nothing is guessed about them, and nothing is carried from lap to lap."""
         batches = ShardBatches(source, self.cursor, self.settings, self.group, self.clock)
-        batches.find_place(resumes=resumes and not self.options.inherited)
+        batches.find_place(resumes=resumes and not self.options.inherited, parent=self.options.parent)
         batches.follow(self.batches)
         if self.batches is None:
             notices.on_order(source, batches.batch_size, self.config)
@@ -206,6 +218,13 @@ class TrainingData:
         self.batches = batches
         self.batch_size = batches.batch_size
         return self._epoch_steps(batches)
+
+    def _meet_parent(self, parent: ParentData, source: Source) -> None:
+        if not isinstance(source.dataset, Shards):  # whose place is one among the samples, at any batch size
+            size = batch_source.batch_size(source, self.settings)
+            may_skip = bool(self.settings.train.epoch_steps) and not source.iterable
+            parent.fit_batch_size(self.cursor, self.batch_size, size, may_skip_to_next_lap=may_skip)
+        parent.note_order(self.cursor)
 
     def _check_on_resume(self, source: Source) -> None:
         cursor = self.cursor
@@ -217,7 +236,7 @@ class TrainingData:
         if self.options.inherited:  # another trial's params made its data
             cursor.next_batch = None
         elif not source.iterable:
-            changes.check(source, cursor, self.group, mid_epoch=self.clock.offset > 0)
+            changes.check(source, cursor, self.group, mid_epoch=self.clock.offset > 0, parent=self.options.parent)
 
     def _check_division(self, source: Source, is_same: bool) -> None:
         if not source.iterable:
@@ -263,8 +282,11 @@ class TrainingData:
             saved = steps
         if self.options.debug:
             steps = min(steps or DEBUG_STEPS, DEBUG_STEPS)
-        if clock.offset and steps != saved and self.options.trains:
+        if self.options.parent and not self._has_counted:
+            self.options.parent.check_epoch(clock, saved, steps)
+        elif clock.offset and steps != saved and self.options.trains:
             raise ConfigError(
                 f"This epoch had {saved} steps when it was saved, and now has {steps}. Has the data changed?"
             )
+        self._has_counted = True
         return steps

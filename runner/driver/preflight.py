@@ -6,7 +6,9 @@ from runner.common.errors import ConfigError
 from runner.config import imports, params, targets
 from runner.config.load import Config
 from runner.driver import fresh_python
-from runner.records import references
+from runner.lifecycle import forks
+from runner.records import parents, references
+from runner.storage import open_store
 
 
 def check(config: Config, *, typed: bool, resuming: bool) -> None:
@@ -15,11 +17,18 @@ def check(config: Config, *, typed: bool, resuming: bool) -> None:
         raise ConfigError(config.vanishing_storage())
     if config.init.source and not resuming:
         try:
-            references.find(str(config.init.source))
+            _find_source(config, config.init.source)
         except ConfigError as error:
             raise ConfigError(f"{config.document.place(('init', 'from'))}: init.from: {error}") from None
     if typed:
         _check_typed_params(config)
+
+
+def _find_source(config: Config, source: str) -> None:
+    if config.init.state != "all":
+        references.find(source)
+    elif not parents.copied(open_store(config.location), source):  # a fork that has begun needs no parent
+        forks.find(source)
 
 
 def _check_typed_params(config: Config) -> None:

@@ -8,8 +8,11 @@ import torch
 from runner.checkpoint import meta, restoring, structure
 from runner.checkpoint.files import Item
 from runner.checkpoint.kept import Kept, restore_optimizer
+from runner.checkpoint.misfit import Forked
 from runner.checkpoint.module_state import Attributes
 from runner.checkpoint.state import State
+from runner.common.format import plural
+from runner.common.log import warn
 from runner.device.private import pytree
 from runner.introspection.accessors import Gradients, InnerOptimizers, gradient_uses
 from runner.lightning import hparams
@@ -20,6 +23,7 @@ from runner.training.progress import Progress
 
 _NAME = "lightning"
 _GROUPS = "runner_parameter_groups"  # the names of each optimizer's parameters
+_CLASSES = "runner_optimizer_classes"
 _ON_GPU = "runner_callbacks_on_gpu"  # which of their tensors, since the file says "cpu" for all
 
 
@@ -57,6 +61,8 @@ class TrainerState:
 
     def settle_optimizers(self) -> None:
         """Once `configure_optimizers` has run, and before Lightning restores what it made."""
+        if self._state.forked and self.is_saved:
+            self._check_against_parent(self._state.forked, self._state.saved[_NAME].state)
         self._settle("optimizer_states", self._trainer.optimizers)
         schedulers = self._schedulers()
         self._settle("lr_schedulers", schedulers)
@@ -77,7 +83,12 @@ class TrainerState:
             structure.prune_alike(self._module, checkpoint["state_dict"])
         with restoring.streaming(self._origin):
             checkpoint["state_dict"] = self._state.parallelism.fit_state(self._module, checkpoint["state_dict"])
-            load()
+            try:
+                load()
+            except RuntimeError as error:
+                if not self._state.forked or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise self._state.forked.refusal("The LightningModule", str(error)) from None
 
     def load_optimizers(self, checkpoint: dict[str, Any]) -> None:
         groups = dict(enumerate(checkpoint.get(_GROUPS, [])))
@@ -90,6 +101,29 @@ class TrainerState:
             restore_optimizer(optimizer, state, self._origin, self._state.parallelism, self._state.weights_only)
         api.move_optimizers(self._bridge.pl, self._trainer.strategy)
 
+    def _check_against_parent(self, forked: Forked, checkpoint: dict[str, Any]) -> None:
+        """Lightning itself would load as many as both have, into whatever they are."""
+        optimizers, states = self._trainer.optimizers, checkpoint["optimizer_states"]
+        if len(optimizers) != len(states):
+            counts = f"it has {plural(len(optimizers), 'optimizer')} here, and had {len(states)} there."
+            raise forked.refusal("The LightningModule", counts)
+        classes = checkpoint.get(_CLASSES, [None] * len(states))
+        parameters = dict(self._module.named_parameters())
+        for at, (optimizer, state) in enumerate(zip(optimizers, states, strict=True)):
+            what = f"Optimizer {at}" if len(optimizers) > 1 else "The optimizer"
+            forked.check_class(what, optimizer, classes[at], state)
+            if _GROUPS in checkpoint:
+                built = self._state.inheritance.built.get(f"{_NAME}.optimizer_states.{at}", {})
+                forked.check_groups(what, optimizer, parameters, checkpoint[_GROUPS][at], built)
+            else:
+                forked.check_sizes(what, optimizer, state)
+        ours, theirs = len(self._schedulers()), len(checkpoint["lr_schedulers"])
+        if ours != theirs:
+            warn(
+                f"The LightningModule has {plural(ours, 'scheduler')} here, and had {theirs} in {forked.title}. "
+                "The rate goes on from where it was, and a new scheduler begins at its own first step."
+            )
+
     def _settle(self, key: str, things: list[Any]) -> None:
         item = self._state.saved.get(_NAME)
         saved = dict(enumerate(item.state[key])) if item else {}
@@ -100,6 +134,7 @@ class TrainerState:
         checkpoint = hparams.made_plain(api.dump_checkpoint(self._trainer), self._secrets)
         parameters = dict(self._module.named_parameters())
         checkpoint[_GROUPS] = [structure.group_names(each, parameters) for each in self._trainer.optimizers]
+        checkpoint[_CLASSES] = [type(each).__name__ for each in self._trainer.optimizers]
         leaves = pytree.tree_leaves_with_path(checkpoint.get("callbacks"))
         on_gpu = [pytree.keystr(path) for path, each in leaves if torch.is_tensor(each) and not each.is_cpu]
         if on_gpu:

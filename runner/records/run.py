@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.common.errors import ConfigError, StorageError, nearest
-from runner.records import history, manifests, removal, timing
+from runner.records import history, manifests, parents, removal, timing
 from runner.records.attempts import Attempt
 from runner.records.manifests import Manifest
 from runner.records.stored import Stored
@@ -57,6 +57,16 @@ class RunDir(Stored):
     def step(self) -> int:
         # progress.json is written on a timer, so a killed run may have saved beyond it.
         return max([self.progress.get("step", 0), *(manifest.step for manifest in self.checkpoints)])
+
+    @property
+    def parent(self) -> dict[str, Any] | None:
+        """For a fork, the name and location of the run or file that it began from, and that step."""
+        return parents.read(self.store)
+
+    @property
+    def has_stepped(self) -> bool:
+        """A fork begins at its parent's step."""
+        return self.step > (self.parent or {}).get("step", 0)
 
     @property
     def checkpoints(self) -> list[Manifest]:
@@ -117,6 +127,7 @@ class RunDir(Stored):
             "checkpoints": [each.step for each in self.checkpoints],
             "lengths": self.record["lengths"],
             "lineage": self.record.get("lineage", []),
+            "parent": self.parent,
             "failures": [
                 {"attempt": number, "kind": failure.kind, "message": failure.message}
                 for number, failure in failures.items()

@@ -10,11 +10,12 @@ from runner.records.attempts import Attempt
 from runner.records.manifests import Manifest
 from runner.training import gpu_notes
 from runner.training.context import Context
+from runner.training.fork import Fork
 
 
-def announce(context: Context, resumed: Manifest | None) -> None:
+def announce(context: Context, resumed: Manifest | None, *, forks: bool = False) -> None:
     group, validate = context.group, context.settings.validate
-    hardware: dict[str, Any] = setup.hardware(group.device) | {"workers": group.world_size, "backend": group.backend}
+    hardware = _hardware(context)
     context.attempt.store.put_record("hardware.json", hardware)
     workers = plural(group.world_size, "worker")
     say(f"Training on {workers}: {hardware['device']}, {plural(hardware['threads'], 'thread')} each.")
@@ -28,8 +29,20 @@ def announce(context: Context, resumed: Manifest | None) -> None:
         say(f"Resuming from step {resumed.step} ({resumed.folder}).")
         before = Attempt(context.attempt.run, resumed.attempt).store.get_record("hardware.json")
         _warn_of_other_bits(context, before or hardware, hardware)
-    elif context.attempt.number > 1:
+    elif context.attempt.number > 1 and not forks:
         say("There is no checkpoint to continue from, so training starts at step 0.")
+
+
+def announce_fork(context: Context, fork: Fork) -> None:
+    changes = "".join(f"\n  {line}" for line in fork.changes)
+    say(f"Forking {fork.parent.title} at step {fork.step}{', with:' if changes else '.'}{changes}")
+    if fork.parent.hardware and context.trains and not fork.changes:
+        _warn_of_other_bits(context, fork.parent.hardware, _hardware(context))
+
+
+def _hardware(context: Context) -> dict[str, Any]:
+    group = context.group
+    return setup.hardware(group.device) | {"workers": group.world_size, "backend": group.backend}
 
 
 def _suggest_virtual_workers(settings: Settings) -> None:

@@ -4,6 +4,7 @@ from runner.checkpoint import verification
 from runner.checkpoint.final_weights import FinalWeights
 from runner.checkpoint.saver import Saver
 from runner.checkpoint.unkept import Unkept
+from runner.records import parents
 from runner.records.manifests import Manifest
 from runner.training.buffers import FiniteCheck
 from runner.training.loop_state import LoopState
@@ -29,6 +30,7 @@ class Checkpoints:
         self.damaged: list[str] = []  # checkpoints that would otherwise be the best
         self._finite_check = FiniteCheck()
         self._final_weights: FinalWeights | None = None
+        self._may_hold_parent = context.settings.init.state == "all" and context.group.is_main
 
     def end_set_up(self) -> None:
         self._state.check_storable()
@@ -53,6 +55,9 @@ class Checkpoints:
         if not self._context.settings.checkpoint.every:
             return
         self._unkept.look()
+        if self._may_hold_parent and self.saver.kept:
+            self.saver.wait()
+            self._drop_parent()
         items = self._loop_state.snapshot()
         self.saver.save(
             step,
@@ -70,6 +75,13 @@ class Checkpoints:
         self.saver.wait()
         if self._final_weights:
             self._final_weights.check()
+        if self._may_hold_parent:
+            self._drop_parent()
+
+    def _drop_parent(self) -> None:
+        """A fork's copy of its parent's checkpoint is of no use once the fork has one of its own."""
+        self._may_hold_parent = False
+        parents.drop_copy(self._context.attempt.run)
 
     def sound_best(self) -> Manifest | None:
         """The checkpoint to test: the best that is not damaged, or else the last. The run's best is then that one."""

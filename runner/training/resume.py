@@ -13,12 +13,32 @@ from runner.checkpoint.schedules import Schedules
 from runner.checkpoint.state import Beginning, State
 from runner.checkpoint.warm_start import WarmStart
 from runner.common.periods import Period, Position
+from runner.data.training_data import DataOptions
+from runner.records import manifests, parents
 from runner.records.manifests import Manifest
-from runner.training import modes
+from runner.training import fork, modes
+from runner.training.announcements import announce, announce_fork
 from runner.training.context import Context
+from runner.training.fork import OWN_STATE, Fork
 from runner.training.stages import Stages
 
-OWN_STATE = "_loop"  # a checkpoint's name for what loop_state.py stores
+
+def begin(context: Context) -> tuple["Resume", dict[str, Item]]:
+    """Choose and read what this attempt begins from. The items are those of `State`."""
+    manifest = choose_checkpoint(context)
+    forks = not manifest and fork.is_wanted(context)
+    if context.trains and context.group.is_main:
+        context.recorder.begin_history(manifest.step if manifest else None)
+        announce(context, manifest, forks=forks)
+        manifests.clear_partial(context.attempt.run, context.attempt.number)
+        if not manifest and not forks and context.attempt.number > 1:
+            parents.forget(context.attempt.run)
+    if not forks:
+        items = read_checkpoint(context, manifest) if manifest else {}
+        return Resume(context, manifest, items.pop(OWN_STATE, None)), items
+    forked, items = fork.begin(context)
+    announce_fork(context, forked)
+    return Resume(context, None, items.pop(OWN_STATE), forked), items
 
 
 def choose_checkpoint(context: Context) -> Manifest | None:
@@ -37,23 +57,34 @@ def read_checkpoint(context: Context, manifest: Manifest) -> dict[str, Item]:
 class Resume:
     """A new run has one too, with no manifest and nothing to replay."""
 
-    def __init__(self, context: Context, manifest: Manifest | None, own: Item | None) -> None:
+    def __init__(
+        self, context: Context, manifest: Manifest | None, own: Item | None, forked: Fork | None = None
+    ) -> None:
         self.context = context
-        self.manifest = manifest
-        self.is_inherited = bool(manifest and manifest.donor and context.trains)  # from another trial of a sweep
+        self.manifest = manifest  # one of this run's own
+        self.fork = forked
+        self._is_from_donor = bool(manifest and manifest.donor and context.trains)  # another trial of a sweep
+        self.is_inherited = self._is_from_donor or forked is not None
         self.is_replaying = own is not None  # the code now running already ran before the checkpoint
         self.saved: dict[str, Any] = own.copy(context.device.torch) if own else {}  # until it has caught up
+
+    def data_options(self) -> DataOptions:
+        context = self.context
+        workers = self.manifest.world_size if self.manifest else None
+        if self.fork:
+            workers = self.fork.workers
+        parent = self.fork.data if self.fork else None
+        return DataOptions(context.trains, context.job.debug, workers, self._is_from_donor, context.attempt.run, parent)
 
     def beginning(self, items: dict[str, Item]) -> Beginning:
         """What `State` needs of the checkpoint whose other items these are."""
         context, settings = self.context, self.context.settings
         built = self.saved.get("built", {}) if self.saved else None
-        inheritance = Inheritance(built, inherited=self.is_inherited)
-        schedules = None
-        if self.saved and context.trains and not self.is_inherited:
-            saved_length = Period.parse(self.saved["length"])
-            if saved_length != settings.train.length:
-                schedules = Schedules(inheritance.built, saved_length, settings.train.length)
+        saved_length = Period.parse(self.saved["length"]) if self.saved else settings.train.length
+        reschedules = context.trains and not self._is_from_donor and saved_length != settings.train.length
+        forked = self.fork.state if self.fork else None
+        inheritance = Inheritance(built, inherited=self.is_inherited, forked=forked, reschedules=reschedules)
+        schedules = Schedules(inheritance, saved_length, settings.train.length) if reschedules else None
         return Beginning(
             items,
             warm_start=WarmStart(settings.init) if settings.init.source and not self.saved else None,
@@ -80,7 +111,7 @@ class Resume:
         self.is_replaying = False
         self.saved = {}
         state.catch_up()
-        if self.is_inherited:  # this time after the state, which is the donor's
+        if self._is_from_donor or (self.fork and self.fork.has_other_stage):  # this time after the other's state
             stages.enter(stages.index)
         state.follow_schedules(position, self.context.heartbeat.tick)
 

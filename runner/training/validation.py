@@ -33,7 +33,7 @@ class Validation:
         own_scores = saved["scoreboard"] if saved and not resume.is_inherited else None
         self.scoreboard = Scoreboard.restored(context.settings.validate, own_scores)
         self.scores: dict[str, float] = _saved_scores(saved) if saved else {}  # of the last validation
-        self.last_step: int = saved["validated"] if saved else -1  # that was validated
+        self.last_step: int = saved["validated"] if saved and not resume.fork else -1  # that was validated
 
     @property
     def is_current(self) -> bool:

@@ -1,0 +1,90 @@
+"""Naming how what a fork has built differs from what its parent saved."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from runner.checkpoint import structure
+from runner.common.errors import ConfigError
+from runner.common.format import plural
+
+# torch has added these over the years, and fills them in as it loads an older state.
+_LATER_OPTIONS = {"maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay"}
+_MOST_NAMES = 3
+
+
+@dataclass(frozen=True)
+class Forked:
+    """The parent of a fork that has no checkpoint of its own yet."""
+
+    title: str
+    has_other_params: bool
+
+    def refusal(self, what: str, difference: str) -> ConfigError:
+        return ConfigError(
+            f"{what} does not fit {self.title}: {difference}\n"
+            "Build it as the parent did, or leave out init.state=all to take only the weights that match."
+        )
+
+    def check_class(self, what: str, optimizer: Optimizer, saved_class: str | None, state: dict[str, Any]) -> None:
+        """A stock Trainer does not save the class, so it is known there only by its settings."""
+        kind = type(optimizer).__name__
+        if saved_class not in (None, kind):
+            raise self.refusal(what, f"it is {kind} here, and was {saved_class} there.")
+        theirs = state["param_groups"][0].keys()
+        missing = optimizer.defaults.keys() - theirs - _LATER_OPTIONS
+        if missing and not saved_class:
+            others = theirs - optimizer.defaults.keys() - {"params", "initial_lr", "param_names"}
+            has = f" It had {', '.join(sorted(others))}." if others else ""
+            raise self.refusal(what, f"it is {kind} here, and the one there had no {', '.join(sorted(missing))}.{has}")
+
+    def check_groups(
+        self,
+        what: str,
+        optimizer: Optimizer,
+        parameters: Mapping[str, nn.Parameter],
+        saved: list[list[str | None]],
+        built: Mapping[str, Any],
+    ) -> None:
+        """`saved` names each group's parameters, and `built` has the settings that the parent's began with.
+
+        The parent's training may have added groups, which a restore adds too. It must not undo a change that is meant.
+        """
+        ours = structure.group_names(optimizer, parameters)
+        began_with = len({label.split(".")[1] for label in built}) or len(ours)
+        if len(ours) not in (began_with, len(saved)) or len(ours) > len(saved):
+            raise self.refusal(what, f"it has {plural(len(ours), 'parameter group')} here, and had {began_with} there.")
+        for at, (own, theirs) in enumerate(zip(ours, saved, strict=False)):
+            added = [name for name in own if name not in theirs]
+            dropped = [name for name in theirs if name not in own]
+            if not added and not self.has_other_params:
+                continue
+            if added or dropped:
+                parts = [
+                    f"{_listed(names)} only {side}" for names, side in ((added, "here"), (dropped, "there")) if names
+                ]
+                raise self.refusal(what, f"its group {at} trains {', and '.join(parts)}.")
+
+    def check_sizes(self, what: str, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        """For a stock Trainer's, whose parameters have no names. torch itself compares no shapes."""
+        ours = [len(group["params"]) for group in optimizer.param_groups]
+        theirs = [len(group["params"]) for group in state["param_groups"]]
+        if ours != theirs:
+            raise self.refusal(what, f"its groups have {ours} parameters here, and had {theirs} there.")
+        for at, (group, saved) in enumerate(zip(optimizer.param_groups, state["param_groups"], strict=True)):
+            for place, (parameter, number) in enumerate(zip(group["params"], saved["params"], strict=True)):
+                moments = state["state"].get(number, {})
+                moment = moments.get("exp_avg", moments.get("momentum_buffer"))
+                is_comparable = torch.is_tensor(moment) and type(optimizer).__module__.startswith("torch.optim")
+                if is_comparable and moment.shape != parameter.shape:
+                    shapes = f"{tuple(parameter.shape)} here, and had {tuple(moment.shape)} there"
+                    raise self.refusal(what, f"parameter {place} of its group {at} has the shape {shapes}.")
+
+
+def _listed(names: list[str | None]) -> str:
+    shown = ", ".join(name or "a parameter that is not kept" for name in names[:_MOST_NAMES])
+    return f"{shown} and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else shown
