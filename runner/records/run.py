@@ -2,9 +2,10 @@
 
 import os
 import time
-from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from propcache.api import cached_property
 
 from runner.common.errors import ConfigError, StorageError, nearest
 from runner.records import history, manifests, parents, removal, timing
