@@ -17,7 +17,7 @@ from harness import ROOT, ForkedLaunch, call_in_a_fork, column, weights
 import runner
 from runner.common import log as messages
 from runner.config import imports
-from runner.driver import check, fresh_python
+from runner.driver import actions, check, fresh_python
 from runner.driver.actions import evaluate
 
 EXPERIMENTS = ROOT / "experiments"
@@ -206,9 +206,8 @@ def plain_perplexity(folder, texts):
 @pytest.mark.any_device
 def test_a_language_models_exports_have_the_perplexity_that_its_run_logged(lab):
     run = runner.train(config(lab, "finetune", f"workers.gpus={lab.gpus}", "train.length=6steps"))
-    with module("finetune", "export") as export:
-        export.export(run.dir, "merged")
-        export.export(run.dir, "adapter", adapter=True)
+    actions.export(str(run.dir), "merged", merge=True)
+    actions.export(str(run.dir), "adapter", adapter=True)
     texts = pq.read_table("data/val-00000.parquet")["text"].to_pylist()
     before, after = column(run, "val/perplexity").values()
     assert len(set(map(len, texts))) > 1 and after < 0.99 * before

@@ -1,9 +1,11 @@
 """Commands that act on a stored run: eval, export, stop and live stacks."""
 
+import os
 import time
 import uuid
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from runner.common.errors import ConfigError
 from runner.common.log import say
@@ -19,6 +21,9 @@ from runner.records.manifests import Manifest
 from runner.records.run import RunDir
 from runner.records.sweep import SweepDir
 from runner.storage import open_store
+
+if TYPE_CHECKING:
+    from runner.checkpoint.pretrained import FolderExport
 
 _EXPORTS = (".safetensors", ".pt", ".pth", ".ckpt")
 _STACKS_SECONDS = 5.0
@@ -72,16 +77,47 @@ def _score_on_ray(job: Job) -> dict[str, Any]:
         return train.evaluate(job, resources.need(job.config.workers, embedded))
 
 
-def export(reference: str, output: str, only: str | None = None) -> int:
+def export(reference: str, output: str, only: str | None = None, *, merge: bool = False, adapter: bool = False) -> int:
     """Returns the step of the checkpoint that was exported."""
     target = open_store(output)
-    if not target.name.endswith(_EXPORTS):
-        raise ConfigError(f"Cannot tell a format from '{target.name}'. End the name with {', '.join(_EXPORTS)}.")
+    is_file = target.name.endswith(_EXPORTS) and not str(output).endswith("/")
+    is_folder = str(output).endswith("/") or os.path.isdir(output) or not Path(target.name).suffix[1:].isalpha()
+    if not is_file and not is_folder:
+        raise ConfigError(
+            f"Cannot tell a format from '{target.name}'. End the name with {', '.join(_EXPORTS)}. "
+            "For a folder, end it with /."
+        )
+    if merge and adapter:
+        raise ConfigError("--merge leaves no adapters for --adapter to write. Give one of them.")
+    if is_file and (merge or adapter):
+        raise ConfigError(f"--merge and --adapter are for a folder, and '{target.name}' names a file.")
+    if is_file and os.path.isdir(output):
+        raise ConfigError(f"{target.label} is a folder. Give another name for the file.")
     run, manifest = references.open_checkpoint(reference)
-    from runner.checkpoint.export import export as write_weights
+    if is_file:
+        from runner.checkpoint.export import export as write_weights
 
-    write_weights(run.store, manifest, target, only)
+        write_weights(run.store, manifest, target, only)
+    else:
+        from runner.checkpoint.pretrained import FolderExport
+
+        _export_folder(run, FolderExport(run.name, manifest, target, only, merge, adapter))
     return manifest.step
+
+
+def _export_folder(run: RunDir, order: "FolderExport") -> None:
+    """As for `eval`, `main` runs up to its first batch."""
+    from runner.driver import in_process
+    from runner.driver.train import as_error
+
+    order.check()
+    config = recall.to_evaluate(run, ())
+    admission.report_code_changes(config, run)
+    config = config.replace(workers={"gpus": 0 if config.workers.gpus == 0 else "auto"})
+    try:
+        in_process.inspect(Job(config, run.store.location, "eval", checkpoint=order.manifest, exporter=order.write))
+    except AttemptFailed as error:
+        raise as_error(error.failure) from None
 
 
 def stop(run: RunDir | SweepDir) -> None:

@@ -1,0 +1,184 @@
+"""Writing a kept transformers or peft model as a folder that `from_pretrained` loads.
+
+The libraries write it themselves, from the model that `main` has built and the checkpoint has filled. Only they know
+its config, its tied weights and the names that its files have.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from torch import nn
+
+from runner.common.errors import ConfigError, nearest
+from runner.common.format import listing, plural
+from runner.common.log import say, warn
+from runner.introspection import variables
+from runner.introspection.ownership import is_users_file
+from runner.records.manifests import Manifest
+from runner.storage import Store, is_uri
+
+RECORD = "runner-export.json"
+
+
+@dataclass(frozen=True)
+class FolderExport:
+    """One command's order."""
+
+    run: str
+    manifest: Manifest
+    output: Store
+    only: str | None
+    merge: bool
+    adapter: bool  # without its base model
+
+    def check(self) -> None:
+        """An old file beside the new ones, such as an adapter's config, would change what is loaded."""
+        if not is_uri(self.output.location) and Path(self.output.location).is_file():
+            raise ConfigError(f"{self.output.label} is a file. Give a new or empty folder.")
+        names = self.output.names()
+        if names and RECORD not in names:
+            raise ConfigError(f"{self.output.label} holds files that are not an export. Give a new or empty folder.")
+
+    def write(self, modules: dict[str, nn.Module], frames: TracebackType | None) -> dict[str, Any]:
+        """`frames` are those of `main` as it reached its first batch. Their variables may hold a tokenizer."""
+        model = self._choose(modules)
+        with tempfile.TemporaryDirectory(prefix=".runner-export-", dir=self._scratch()) as folder:
+            _save_model(model, folder, merge=self.merge, adapter=self.adapter)
+            for each in _preprocessors(modules, frames):
+                each.save_pretrained(folder)
+            self._deliver(Path(folder))
+        return {}
+
+    def _choose(self, modules: dict[str, nn.Module]) -> Any:
+        """By the names that its weights have in an exported file."""
+        found = {}
+        for kept, module in modules.items():
+            is_lightning = self.manifest.state.get(kept, {}).get("kind") == "lightning"
+            for name, model in _models_in(module, "" if is_lightning else kept):
+                found[name] = (model, module)
+        if not found:
+            raise ConfigError(
+                f"Run '{self.run}' kept no transformers or peft model, which is what a folder is for. "
+                "For its weights, end the name with .safetensors, .pt, .pth or .ckpt."
+            )
+        names = [name for name in found if not self.only or f"{name}.".startswith(f"{self.only}.")]
+        if not names:
+            raise ConfigError(f"'{self.only}' is no transformers or peft model.{nearest(self.only or '', found)}")
+        if len({id(found[name][0]) for name in names}) > 1:
+            raise ConfigError(f"Run '{self.run}' kept several models: {listing(names)}. Choose one with --only.")
+        model, holder = found[names[0]]
+        inside = set(model.parameters())
+        others = [name for name, each in holder.named_parameters() if each not in inside]
+        if others and self.only != names[0]:
+            warn(f"The folder has only '{names[0]}', without {plural(len(others), 'tensor')} such as {others[0]}.")
+        return model
+
+    def _scratch(self) -> Path | None:
+        """On the output's own disk, since the usual temporary folder may be too small."""
+        if is_uri(self.output.location):
+            return None
+        parents = Path(self.output.location).parents
+        return next(each for each in parents if each.is_dir())
+
+    def _deliver(self, folder: Path) -> None:
+        """The configs go first and come last, so an export that is cut short cannot be loaded."""
+        names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
+        earlier = _listed(self.output)
+        self._note([*earlier, *names])
+        for name in sorted(earlier, key=_is_config, reverse=True):
+            self.output.delete_object(name)
+        for name in sorted(names, key=_is_config):
+            with (folder / name).open("rb") as source, self.output.writer(name) as target:
+                shutil.copyfileobj(source, target)
+            (folder / name).unlink()
+        self._note(names)
+
+    def _note(self, names: list[str]) -> None:
+        record = {"run": self.run, "step": self.manifest.step, "files": sorted(set(names))}
+        self.output.put(RECORD, json.dumps(record, indent=2).encode())
+
+
+def _listed(output: Store) -> list[str]:
+    """The files of an earlier export. A name that leads out of the folder is not one."""
+    names = (output.get_record(RECORD) or {}).get("files", [])
+    return [name for name in names if name and not name.startswith("/") and ".." not in name.split("/")]
+
+
+def _is_config(name: str) -> bool:
+    return name.endswith("config.json")
+
+
+def _is_a(thing: object, module: str, *classes: str) -> bool:
+    """A class whose module the experiment never imported has no instances."""
+    kinds = tuple(filter(None, (getattr(sys.modules.get(module), name, None) for name in classes)))
+    return issubclass(type(thing), kinds)
+
+
+def _is_peft(thing: object) -> bool:
+    return _is_a(thing, "peft.peft_model", "PeftModel")
+
+
+def _is_transformers(thing: object) -> bool:
+    return _is_a(thing, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def _models_in(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    if _is_peft(module) or _is_transformers(module):
+        yield name, module
+        return
+    for label, child in module.named_children():
+        yield from _models_in(child, f"{name}.{label}" if name else label)
+
+
+def _save_model(model: Any, folder: str, *, merge: bool, adapter: bool) -> None:
+    if not _is_peft(model):
+        if merge or adapter:
+            raise ConfigError(f"--merge and --adapter are for a peft model, and this is a {type(model).__name__}.")
+        model.save_pretrained(folder)
+        return
+    is_prompt = model.active_peft_config.is_prompt_learning
+    if merge:
+        if is_prompt or not _is_transformers(model.get_base_model()):
+            raise ConfigError("--merge needs a transformers model with adapters in its layers. Leave it out.")
+        model.merge_and_unload().save_pretrained(folder)
+        return
+    model.save_pretrained(folder)
+    # transformers loads only adapters that lie in the layers, and would take the folder for the plain base model.
+    if not adapter and not is_prompt and _is_transformers(model.get_base_model()):
+        model.unload().save_pretrained(folder)
+
+
+def _preprocessors(modules: dict[str, nn.Module], frames: TracebackType | None) -> list[Any]:
+    """The experiment's processor, or else its tokenizer and its image or sound processor, where it has one of each."""
+    scopes = [frame for frame, _ in traceback.walk_tb(frames) if is_users_file(frame.f_code.co_filename)]
+    spaces = [*(frame.f_locals for frame in scopes), modules, *(frame.f_globals for frame in scopes)]
+    roots = [(name, value) for space in spaces for name, value in space.items() if not name.startswith("_")]
+    things = list(variables.walk(roots, _may_hold_one))
+    chosen = []
+    for module, kind in (
+        ("processing_utils", "ProcessorMixin"),
+        ("tokenization_utils_base", "PreTrainedTokenizerBase"),
+        ("image_processing_base", "ImageProcessingMixin"),
+        ("feature_extraction_utils", "FeatureExtractionMixin"),
+    ):
+        found = {name: value for name, value in things if _is_a(value, f"transformers.{module}", kind)}
+        if len({getattr(each, "name_or_path", None) or id(each) for each in found.values()}) > 1:
+            say(f"None of {listing(list(found))} is in the folder, since any may be the model's. Save one there.")
+        elif found:
+            chosen.append(next(iter(found.values())))
+            if kind == "ProcessorMixin":  # which saves its parts
+                break
+    return chosen
+
+
+def _may_hold_one(value: object) -> bool:
+    is_collator = type(value).__name__.startswith("DataCollator")
+    return variables.is_users_object(value) or issubclass(type(value), variables.TORCH_DATA) or is_collator
