@@ -13,7 +13,7 @@ from torch.utils import data as torch_data
 
 from runner.common.errors import ConfigError
 from runner.common.log import warn
-from runner.data import contents, own_generators, private, unkept_state
+from runner.data import accelerate, contents, own_generators, private, unkept_state
 from runner.data.cache import Residence, on_device
 from runner.data.stream import Stream, is_indexed, is_tensors
 from runner.introspection.accessors import has_state
@@ -107,7 +107,9 @@ class Source:
     def _take_loader(self) -> None:
         loader = self.dataset
         is_stock = type(loader).__iter__ is torch_data.DataLoader.__iter__
-        if not is_stock and not private.is_torchdatas(loader, "StatefulDataLoader"):
+        if accelerate.is_prepared(loader):
+            loader = loader if self.per_rank else accelerate.undivided(loader)
+        elif not is_stock and not private.is_torchdatas(loader, "StatefulDataLoader"):
             name = type(loader).__name__
             warn(
                 f"{name}.__iter__ is not called: the runner reads the loader's data set and collate_fn. "

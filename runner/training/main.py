@@ -5,7 +5,7 @@ import gc
 import time
 from typing import TYPE_CHECKING, Any
 
-from runner.common import hashing, log
+from runner.common import hashing, log, processes
 from runner.config import imports, params
 from runner.device import process_reset
 from runner.lifecycle import admission, failures
@@ -82,6 +82,9 @@ class Worker(Observer):
     def request_stop(self) -> bool:
         """For the driver that this worker runs in. Returns whether there may be work to save."""
         self.recorder.request_stop()
+        return self._has_started()
+
+    def _has_started(self) -> bool:
         return self._parts is not None and self._parts.progress.is_started
 
     def request_save(self, token: str) -> None:
@@ -109,8 +112,9 @@ class Worker(Observer):
     def _work(self, heartbeat: Heartbeat, stack: contextlib.ExitStack) -> dict[str, Any]:
         from runner.device import setup
         from runner.device.rng import seed_all
+        from runner.distributed import torchrun
         from runner.distributed.group import Group
-        from runner.training import compile
+        from runner.training import compile, foreign_trainer
         from runner.training.assembly import assemble
         from runner.training.attempt import run_main
         from runner.training.context import Context
@@ -128,6 +132,9 @@ class Worker(Observer):
 
         device = setup.choose_device(placement, config.workers.gpus)
         group = Group(placement, device, heartbeat, shard=config.train.shard)
+        variables = torchrun.variables(group, str(config.name), len(earlier), config.workers.restarts)
+        stack.enter_context(processes.environment(variables))
+        stack.enter_context(foreign_trainer.refused(self._has_started))
         seed_all(device, config.seed, "import")
         may_restart_here = placement.reused or not self._restarts_in_a_new_process
         older = process_reset.live_parameters() if device.is_gpu and may_restart_here else ()

@@ -135,3 +135,13 @@ def groups_left_as_they_are(metric: Any) -> Iterator[None]:
         yield
     finally:
         metric._enable_compute_groups = wanted
+
+
+@contextlib.contextmanager
+def method_replaced(kind: type, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    original = vars(kind)[name]
+    setattr(kind, name, method)
+    try:
+        yield
+    finally:
+        setattr(kind, name, original)

@@ -15,9 +15,9 @@ from harness import LAB, STRACE, assert_same_run, column, wait_for
 
 import runner
 from runner.cluster import connection, resources
-from runner.cluster.data.imported import once_imported
 from runner.cluster.nodes import DATA_CPUS, Need
 from runner.common.errors import ConfigError
+from runner.common.imported import once_imported
 
 CONFIG = LAB / "pipeline.yaml"
 MEAN_SQUARE = sum(each**2 for each in range(pipeline.HELD_OUT)) / pipeline.HELD_OUT

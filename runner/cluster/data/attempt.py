@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.cluster import connection
-from runner.cluster.data.imported import once_imported
 from runner.common import processes
+from runner.common.imported import once_imported
 from runner.config.load import Config
 from runner.lifecycle import pipelines
 from runner.training.main import Worker
