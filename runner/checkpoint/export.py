@@ -7,6 +7,7 @@ from typing import IO, Any
 import torch
 
 from runner.checkpoint import files, streaming, unread
+from runner.common import arguments
 from runner.common.errors import ConfigError, nearest
 from runner.records import references
 from runner.records.manifests import Manifest
@@ -15,6 +16,9 @@ from runner.storage import Store, is_uri
 
 def read_checkpoint(reference: str | os.PathLike[str], name: str) -> tuple[dict[str, Any], Any]:
     """A run's `params`, and the state that it kept under a name, on the CPU. `reference` is RUN[@best|@last|@STEP]."""
+    if not arguments.is_path(reference):
+        arguments.refuse("The reference", reference, "a run's path or URI, such as run.dir or 'runs/a@last'")
+    arguments.check("'name'", name, str, "the name that run.keep was given, such as 'net'")
     run, manifest = references.open_checkpoint(os.fspath(reference))
     if name not in manifest.state:
         known = [each for each in manifest.state if each.isidentifier() and not each.startswith("_")]

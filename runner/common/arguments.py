@@ -17,5 +17,12 @@ def check(what: str, value: object, kinds: Any, accepted: str) -> None:
         refuse(what, value, accepted)
 
 
+def check_flags(**flags: object) -> None:
+    """Text is refused, since 'false' would count as true."""
+    for name, value in flags.items():
+        if isinstance(value, str | list | tuple | dict):
+            refuse(f"'{name}'", value, "True or False")
+
+
 def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike) and isinstance(os.fspath(value), str)

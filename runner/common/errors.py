@@ -16,6 +16,10 @@ class RunnerError(Exception):
     def __init__(self, *arguments: object) -> None:
         super().__init__(*(masked(each) if isinstance(each, str) else each for each in arguments))
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in the place of a traceback, which would be all ours. The text has the user's."""
+        return f"{type(self).__name__}: {self}".splitlines()
+
 
 class ConfigError(RunnerError):
     """A bad config, command line or use of the API."""

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.common import secrets
-from runner.common.errors import ConfigError
+from runner.common.errors import ConfigError, StorageError
 from runner.config import fingerprint, targets
-from runner.config.fingerprint import SCRIPT, Survey
+from runner.config.fingerprint import SCRIPT, STATE, Survey
 from runner.storage import Store
 
 RECORD = "function.json"
@@ -25,6 +25,8 @@ PICKLE = "function.pkl"
 MOST_BYTES = 512 << 20
 _SHORTEST_SECRET = 8
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+# A variable's name and its checksum after a run in this process, and its checksum before any, if it had a value.
+_originals: dict[tuple[str, str], str | None] = {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +37,7 @@ class Captured:
     packed: bytes = dataclasses.field(default=b"", repr=False)
     problem: str = ""  # why nothing is packed
     is_secret: bool = False  # so it goes to workers, but is not stored
+    trained: tuple[str, ...] = ()  # the variables with a model or an optimizer that an earlier call has changed
     live: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -44,7 +47,10 @@ class Captured:
     def unpacked(self) -> Iterator[None]:
         """The copy stands in for the script's module, where pickle, `_target_` and annotations look names up."""
         if self.live is not None:
-            yield
+            try:
+                yield
+            finally:
+                self._note_own_changes(self.live)
             return
         if self.problem:
             raise ConfigError(self.problem)
@@ -64,13 +70,19 @@ class Captured:
             _define(module, stream)
             yield
 
-    def write(self, store: Store, *, with_code: bool = True) -> None:
+    def _note_own_changes(self, objects: Mapping[str, Any]) -> None:
+        """What the function itself does to its variables is no edit, so the same call must still find its run."""
+        for name, checksum in fingerprint.survey(objects).checksums.items():
+            if checksum != self.checksums.get(name):
+                _originals[name, checksum] = self.checksums.get(name)
+
+    def write(self, store: Store) -> None:
         problem = self.problem
         if self.is_secret:
             problem = "The function uses a password or a key, which a run never stores. Read it inside the function."
-        if with_code and problem:
+        if problem:
             store.delete(PICKLE)
-        elif with_code:
+        elif not _is_trial(store):
             store.put(PICKLE, self.packed)
         store.put_record(RECORD, {"checksums": self.checksums, "problem": problem, "python": _PYTHON})
 
@@ -85,18 +97,27 @@ def stored(store: Store) -> Captured | None:
         raise ConfigError(f"{start} could not be stored with it. {record['problem']}")
     if record["python"] != _PYTHON:
         raise ConfigError(f"{start} needs Python {record['python']}. This is {_PYTHON}.")
-    packed = store.get(PICKLE)
-    if not packed and store.parent.get_record(RECORD):
-        packed = store.parent.get(PICKLE)
+    packed = (store.parent if _is_trial(store) else store).get(PICKLE)
     if not packed:
-        raise ConfigError(f"{start} its {PICKLE} is missing. The call that trained it writes that again.")
+        raise ConfigError(f"{start} its {PICKLE} is missing.")
     return Captured(record["checksums"], packed)
+
+
+def _is_trial(store: Store) -> bool:
+    try:
+        return all(store.parent.get_record(name) for name in ("sweep.json", RECORD))
+    except StorageError:  # a bucket's policy may allow no reading there
+        return False
 
 
 def capture(objects: Mapping[str, Any]) -> Captured:
     """`objects` are by the names that the config has for them. What cannot be packed can still train here."""
     found = fingerprint.survey(objects)
-    captured = Captured(found.checksums, live=objects)
+    originals = {name: _originals.get((name, now), now) for name, now in found.checksums.items()}
+    checksums = {name: checksum for name, checksum in originals.items() if checksum}
+    changed = [name for name in checksums if checksums[name] != found.checksums[name]]
+    trained = tuple(name.removeprefix(STATE) for name in changed if name.startswith(STATE))
+    captured = Captured(checksums, trained=trained, live=objects)
     if sum(found.sizes.values()) > MOST_BYTES:
         return dataclasses.replace(captured, problem=_too_large(found))
     sources = {name: linecache.getlines(name) for name in found.files if not targets.is_library(Path(name))}

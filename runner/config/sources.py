@@ -23,6 +23,7 @@ from runner.storage import open_store
 
 Source = Config | str | os.PathLike[str] | Mapping[str, Any] | Callable[..., object]
 _Loaded = TypeVar("_Loaded", Config, Draft)
+_NO_FILE = ".settings"  # ends the name of a file that does not exist, and that a run is named after
 _ACCEPTED = "a config file's path, a mapping of settings, a function of (run, cfg), or what runner.load returns"
 _OVERRIDES = "a mapping such as {'params.lr': 0.1}, or a list such as ['params.lr=0.1']"
 
@@ -43,7 +44,8 @@ def draft(source: Source, overrides: Overrides = ()) -> Draft:
     """As `load`, but not resolved yet, so that more layers can go on it. It can be pickled, with its function."""
     overrides = checked(overrides)
     if isinstance(source, Config):
-        return _with_code(Draft.of(source).under(merge.parse_overrides(overrides)), None)
+        loaded = dataclasses.replace(Draft.of(source), in_python=source.file.suffix in (".py", _NO_FILE))
+        return _with_code(loaded.under(merge.parse_overrides(overrides)), None)
     if isinstance(source, Mapping):
         return _of_mapping(source, overrides)
     if callable(source):
@@ -92,7 +94,7 @@ def _of_mapping(settings: Mapping[str, Any], overrides: Mapping[str, Any] | list
         first.value["main"], file = _place(function)
     else:
         module = str(first.value.get("main", "")).rpartition(":")[0].removesuffix(".py")
-        file = Path.cwd() / f"{Path(module).name.rpartition('.')[2].strip('_') or 'config'}.settings"
+        file = Path.cwd() / f"{Path(module).name.rpartition('.')[2].strip('_') or 'config'}{_NO_FILE}"
     document, home = layers.stack(file, overrides, first)
     made = Draft(document, file, Path(os.path.abspath(home)), Path.cwd(), datetime.now(), in_python=True)
     return _with_code(made, function)
@@ -144,10 +146,10 @@ def _place(function: Callable[..., object]) -> tuple[str, Path]:
         if not module.__package__:
             return f"{file.name}:{name}", file
         root = Path.cwd() if targets.is_library(file) else file.parents[module.__package__.count(".") + 1]
-        return f"{module.__name__}:{name}", root / f"{module.__name__}.settings"
+        return f"{module.__name__}:{name}", root / f"{module.__name__}{_NO_FILE}"
     if file and not targets.is_library(file):
         return f"{SCRIPT}:{name}", file
-    return f"{SCRIPT}:{name}", Path.cwd() / f"{name}.settings"
+    return f"{SCRIPT}:{name}", Path.cwd() / f"{name}{_NO_FILE}"
 
 
 def _name(function: object) -> str:

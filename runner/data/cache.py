@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
+from runner.common import arguments
 from runner.common.errors import ConfigError
 from runner.config import imports
 from runner.config.params import Params
@@ -43,6 +44,8 @@ def cached(function: Callable[P, T]) -> Callable[P, T]:
 
     It runs with a seed of its own, so a trial's bits do not depend on whether it ran.
     """
+    if not hasattr(function, "__code__"):
+        arguments.refuse("What runner.cached was given", function, "a function")
     file = function.__code__.co_filename
     known = _results.setdefault((file, f"{function.__qualname__} {imports.checksum(Path(file))}"), {})
 

@@ -3,25 +3,25 @@
 import atexit
 import contextlib
 import dataclasses
-import os
 import tempfile
 import time
+from functools import partial
 from typing import Any
 
 from runner.cluster import connection
-from runner.common import log
+from runner.common import arguments, log
 from runner.common.errors import ConfigError, RunFailed, RunnerError, Stopped, StorageError
 from runner.common.format import duration
 from runner.common.log import say
-from runner.config import placement
-from runner.config.load import Config, load
+from runner.config import identity, placement, sources
+from runner.config.load import Config
 from runner.config.merge import Overrides
 from runner.device import installed, torch_version
 from runner.driver import in_process, preflight
 from runner.driver.signals import Stopper, ask_to_save
 from runner.driver.supervisor import Supervisor
 from runner.driver.trackers import TrackerProcess
-from runner.lifecycle import admission, node_checks, predecessors, provenance
+from runner.lifecycle import admission, functions, node_checks, predecessors, provenance
 from runner.lifecycle.job import Job
 from runner.lifecycle.restarts import Restarts
 from runner.records import lease, manifests
@@ -36,7 +36,7 @@ _DEBUG_LENGTH = {"steps": 10, "ep": 2}
 
 
 def train(
-    config: Config | str | os.PathLike[str],
+    config: sources.Source,
     overrides: Overrides = (),
     *,
     fresh: bool = False,
@@ -46,15 +46,17 @@ def train(
 ) -> RunDir:
     """Start or continue a run, and return it.
 
+    `config` is a file, a mapping of settings, or a function of (run, cfg). A function's are the `overrides`.
     Raises ConfigError or RunFailed. After Ctrl-C, SIGTERM or SIGHUP it saves, then raises KeyboardInterrupt or
     SystemExit.
     """
+    arguments.check_flags(fresh=fresh, debug=debug, profile=profile, quiet=quiet)
     return train_under(None, config, overrides, fresh=fresh, debug=debug, profile=profile, quiet=quiet)
 
 
 def train_under(
     supervisor: Supervisor | None,
-    config: Config | str | os.PathLike[str],
+    config: sources.Source,
     overrides: Overrides = (),
     *,
     fresh: bool = False,
@@ -64,10 +66,7 @@ def train_under(
 ) -> RunDir:
     """`train` for our own commands. A single worker runs in the supervisor's child, or without one in this process."""
     with log.scope(), log.unbreakable(), log.quiet(quiet):
-        if not isinstance(config, Config):
-            config = load(config, overrides)
-        elif overrides:
-            raise ConfigError("This config is already resolved. Give the overrides to runner.load.")
+        config = sources.load(config, overrides)
         torch_version.warn_if_untested()
         if profile and not config.log.profile:
             config = config.replace(log={"profile": {}})
@@ -75,12 +74,20 @@ def train_under(
             return _debug(config)
         if not fresh:
             config = _named_as_before(config)
+        config = _named_for_its_code(config)
         return Launch(config, supervisor=supervisor, quiet=quiet).run(fresh)
 
 
 def _named_as_before(config: Config) -> Config:
     earlier = predecessors.of_run(config)
     return config.replace(name=earlier.name) if earlier else config
+
+
+def _named_for_its_code(config: Config) -> Config:
+    if not config.captured or config.name != identity.derived_name(config.file.stem, config.identity):
+        return config
+    first = RunDir(open_store(config.location))
+    return config.replace(name=functions.choose(first, config.captured, partial(admission.is_complete, config)).name)
 
 
 def _debug(config: Config) -> RunDir:
@@ -130,6 +137,7 @@ class Launch:
     def run(self, fresh: bool = False) -> RunDir:
         if fresh and RunDir(self.store).exists:
             preflight.check(self.config, typed=self.on_ray, resuming=False)
+            functions.check(self.config, travels=self.on_ray, resuming=False)
             set_aside(self.store)
         if self._admit():
             return RunDir(self.store)
@@ -140,6 +148,7 @@ class Launch:
                 return RunDir(self.store)
             admission.report_changes(self.config, RunDir(self.store))
             admission.register(self.config, RunDir(self.store))
+            self._store_function()
             self._start_trackers(stack)
             stopper = stack.enter_context(Stopper(held).listening())
             self._train(stopper, fresh)
@@ -149,7 +158,18 @@ class Launch:
         return stored
 
     def _check(self) -> None:
-        preflight.check(self.config, typed=self.on_ray, resuming=bool(manifests.catalogue(self.store)))
+        resuming = bool(manifests.catalogue(self.store))
+        preflight.check(self.config, typed=self.on_ray, resuming=resuming)
+        functions.check(self.config, travels=self.on_ray, resuming=resuming)
+
+    def _store_function(self) -> None:
+        """For `eval` and `predict`, which will have no script or notebook to take it from."""
+        code = self.config.captured
+        if not code:
+            return
+        if RunDir(self.store).step:
+            functions.report_changes(code, self.store)
+        code.write(self.store)
 
     def _start_trackers(self, stack: contextlib.ExitStack) -> None:
         stack.enter_context(TrackerProcess(self.config.log, self.store).running()).follow(self.store)
@@ -169,6 +189,7 @@ class Launch:
         complete = admission.is_complete(self.config, stored)
         if complete:
             admission.report_changes(self.config, stored)
+            functions.report_changes(self.config.captured, self.store)
             advice = admission.how_to_go_on(self.config, stored)
             say(f"Run '{stored.name}' already finished at step {stored.step}. {advice}")
         return complete

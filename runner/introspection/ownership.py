@@ -9,6 +9,8 @@ from runner.config import targets
 
 def is_users(module: str) -> bool:
     names = getattr(sys.modules.get(module), "__dict__", {})
+    if module == "__main__" and "__file__" not in names:  # a notebook
+        return True
     return is_users_file(names.get("__file__") or "<none>")
 
 

@@ -2,6 +2,7 @@
 
 import os
 
+from runner.common import arguments
 from runner.storage.base import FORMAT, Store, is_uri, on_progress
 from runner.storage.local import LocalStore
 
@@ -9,6 +10,8 @@ __all__ = ["FORMAT", "LocalStore", "Store", "is_uri", "on_progress", "open_store
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:
+    if not arguments.is_path(location):
+        arguments.refuse("The location", location, "a path or a URI")
     location = os.fspath(location)
     if not is_uri(location):
         return LocalStore(location)

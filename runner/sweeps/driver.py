@@ -4,29 +4,32 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from runner.cluster import connection
-from runner.common import log
+from runner.common import arguments, log
 from runner.common.errors import ConfigError, RunFailed, RunnerError, Stopped, StorageError
 from runner.common.log import say
-from runner.config import identity, yaml_file
-from runner.config.load import Config
+from runner.common.nested import dotted, leaves
+from runner.config import identity, merge, sources, yaml_file
+from runner.config.load import Draft
 from runner.config.merge import Overrides
+from runner.config.schema import outline
 from runner.device import torch_version
 from runner.driver import preflight
 from runner.driver.signals import Stopper, ask_to_save
 from runner.driver.trackers import TrackerProcess
 from runner.driver.train import set_aside, take
-from runner.lifecycle import admission, predecessors, provenance
+from runner.lifecycle import admission, functions, predecessors, provenance
 from runner.records import cadence, lease
 from runner.records.journal import Journal
 from runner.records.stored import write_status
 from runner.records.sweep import BEST_CONFIG, COMMAND, SweepDir
 from runner.search import load
 from runner.search.plan import Plan
+from runner.search.schema import SweepSettings
 from runner.tracking.terminal import leaderboard
 from runner.tracking.terminal.sweep import SweepConsole
 
@@ -35,10 +38,11 @@ if TYPE_CHECKING:
     from runner.search.controller import SweepController
 
 _STATUS_SECONDS = 5.0
+_USUAL_METRIC = "val/loss"
 
 
 def sweep(
-    config: Config | str | os.PathLike[str],
+    config: sources.Source,
     overrides: Overrides = (),
     *,
     space: Mapping[str, Any] | None = None,
@@ -58,22 +62,52 @@ def sweep(
 ) -> SweepDir:
     """Start or continue a sweep, and return it. `config` is a config to go with `space`, or a sweep's file.
 
+    As for `train`, the config may be a mapping, or a function with its settings in `overrides`.
     The keywords are the file's keys. `space`, `search` and `scheduler` also take Ray Tune's own objects.
     Raises ConfigError or RunFailed. After Ctrl-C or SIGTERM it saves, then raises KeyboardInterrupt or SystemExit.
     """
-    arguments = {
+    arguments.check("'space'", space, Mapping | None, "a mapping such as {'params.lr': {'loguniform': [1e-4, 1e-1]}}")
+    arguments.check("'start'", start, Iterable | None, "a list of points, such as [{'params.lr': 0.01}]")
+    arguments.check_flags(retry_failed=retry_failed, fresh=fresh, quiet=quiet)
+    keywords = {
         "space": dict(space) if space else space, "start": list(start) if start else start, "trials": trials,
         "search": search, "scheduler": scheduler, "name": name, "seed": seed, "repeats": repeats,
         "concurrency": concurrency, "time_budget": time_budget, "keep_best": keep_best,
     }  # fmt: skip
     with log.scope(), log.unbreakable(), log.quiet(quiet):
-        given = {key: value for key, value in arguments.items() if value is not None}
-        overrides = overrides if isinstance(overrides, Mapping | str) else list(overrides)
-        is_typed = not isinstance(config, Config) and isinstance(overrides, list) and given.keys() <= {"name"}
+        given = {key: value for key, value in keywords.items() if value is not None}
+        overrides = sources.checked(overrides)
+        is_typed = arguments.is_path(config) and isinstance(overrides, list) and given.keys() <= {"name"}
         command = {"file": str(config), "overrides": overrides, "launch": os.getcwd()} if is_typed else None
-        plan = Plan(load.read(config, overrides, given))
+        plan = Plan(load.read(*_target(config, overrides), given))
         torch_version.warn_if_untested()
         return SweepLaunch(plan, retry_failed, command).run(fresh)
+
+
+def _target(config: sources.Source, overrides: Overrides) -> tuple[Config | Draft | str | os.PathLike[str], Overrides]:
+    """The file or the draft to sweep, and the overrides that are left to apply."""
+    settings: Mapping[str, Any] = {}
+    if isinstance(overrides, Mapping):
+        own = outline(SweepSettings) or {}
+        if callable(config):
+            settings = {key: value for key, value in overrides.items() if key.partition(".")[0] not in own}
+        elif callable(overrides.get("main")):
+            settings = {"main": overrides["main"]}
+        overrides = {key: value for key, value in overrides.items() if key not in settings}
+    if isinstance(config, Config | str | os.PathLike) and not settings:
+        return config, overrides
+    draft = sources.draft(config, settings)
+    if draft.in_python and not _has_metric(draft, overrides):
+        say(f"Trials are ranked by {_USUAL_METRIC}. validate.metric names another score.")
+        draft = draft.under(merge.parse_overrides({"validate.metric": _USUAL_METRIC}))
+    return draft, overrides
+
+
+def _has_metric(draft: Draft, overrides: Overrides) -> bool:
+    keys = [dotted(key) for key, _ in leaves(draft.document.value)]
+    for name, layer in merge.parse_overrides(overrides):
+        keys += [dotted(key) for key, _ in leaves(layer.value, (name,))]
+    return "validate.metric" in keys
 
 
 class SweepLaunch:
@@ -94,6 +128,7 @@ class SweepLaunch:
         if not fresh and not self.plan.settings.name:
             earlier = predecessors.of_sweep(self.store, self.plan.identity, self.plan.example)
             self.store = earlier.store if earlier else self.store
+        self._check_function()
         if SweepDir(self.store).exists and (fresh or self._only_failed_with_other_settings()):
             set_aside(self.store, "sweep")
         self._admit()
@@ -122,6 +157,12 @@ class SweepLaunch:
     def _is_out_of_time(self) -> bool:
         budget = self.plan.settings.time_budget
         return budget is not None and self._seconds >= budget.seconds
+
+    def _check_function(self) -> None:
+        code = self.plan.example.captured
+        if code and not self.plan.settings.name:
+            self.store = functions.choose(SweepDir(self.store), code, lambda each: each.state == "finished").store
+        functions.check(self.plan.example, travels=True, resuming=SweepDir(self.store).exists)
 
     def _algorithm(self) -> "SearchAlgorithm":
         from runner.search import schedulers, searchers
@@ -165,6 +206,9 @@ class SweepLaunch:
             plan.fix_time(datetime.fromisoformat(stored.record["created"]))
             self._earlier_seconds = stored.status.get("seconds", 0.0)
             self._report_changes(stored)
+            functions.report_changes(plan.example.captured, self.store, "sweep")
+        adds_trials = not stored.exists or stored.state != "finished" or self.retry
+        adds_trials = adds_trials or plan.trials != stored.record["trials"]
         record = {
             "created": plan.draft.now.isoformat(),
             "identity": plan.identity,
@@ -177,6 +221,8 @@ class SweepLaunch:
         }
         for name in (SweepDir.RECORD, f"journal/{SweepDir.RECORD}"):
             self.store.put_record(name, record)
+        if plan.example.captured and adds_trials:  # or else the stored one is what made every result
+            plan.example.captured.write(self.store)
 
     def _report_changes(self, stored: SweepDir) -> None:
         for line in self._changes(self.plan.example.per_machine):

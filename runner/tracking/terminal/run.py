@@ -16,6 +16,7 @@ from runner.records import cadence, logs
 from runner.records.attempts import Attempt, Failure
 from runner.records.cadence import Timer
 from runner.storage import Store
+from runner.tracking.terminal import notebook
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -46,6 +47,7 @@ class Console:
         self._watchdogs = Timer(self._cadence.backstop)
         self._lines = Timer(_LINE_SECONDS, at_once=False)
         self._bar: Progress | None = None
+        self._panel: notebook.Panel | None = None
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -61,7 +63,10 @@ class Console:
 
         thread = threading.Thread(target=follow, name="runner-console", daemon=True)
         with contextlib.ExitStack() as stack:
-            if sys.stdout.isatty():
+            if notebook.is_open():
+                self._panel = notebook.Panel("starting")
+                stack.callback(self._show_ending, self._panel)
+            elif sys.stdout.isatty():
                 self._bar = stack.enter_context(_bar())
                 stack.enter_context(debugger.before_breakpoints(self._bar.stop))
             thread.start()
@@ -150,6 +155,13 @@ class Console:
         cause = failure.detail.splitlines()[-1:] if failure.kind == "transient" else []
         warn(" ".join([f"Attempt {self.attempt.number} ended.", failure.message, *cause, restart]))
 
+    def _show_ending(self, panel: notebook.Panel) -> None:
+        """A notebook keeps this, so it has no pace and no time left."""
+        with contextlib.suppress(StorageError):
+            progress = self.attempt.progress
+            text = f"step {progress.get('step', 0)}  {describe_values(progress.get('values', {}), 3)}"
+            panel.show(progress.get("progress", 0.0), text.rstrip())
+
     def _show_progress(self, progress: dict[str, Any]) -> None:
         now = time.monotonic()
         samples = self._samples
@@ -161,7 +173,9 @@ class Console:
         pace = f"{steps / seconds:.3g} steps/s" if steps else "waiting for a step"
         left = f"  {duration((1 - progress['progress']) * seconds / fraction)} left" if fraction > 0 else ""
         text = f"step {progress['step']}  {pace}{left}  {describe_values(progress['values'], 3)}".rstrip()
-        if self._bar:
+        if self._panel:
+            self._panel.show(progress["progress"], text)
+        elif self._bar:
             self._bar.update(self._bar.task_ids[0], completed=progress["progress"], description=text)
         elif self._lines.is_due():
             say(f"{progress['progress']:.0%}  {text}")

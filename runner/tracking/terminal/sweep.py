@@ -14,7 +14,7 @@ from runner.records.cadence import Timer
 from runner.records.journal import Journal, Trial
 from runner.records.ranking import Row
 from runner.storage import Store
-from runner.tracking.terminal import leaderboard
+from runner.tracking.terminal import leaderboard, notebook
 from runner.tracking.terminal.tables import best_text
 
 if TYPE_CHECKING:
@@ -32,7 +32,9 @@ class SweepConsole:
         self.metric, self.mode = goal
         self.planned = f" of {points * repeats}" if points else ""
         self._leaders: list[list[Row]] = []
+        self._total = (points or 0) * repeats
         self._live: Live | None = None
+        self._panel: notebook.Panel | None = None
         pace = cadence.of(journal.store)
         self._looks = Timer(max(0.5, pace.orders), at_once=False)
         self._tables = Timer(max(0.5, pace.news))
@@ -43,6 +45,11 @@ class SweepConsole:
 
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
+        if notebook.is_open():
+            self._panel = notebook.Panel("Starting Ray.")
+            yield
+            self._panel.show(self._fraction, f"{self._ended}{self.planned} trials ended")
+            return
         if not sys.stdout.isatty():
             yield
             return
@@ -53,10 +60,18 @@ class SweepConsole:
             self._live.refresh()
             yield
 
+    @property
+    def _ended(self) -> int:
+        return len(self.journal.trials) - len(self.journal.unended)
+
+    @property
+    def _fraction(self) -> float:
+        return self._ended / max(self._total, len(self.journal.trials), 1)
+
     def ended(self, trial: Trial) -> None:
         self._rank(self.journal.points[trial.point])
         row = self._row(trial)
-        if not self._live or row["error"]:
+        if not (self._live or self._panel) or row["error"]:
             self._say(
                 f"{trial.name} {leaderboard.state_text(row)} at step {row['step']}  "
                 f"{leaderboard.params_text(trial.params)}  {_detail(row)}"
@@ -73,7 +88,7 @@ class SweepConsole:
         """Returns whether it was time to."""
         if not self._looks.is_due():
             return False
-        is_wanted = self._live or time.monotonic() - self._printed >= _LINE_SECONDS
+        is_wanted = self._live or self._panel or time.monotonic() - self._printed >= _LINE_SECONDS
         if is_wanted and self._tables.is_due():
             with contextlib.suppress(StorageError):
                 self._show(self._running(active[:_RUNNING]), len(active))
@@ -85,17 +100,21 @@ class SweepConsole:
         return [sweep.live_row(self.journal.trials[name], self.metric, self._progress[name].read()) for name in names]
 
     def _show(self, running: list[Row], count: int) -> None:
-        headline = (
-            f"{len(self.journal.trials) - len(self.journal.unended)}{self.planned} trials ended, {count} under way"
-        )
-        if self._live:
+        headline = f"{self._ended}{self.planned} trials ended, {count} under way"
+        if self._panel:
+            self._panel.show(self._fraction, f"{headline}\n\n{self._table(running)}")
+        elif self._live:
             from rich.text import Text
 
-            rows = leaderboard.trials_table([*self._leaders, *([row] for row in running)], self.metric)
-            self._live.update(Text(f"{headline}\n\n{rows}", no_wrap=True, overflow="ellipsis"), refresh=True)
+            self._live.update(
+                Text(f"{headline}\n\n{self._table(running)}", no_wrap=True, overflow="ellipsis"), refresh=True
+            )
         else:
             places = ", ".join(f"{row['name']} at step {row['step']}" for row in running)
             self._say(f"{headline}: {places or 'none'}")
+
+    def _table(self, running: list[Row]) -> str:
+        return leaderboard.trials_table([*self._leaders, *([row] for row in running)], self.metric)
 
     def _rank(self, point: list[Trial]) -> None:
         if not all(trial.end for trial in point):
