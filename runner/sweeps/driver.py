@@ -14,7 +14,7 @@ from runner.common.errors import ConfigError, RunFailed, RunnerError, Stopped, S
 from runner.common.log import say
 from runner.common.nested import dotted, leaves
 from runner.config import identity, merge, sources, yaml_file
-from runner.config.load import Draft
+from runner.config.load import Config, Draft
 from runner.config.merge import Overrides
 from runner.config.schema import outline
 from runner.device import torch_version
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 _STATUS_SECONDS = 5.0
 _USUAL_METRIC = "val/loss"
+_ONLY_LAST_VALUES = "# The best trial's last values. It took other trials' weights, so this does not repeat it.\n"
 
 
 def sweep(
@@ -51,7 +52,8 @@ def sweep(
     scheduler: Any = None,
     name: str | None = None,
     seed: int | None = None,
-    repeats: int | None = None,
+    repeats: int | Mapping[str, Sequence[Any]] | None = None,
+    metrics: Sequence[str] | None = None,
     concurrency: int | str | None = None,
     time_budget: str | None = None,
     start: Sequence[Mapping[str, Any]] | None = None,
@@ -72,7 +74,7 @@ def sweep(
     keywords = {
         "space": dict(space) if space else space, "start": list(start) if start else start, "trials": trials,
         "search": search, "scheduler": scheduler, "name": name, "seed": seed, "repeats": repeats,
-        "concurrency": concurrency, "time_budget": time_budget, "keep_best": keep_best,
+        "concurrency": concurrency, "time_budget": time_budget, "keep_best": keep_best, "metrics": metrics,
     }  # fmt: skip
     with log.scope(), log.unbreakable(), log.quiet(quiet):
         given = {key: value for key, value in keywords.items() if value is not None}
@@ -212,11 +214,7 @@ class SweepLaunch:
         record = {
             "created": plan.draft.now.isoformat(),
             "identity": plan.identity,
-            "metric": plan.metric,
-            "mode": plan.mode,
-            "space": plan.space.describe(),
-            "trials": plan.trials,
-            "repeats": plan.settings.repeats,
+            **plan.description,
             "both_ends": True,  # of a whole-number range with a step of 1
         }
         for name in (SweepDir.RECORD, f"journal/{SweepDir.RECORD}"):
@@ -265,7 +263,7 @@ class SweepLaunch:
         """Runs the trials, with the terminal, the trackers and the signals attached."""
         plan = self.plan
         self._active = controller.active
-        console = SweepConsole(controller.journal, (plan.metric, plan.mode), plan.trials, plan.settings.repeats)
+        console = SweepConsole(controller.journal, (plan.metric, plan.mode), plan.trials, plan.repeats.count)
         trackers = TrackerProcess(plan.example.log, self.store)
         controller.listen("start", lambda trial: trackers.follow(self.store.child(trial.name)))
         controller.listen("exploit", console.exploited)
@@ -285,7 +283,7 @@ class SweepLaunch:
         config = self.plan.example
         wanted = self.plan.settings.concurrency
         fit = max(1, connection.local_room(config.workers) // config.workers.most) if wanted == "auto" else wanted
-        runs = min(fit, (self.plan.trials or math.inf) * self.plan.settings.repeats)
+        runs = min(fit, (self.plan.trials or math.inf) * self.plan.repeats.count)
         with connection.connected(config, int(runs)) as embedded:
             from runner.sweeps.tune import run_trials
 
@@ -313,7 +311,8 @@ class SweepLaunch:
             values = self.plan.best_config(
                 best["params"], best["repeat"], f"{self.store.name}-{best['name']}", self.store
             )
-            self.store.put(BEST_CONFIG, yaml_file.dump(values).encode())
+            note = _ONLY_LAST_VALUES if best["lineage"] else ""
+            self.store.put(BEST_CONFIG, (note + yaml_file.dump(values)).encode())
 
     def _conclude(self, controller: "SweepController", interrupted: bool) -> dict[str, Any]:
         if controller.hopeless and controller.hopeless.end and controller.hopeless.end["cause"] == "unscored":
