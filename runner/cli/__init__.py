@@ -5,11 +5,11 @@ import sys
 
 import click
 
-from runner.cli import launching, stored
+from runner.cli import daily, launching, stored
 from runner.common import hashing
 from runner.common.errors import RunnerError
 
-_RUN_USER_CODE = ("train", "sweep", "check", "eval")
+_RUN_USER_CODE = ("train", "sweep", "check", "eval", "predict")
 
 
 class _Commands(click.Group):
@@ -25,7 +25,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*launching.COMMANDS, *stored.COMMANDS],
+    commands=[*launching.COMMANDS, *stored.COMMANDS, *daily.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="runner")

@@ -26,8 +26,10 @@ class ShardScoring:
         seed: int,
         limit: int | None,
         divided: bool,
+        start: Position | None = None,
     ) -> None:
-        """`limit` counts the batches of all ranks."""
+        """`limit` counts the batches of all ranks. `start` lies between two batches."""
+        self.position = start or Position.first(source.dataset, shuffles=False)  # after the latest batch's turn
         self._source = source
         self._batch_size = batch_size
         self._seed = seed
@@ -37,7 +39,7 @@ class ShardScoring:
         self._depth = shard_feed.agree(source, group)[1] if divided else shard_feed.depth_of(source)
         self._lap = Lap(
             source.dataset,
-            Position.first(source.dataset, shuffles=False),
+            self.position,
             group,
             seed=0,
             stride=batch_size * self._ranks,
@@ -57,6 +59,7 @@ class ShardScoring:
         self._feed.fill(self._depth)
         while self._feed.ahead:
             delivery, loaded = self._feed.take(load)
+            self.position = delivery.after
             yield delivery.request.position // self._batch_size, loaded
             self._feed.fill(self._depth)
 
@@ -69,7 +72,7 @@ class ShardScoring:
         size = self._batch_size
         ranks = self._ranks
         parts = [slice(rank * size, (rank + 1) * size) for rank in range(ranks)]
-        for first in itertools.count(0, ranks):
+        for first in itertools.count(self._lap.position.samples // size, ranks):
             batches = ranks if self._limit is None else min(ranks, self._limit - first)
             entries = self._lap.take(size * batches)
             samples: list[Any] = self._lap.deliver(entries, parts) if entries else []

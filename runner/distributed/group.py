@@ -132,6 +132,17 @@ class Group:
     def from_main(self, purpose: str, value: T) -> T:
         return self.exchange(purpose, value if self.is_main else None)[0]  # type: ignore[return-value]
 
+    def to_main(self, purpose: str, data: bytes) -> list[bytes]:
+        """Every rank's bytes, for rank 0 alone. The others get an empty list."""
+        if self.world_size == 1:
+            return [data]
+        sizes = self.exchange(purpose, len(data))
+        mine = torch.frombuffer(bytearray(data.ljust(max(1, *sizes), b"\0")), dtype=torch.uint8)
+        parts = [torch.empty_like(mine) for _ in sizes] if self.is_main else None
+        with self.heartbeat.during(Phase.COLLECTIVE):
+            dist.gather(mine, parts, group=self.control, group_dst=0)
+        return [part[:size].numpy().tobytes() for part, size in zip(parts or (), sizes, strict=False)]
+
     def share_tensors(self, tensors: list[torch.Tensor]) -> None:
         """Overwrite tensors with rank 0's."""
         if self.world_size > 1 and tensors:

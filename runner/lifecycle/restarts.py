@@ -5,7 +5,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from runner.common.errors import StorageError
-from runner.records import lease, manifests, removal
+from runner.records import lease, manifests, predictions, removal
 from runner.records.attempts import Attempt, Failure
 from runner.storage import Store, open_store
 
@@ -67,6 +67,8 @@ class Restarts:
 
     def _renew(self, store: Store) -> None:
         saved_step = max((manifest.step for manifest in manifests.catalogue(store)), default=-1)
+        if store.name == predictions.WORK:  # where a stored part is as good as a checkpoint
+            saved_step = max(saved_step, sum(each.batches for each in predictions.stored_sets(store).values()))
         if saved_step > self.saved_step:
             self.used = 0
         self.saved_step = saved_step

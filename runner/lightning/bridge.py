@@ -7,14 +7,14 @@ from runner.common.errors import ConfigError
 from runner.lightning.private import api
 from runner.lightning.private.quiet import quiet
 
-Split = Literal["val", "test"]
+Split = Literal["val", "test", "predict"]
 
 
 class Bridge:
     """`pl` is the module's own Lightning package. There are two, so their objects have no one type here."""
 
     def __init__(self, pl: ModuleType, trainer: Any, module: Any, data: Any, held_out: dict[Split, Any]) -> None:
-        """`held_out` has the validation and test loaders that `run.fit` was given, or None for each."""
+        """`held_out` has the validation, test and prediction loaders that `run.fit` was given, or None for each."""
         self.pl = pl
         self.trainer = trainer
         self.module = module
@@ -47,6 +47,12 @@ class Bridge:
         evaluate = self.trainer.validate if split == "val" else self.trainer.test
         with quiet(self.pl):
             evaluate(self.module, self._held_out[split], datamodule=self.datamodule, verbose=False)
+
+    def predict(self) -> None:
+        api.take_the_average(self.trainer)
+        loaders = self._held_out["predict"]
+        with quiet(self.pl):
+            self.trainer.predict(self.module, loaders, datamodule=self.datamodule, return_predictions=False)
 
     def has_data(self, split: Split) -> bool:
         owners = (self.datamodule or self.module, self.module)

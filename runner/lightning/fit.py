@@ -10,7 +10,17 @@ from runner.lightning import arguments
 from runner.lightning.bridge import Bridge, Split
 from runner.lightning.loaders import Loaders
 from runner.lightning.logger import LoggerRun, make_logger
-from runner.lightning.private import api, connector, division, evaluation, loops, micro_batches, results, slices
+from runner.lightning.private import (
+    api,
+    connector,
+    division,
+    evaluation,
+    loops,
+    micro_batches,
+    prediction,
+    results,
+    slices,
+)
 from runner.lightning.private.quiet import quiet
 from runner.lightning.private.ray_data import accept_ray_data
 from runner.lightning.scoring import Scoring
@@ -19,9 +29,10 @@ from runner.lightning.trainer_state import TrainerState
 from runner.lightning.update import Backward, guard_callback
 from runner.training.assembly import Parts
 from runner.training.callbacks.debug import Histograms
+from runner.training.prediction import Predictions
 
 
-def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any]) -> None:
+def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any], predictions: Predictions) -> None:
     context, progress = parts.context, parts.progress
     pl = api.package_of(module)
     if pl is None:
@@ -29,6 +40,7 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any]) -> None:
     held_out: dict[Split, Any] = {
         "val": given.pop("val_dataloaders", None),
         "test": given.pop("test_dataloaders", None),
+        "predict": given.pop("predict_dataloaders", None),
     }
     arguments.check(pl, context.settings.train, module, given)
     logger = LoggerRun(context, module, parts.loop.log, functools.partial(_watch, parts))
@@ -58,6 +70,9 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any]) -> None:
         slices.take_over(trainer, context=context, loop=parts.loop, slicing=slicing, parallelism=parts.parallelism)
     else:
         micro_batches.take_over(trainer, context=context, loop=parts.loop, backward=backward)
+    if predictions.are_wanted and bridge.has_data("predict"):
+        prediction.take_over(bridge, context=context, predictions=predictions)
+        predictions.add("Lightning's own", bridge.predict)
     accept_ray_data(trainer)
     api.leave_signals_alone(trainer)
     # Only some ranks prepare data, and only once, so a random split in `setup` must not depend on it.

@@ -15,6 +15,7 @@ from runner.storage import Store, is_uri
 
 RUN_RECORD = "run.json"
 SWEEP_RECORD = "sweep.json"
+PREDICTION_RECORD = "predictions.json"
 _MARK = "claims/removed"
 
 
@@ -50,7 +51,7 @@ def guarded(store: Store, record: str) -> Iterator[None]:
 
 def is_gone(run: Store) -> bool:
     """For a run that has begun. A sweep's trial may die before it has a directory, so its sweep's counts too."""
-    return not {RUN_RECORD, "attempts"} & set(run.names()) and run.parent.get(SWEEP_RECORD) is None
+    return not {RUN_RECORD, PREDICTION_RECORD, "attempts"} & set(run.names()) and run.parent.get(SWEEP_RECORD) is None
 
 
 def holds_remains(store: Store) -> bool:

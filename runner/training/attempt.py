@@ -12,6 +12,7 @@ from runner.training.assembly import Parts
 from runner.training.callbacks import debug
 from runner.training.callbacks.profiler import Profiler
 from runner.training.loop import FirstBatch
+from runner.training.prediction import Predictions
 from runner.training.run import Run
 
 
@@ -31,7 +32,8 @@ def run_main(main: Callable[..., object], parts: Parts, cleanup: contextlib.Exit
         profiler = Profiler(context, context.settings.log.profile)
         parts.observers.add(profiler)
         cleanup.callback(profiler.abandon)
-    run = Run(parts, cleanup)
+    predictions = Predictions(parts)
+    run = Run(parts, cleanup, predictions)
     context.seed("set-up")
 
     ending = "finished"
@@ -44,7 +46,8 @@ def run_main(main: Callable[..., object], parts: Parts, cleanup: contextlib.Exit
             )
         parts.loop.finish()
     except FirstBatch:
-        return _evaluate(parts) if context.only_evaluates else _describe(parts)
+        if not predictions.are_wanted:
+            return _evaluate(parts) if context.only_evaluates else _describe(parts)
     except Stopped:
         if not parts.between_steps.halt:
             raise
@@ -53,6 +56,8 @@ def run_main(main: Callable[..., object], parts: Parts, cleanup: contextlib.Exit
         parts.checkpoints.saver.salvage()
         raise
 
+    if predictions.are_wanted:  # outside the handler, or the user's error would be shown as one in handling ours
+        ending = predictions.run()
     if profiler:
         profiler.finish()
     context.recorder.flush_usage()

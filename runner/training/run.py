@@ -22,6 +22,7 @@ from runner.training.assembly import Parts
 from runner.training.callbacks.user import AfterValidation, Periodic
 from runner.training.cuda_graph.replay import Graphs
 from runner.training.evaluation import Evaluation
+from runner.training.prediction import Predictions
 from runner.training.step import Step
 from runner.training.updater import Updater
 from runner.watchdog.heartbeat import Phase
@@ -35,7 +36,8 @@ class Run:
     Every rank has one, and every rank must make the same calls on it.
     """
 
-    def __init__(self, parts: Parts, cleanup: ExitStack) -> None:
+    def __init__(self, parts: Parts, cleanup: ExitStack, predictions: Predictions) -> None:
+        self._predictions = predictions
         self._parts = parts
         self._context = context = parts.context
         self._loop = parts.loop
@@ -170,6 +172,10 @@ class Run:
         )
         parts.validation.declare(name, evaluation, is_test=is_test)
 
+    def predict(self, name: str, data: Any, fn: Callable[[Any], Mapping[str, Any]]) -> None:
+        """Declare work for `runner predict`. `fn(batch)` returns a dict of columns, with one row for each sample."""
+        self._predictions.declare(name, data, fn)
+
     def every(self, period: str, fn: Callable[[], object]) -> None:
         """Call `fn()` on every rank after each period, such as "100steps" or "2ep", before any validation."""
         try:
@@ -241,7 +247,7 @@ class Run:
         from runner.lightning.fit import fit
 
         self._own_steps.remove()  # the Trainer has a guard of its own
-        fit(self._parts, module, data, trainer_args)
+        fit(self._parts, module, data, trainer_args, self._predictions)
 
     @property
     def step(self) -> int:
