@@ -79,7 +79,8 @@ def ls(storage: str, states: tuple[str, ...], conditions: tuple[str, ...], order
 @click.argument("run")
 @_json
 @click.option("--stacks", is_flag=True, help="Add each rank's stacks: live ones, or those of the last hang.")
-def show(run: str, as_json: bool, stacks: bool) -> None:
+@click.option("--metric", "metrics", multiple=True, metavar="KEY", help="A further column for a sweep's leaderboard.")
+def show(run: str, as_json: bool, stacks: bool, metrics: tuple[str, ...]) -> None:
     """Show a run's state, best score and what each rank is doing, or a sweep's leaderboard."""
     from runner.driver import actions
     from runner.records.sweep import SweepDir, open_any
@@ -89,8 +90,11 @@ def show(run: str, as_json: bool, stacks: bool) -> None:
     if isinstance(opened, SweepDir):
         if stacks:
             raise ConfigError(f"Stacks belong to a trial: runner show --stacks {opened.store.label}/TRIAL")
-        click.echo(tables.to_json(opened.summary(), 2) if as_json else leaderboard.describe(opened.summary()))
+        summary = opened.summary(metrics)
+        click.echo(tables.to_json(summary, 2) if as_json else leaderboard.describe(summary))
         return
+    if metrics:
+        raise ConfigError(f"--metric is for a sweep. For a run's values: runner metrics {opened.store.quoted}")
     texts = actions.stacks(opened) if stacks else {}
     if as_json:
         click.echo(tables.to_json(opened.summary() | ({"stacks": texts} if stacks else {}), 2))

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from runner.records import lease, removal
+from runner.records import html, lease, removal
 from runner.storage import Store, is_uri
 
 
@@ -49,6 +49,13 @@ class Stored:
     @property
     def state(self) -> str:
         return self.status["state"]
+
+    def summary(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return html.of(self.summary(), self.store.label)
 
 
 def write_status(store: Store, status: dict[str, Any]) -> None:

@@ -40,12 +40,7 @@ def _brief(store: Store) -> Brief | None:
         if RunDir.RECORD in names:
             return RunDir(store).brief()
         if SweepDir.RECORD in names:
-            summary = SweepDir(store).summary()
-            best = summary["best"]["best"] if summary["best"] else None
-            return {key: summary[key] for key in ("name", "state", "progress", "created")} | {
-                "trials": len(summary["trials"]),
-                "best": best,
-            }
+            return SweepDir(store).brief()
     except RunnerError as error:
         warn(str(error))
     return None
@@ -55,7 +50,7 @@ def value(brief: Brief, key: str) -> object:
     """A column; a logged key, at its best if it is the run's metric and else at its latest; or a config's key."""
     best = brief["best"]
     if key == "best" or (best and key == best["metric"]):
-        return best["value"] if best else None
+        return best.get("mean", best["value"]) if best else None  # a sweep with repeats has a mean
     if key in _COLUMNS:
         return brief.get(key)
     if key in brief.get("values", {}):

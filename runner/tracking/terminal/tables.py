@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from runner.common.format import describe_values, duration, number
+from runner.common.format import describe_values, duration, mean_and_std, number
 from runner.records.run import RunDir
 from runner.tracking.terminal import listing
 
@@ -29,6 +29,8 @@ def to_json(value: object, indent: int | None = None) -> str:
 
 
 def best_text(best: dict[str, Any] | None) -> str:
+    if best and "mean" in best:  # of a sweep with repeats
+        return f"{best['metric']} {mean_and_std(best['mean'], best['std'])} (mean)"
     return f"{best['metric']} {number(best['value'])} at step {best['step']}" if best else ""
 
 
