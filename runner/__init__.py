@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from runner.records.run import RunDir as RunDir
     from runner.records.sweep import SweepDir as SweepDir
     from runner.sweeps.driver import sweep as sweep
+    from runner.sweeps.tuner.trainable import trainable as trainable
     from runner.training.run import Run as Run
 
 # Imported on first use, so that `runner --help` and a config error wait for neither torch nor Ray.
@@ -30,6 +31,7 @@ _HOMES = {
     "load": "config.load",
     "train": "driver.train",
     "sweep": "sweeps.driver",
+    "trainable": "sweeps.tuner.trainable",
     "instantiate": "config.instantiate",
     "cached": "data.cache",
     "read_checkpoint": "checkpoint.export",

@@ -30,17 +30,23 @@ def names_cluster() -> bool:
 
 
 @contextlib.contextmanager
-def connected(config: Config, runs: int = 1) -> Iterator[bool]:
-    """Yields whether Ray is embedded, and so ours alone. An embedded one has room for this many runs at once."""
-    _refuse_ray_client()
+def connected(config: Config, runs: int = 1, *, for_a_tuner: bool = False) -> Iterator[bool]:
+    """Yields whether Ray is embedded, and so ours alone. An embedded one has room for this many runs at once.
+
+    `for_a_tuner` of the user's own, Tune's settings stay, the actors' output is shown, and every CPU is for trials.
+    """
+    refuse_ray_client()
     settings = config.settings
     with contextlib.ExitStack() as stack:
-        unset = {key: value for key, value in _variables(settings).items() if key not in os.environ}
+        wanted = variables.NO_UV_ENVIRONMENT
+        if not for_a_tuner:
+            wanted = wanted | train_variables(settings) | variables.FOR_A_SWEEP
+        unset = {key: value for key, value in wanted.items() if key not in os.environ}
         stack.enter_context(processes.environment(unset))
         embedded = not names_cluster() and not is_connected()
         folder = None
         if embedded:
-            data_cpus = _cpus_for_data(runs)
+            data_cpus = 0 if for_a_tuner else _cpus_for_data(runs)
             stack.enter_context(
                 processes.environment(variables.EMBEDDED | environment.RAY_FORKS | hashing.environment())
             )
@@ -61,13 +67,13 @@ def connected(config: Config, runs: int = 1) -> Iterator[bool]:
                 if folder:
                     cpus = _cpus_for(settings.workers, runs)
                     with processes.blocking(processes.JOB_SIGNALS_BUT_CTRL_C):
-                        startup.start_embedded(folder, cpus, FORK_CLIENT, data_cpus)
+                        startup.start_embedded(folder, cpus, FORK_CLIENT, data_cpus, shows_output=for_a_tuner)
                 else:
                     _join()
         yield embedded
 
 
-def _refuse_ray_client() -> None:
+def refuse_ray_client() -> None:
     client = sys.modules.get("ray.util.client")
     if client and client.ray.is_connected():
         raise ConfigError(
@@ -76,7 +82,7 @@ def _refuse_ray_client() -> None:
         )
 
 
-def _variables(settings: Settings) -> dict[str, str]:
+def train_variables(settings: Settings) -> dict[str, str]:
     guards = settings.guards
     silence: float = _NEVER_SECONDS
     if guards.hang and guards.startup:  # our watchdog comes first

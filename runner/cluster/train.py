@@ -11,6 +11,7 @@ from typing import Any
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
+from ray.util.placement_group import PlacementGroup
 
 from runner.cluster import resources, waiting
 from runner.cluster.jobs import installing
@@ -40,9 +41,17 @@ _RESIZE_SECONDS = 10  # between an elastic run's looks at the size of the cluste
 
 
 def train(
-    job: Job, restarts: Restarts, need: Need, stopping: Callable[[], bool], patient: bool = False
+    job: Job,
+    restarts: Restarts,
+    need: Need,
+    stopping: Callable[[], bool],
+    patient: bool = False,
+    reserved: PlacementGroup | None = None,
 ) -> dict[str, Any]:
-    """`stopping` may raise Stopped, to leave at once. `patient` where someone else limits a wait for resources."""
+    """`stopping` may raise Stopped, to leave at once. `patient` where someone else limits a wait for resources.
+
+    `reserved` has a bundle for each worker, and outlives them. Without it, Ray Train reserves its own.
+    """
     watch = Watch(job, waiting.Wait(None if patient else job.config.guards.startup, need))
 
     def look() -> None:
@@ -51,7 +60,7 @@ def train(
 
     while True:
         try:
-            return _fit_once(job, need, restarts, look)
+            return _fit_once(job, need, restarts, look, reserved)
         except ray.train.TrainingFailedError as error:
             cause = cause_of(error)
             if isinstance(cause, AttemptFailed):
@@ -97,22 +106,25 @@ class _NoRestarts(Restarts):
         return min(failures, key=lambda each: (each.kind in ("lost", "peer"), each.kind == "peer"))
 
 
-def _fit_once(job: Job, need: Need, restarts: Restarts, look: Callable[[], None]) -> dict[str, Any]:
+def _fit_once(
+    job: Job, need: Need, restarts: Restarts, look: Callable[[], None], reserved: PlacementGroup | None = None
+) -> dict[str, Any]:
     mend_policy = partial(elastic.mended, nodes=resources.nodes, ceiling=resources.ceiling)
     with tempfile.TemporaryDirectory(
         prefix="runner-train-", dir=startup.scratch(), ignore_cleanup_errors=True
     ) as scratch:
         try:
-            return _trainer(job, need, restarts, scratch).fit_watched(look, mend_policy).return_value
+            return _trainer(job, need, restarts, scratch, reserved).fit_watched(look, mend_policy).return_value
         finally:
             release(scratch)
 
 
-def _trainer(job: Job, need: Need, restarts: Restarts, scratch: str) -> Trainer:
+def _trainer(job: Job, need: Need, restarts: Restarts, scratch: str, reserved: PlacementGroup | None) -> Trainer:
     hooks = ControllerHooks(
         scratch,
         partial(is_abandoned, job.location, job.lease),
         partial(before_resize, job.location, bool(job.config.checkpoint.every)),
+        reserved,
     )
     return Trainer(
         work,

@@ -22,6 +22,7 @@ class TrialSegment:
     # What a node must have: the sweep's lease, which shows that it has the same storage, and the data.
     sweep_lease: str | None = None
     paths: dict[Key, str] = field(default_factory=dict)
+    feeds_trackers: bool = False  # where no sweep's command does it for all the trials
 
     @property
     def name(self) -> str:

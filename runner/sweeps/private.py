@@ -1,7 +1,9 @@
 """Everything that reaches into Tune's controller, its trials and its files. Written for Ray 2.61."""
 
 import contextlib
+import importlib
 import logging
+import os
 import threading
 import types
 import warnings
@@ -11,11 +13,15 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray.tune import PlacementGroupFactory
+from pyarrow import fs
+from ray._private import services
+from ray.tune import PlacementGroupFactory, Trainable
 from ray.tune.experiment import Trial
 from ray.tune.search import Searcher, SearchGenerator
 
 _SNAPSHOT_FILES = ("experiment_state-*.json", "search_gen_state-*.json", "searcher-state-*.pkl")
+_tune_module: Any = importlib.import_module("ray.tune.tune")
+_tunes_start = _tune_module._ray_auto_init
 
 
 @contextlib.contextmanager
@@ -39,6 +45,33 @@ def as_a_guest(actors_environment: dict[str, Any]) -> Iterator[None]:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
         yield
+
+
+def before_tune_starts_ray(start: Callable[[], None]) -> None:
+    """From now on, `start` is called where `Tuner.fit` would start a new Ray, and not where it would join one."""
+
+    def start_or_join(entrypoint: str) -> None:
+        is_left_to_the_user = ray.is_initialized() or os.environ.get("TUNE_DISABLE_AUTO_INIT") == "1"
+        no_address: Any = None
+        if not is_left_to_the_user and not services.canonicalize_bootstrap_address(no_address):
+            start()
+        _tunes_start(entrypoint)
+
+    _tune_module._ray_auto_init = start_or_join
+
+
+def experiment_of(trainable: Trainable) -> tuple[str, str | None]:
+    """Its name, and its folder unless that is in an object store."""
+    storage: Any = trainable._storage
+    is_folder = isinstance(storage.storage_filesystem, fs.LocalFileSystem)
+    return storage.experiment_dir_name, storage.experiment_fs_path if is_folder else None
+
+
+def result_of_deleted(saved: Any) -> dict[str, Any] | None:
+    """For what Tune gives to `Trainable.restore`: the checkpoint's result, if the checkpoint is gone."""
+    checkpoint = getattr(saved, "checkpoint", None)
+    is_gone = checkpoint and checkpoint.filesystem.get_file_info(checkpoint.path).type == fs.FileType.NotFound
+    return saved.metrics if is_gone else None
 
 
 def snapshot_files(folder: Path) -> list[Path]:

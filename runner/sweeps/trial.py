@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import re
 import traceback
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.cluster.nodes import Need
 from runner.common import log
@@ -24,17 +24,30 @@ from runner.records.reports import Referee
 from runner.records.run import RunDir
 from runner.storage import open_store
 
+if TYPE_CHECKING:
+    from ray.util.placement_group import PlacementGroup
+
 # How libraries refuse what may be done once in a process, such as registering a name or sizing a thread pool.
 _SECOND_TIME = re.compile(r"already|twice|duplicate|more than once|multiple times|cannot set number of", re.I)
 
 
-def run(segment: TrialSegment, where: Placement | Need, referee: Referee, *, used: bool = False) -> Outcome:
-    """`where` is this process's placement, or what each Ray Train worker needs. `used` if it has served a trial."""
+def run(
+    segment: TrialSegment,
+    where: Placement | Need,
+    referee: Referee,
+    *,
+    used: bool = False,
+    reserved: "PlacementGroup | None" = None,
+) -> Outcome:
+    """`where` is this process's placement, or what each Ray Train worker needs. `used` if it has served a trial.
+
+    `reserved` has a bundle for each worker, where Ray Train is not to reserve its own.
+    """
     try:
         segment = dataclasses.replace(segment, config=segment.config.on_this_node())
         if problem := _unfit(segment, where, used):
             return Outcome("unfit", error=problem)
-        launch = _TrialLaunch(segment, where, referee)
+        launch = _TrialLaunch(segment, where, referee, reserved)
         with log.scope(), process_reset.cleared():
             ending = launch.to_its_end()
         stored = RunDir(launch.store)
@@ -77,7 +90,10 @@ def _cause(error: RunnerError, status: dict[str, Any]) -> str:
 class _TrialLaunch(Launch):
     """A launch whose checks, trackers and terminal are its sweep's."""
 
-    def __init__(self, segment: TrialSegment, where: Placement | Need, referee: Referee) -> None:
+    def __init__(
+        self, segment: TrialSegment, where: Placement | Need, referee: Referee, reserved: "PlacementGroup | None"
+    ) -> None:
+        self.reserved = reserved
         self.segment = segment
         self.where = where
         self.referee = referee
@@ -106,7 +122,11 @@ class _TrialLaunch(Launch):
         """The sweep has done it."""
 
     def _start_trackers(self, stack: contextlib.ExitStack) -> None:
-        """The sweep's command feeds the trackers of all its trials."""
+        if self.segment.feeds_trackers:
+            super()._start_trackers(stack)
+
+    def _report(self, state: str, seconds: float, fresh: bool) -> None:
+        """Whoever schedules the trials says how each has ended, and how to go on."""
 
     def _provenance(self) -> dict[str, Any]:
         return self.segment.provenance
@@ -122,4 +142,4 @@ class _TrialLaunch(Launch):
 
         self._write_status({"state": "running"}, stopper)
         relay = reports.Relay(self.lease, self.referee if self.segment.reports else None)
-        return train(job, restarts, self.where, relay.look, patient=True)
+        return train(job, restarts, self.where, relay.look, patient=not self.reserved, reserved=self.reserved)

@@ -149,7 +149,8 @@ class BetweenSteps:
         if not context.job.referee or not clock.step:
             return "continue"
         values = self._logbook.values_now()
-        if self._validation.scoreboard.metric not in values:
+        metric = self._validation.scoreboard.metric  # a user's own Tuner needs none
+        if not values or (metric and metric not in values):
             return "continue"
         verdict: Verdict = "continue"
         if context.group.is_main:

@@ -37,7 +37,9 @@ def source(file):
     return (RAY / file).read_text()
 
 
-@pytest.mark.parametrize("name", [*variables.EMBEDDED, *variables.for_a_driver(1, 1)])
+@pytest.mark.parametrize(
+    "name", [*variables.EMBEDDED, *variables.NO_UV_ENVIRONMENT, *variables.FOR_A_SWEEP, *variables.for_a_driver(1, 1)]
+)
 def test_ray_reads_each_variable(name):
     assert name in source(READERS.get(name, TRAIN)), f"Ray no longer reads {name}: see private/variables.py"
 

@@ -13,7 +13,7 @@ from ray._private import ray_constants, services
 from runner.cluster.nodes import DATA_CPUS
 
 
-def start_embedded(folder: str, cpus: int, worker_script: Path, data_cpus: int) -> None:
+def start_embedded(folder: str, cpus: int, worker_script: Path, data_cpus: int, *, shows_output: bool = False) -> None:
     """A Ray of one node on loopback, with its sockets and logs in `folder`. `cpus` are for the workers."""
     with starting_on_loopback(), starting_workers_with(worker_script), _prestarting(cpus):
         ray.init(
@@ -22,9 +22,12 @@ def start_embedded(folder: str, cpus: int, worker_script: Path, data_cpus: int) 
             labels={DATA_CPUS: str(data_cpus)},
             include_dashboard=False,
             logging_level=logging.ERROR,
-            log_to_driver=False,
+            log_to_driver=shows_output,
             _temp_dir=folder,
         )
+    if shows_output:
+        node: Any = ray._private.worker._global_node
+        node.start_log_monitor()
 
 
 @contextlib.contextmanager

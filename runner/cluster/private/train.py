@@ -15,8 +15,11 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.train.v2._internal.execution.controller import TrainController
+from ray.train.v2._internal.execution.worker_group import WorkerGroup
+from ray.train.v2._internal.execution.worker_group.placement_group_handle import DefaultPlacementGroupHandle
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.placement_group import PlacementGroup
 
 # `ray.train` has the three configs too, but a type checker takes those for the first version's.
 __all__ = ["FailureConfig", "RunConfig", "ScalingConfig"]
@@ -88,19 +91,38 @@ def release(folder: str) -> None:
         ray.util.remove_placement_group(pickle.loads(Path(folder, _RESERVATION).read_bytes()))
 
 
+class _Borrowed(DefaultPlacementGroupHandle):
+    """A reservation that its owner frees."""
+
+    def shutdown(self) -> None:
+        pass
+
+
 class ControllerHooks(ControllerCallback, WorkerGroupCallback):
     """Runs in Ray Train's controller, which is on the driver's node."""
 
-    def __init__(self, folder: str, is_abandoned: Callable[[], bool], before_resize: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        folder: str,
+        is_abandoned: Callable[[], bool],
+        before_resize: Callable[[], None],
+        reserved: PlacementGroup | None = None,
+    ) -> None:
+        self._reserved = reserved
         self._folder = folder
         self._is_abandoned = is_abandoned
         self._before_resize = before_resize
 
     def after_worker_group_start(self, worker_group: Any) -> None:
+        if self._reserved:
+            return
         group = worker_group.get_worker_group_state().placement_group_handle.placement_group
         Path(self._folder, _RESERVATION).write_bytes(pickle.dumps(group))
 
     def after_controller_start(self, train_run_context: Any) -> None:
+        if self._reserved:  # Ray Train has no setting for it. This process serves one fit.
+            handle = _Borrowed(self._reserved)
+            WorkerGroup._create_placement_group = lambda *arguments: handle  # type: ignore[method-assign, assignment]
         threading.Thread(target=self._leave_when_abandoned, daemon=True).start()
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
