@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from runner.common.errors import RunnerError as RunnerError
     from runner.config.config import Config as Config
     from runner.config.instantiate import instantiate as instantiate
-    from runner.config.load import load as load
     from runner.config.params import Params as Params
+    from runner.config.sources import load as load
     from runner.data.cache import cached as cached
     from runner.data.shards import Shards as Shards
     from runner.data.stream import Stream as Stream
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `runner --help` and a config error wait for neither torch nor Ray.
 _HOMES = {
-    "load": "config.load",
+    "load": "config.sources",
     "train": "driver.train",
     "sweep": "sweeps.driver",
     "trainable": "sweeps.tuner.trainable",

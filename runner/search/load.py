@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.common.errors import ConfigError, nearest
 from runner.common.nested import dotted
-from runner.config import errors, merge, yaml_file
+from runner.config import errors, merge, sources, yaml_file
 from runner.config.interpolation import resolve
 from runner.config.load import Config, Draft
 from runner.config.schema import outline
@@ -36,8 +36,12 @@ class SweepSpec:
     scheduler: object = None
 
 
-def read(target: Config | str | os.PathLike[str], overrides: merge.Overrides, arguments: dict[str, Any]) -> SweepSpec:
+def read(
+    target: Config | Draft | str | os.PathLike[str], overrides: merge.Overrides, arguments: dict[str, Any]
+) -> SweepSpec:
     """`target` is a sweep's file, or a config that `arguments` give a space for."""
+    if isinstance(target, Config):
+        target = sources.draft(target)
     document, folder, stem = _document(target, arguments)
     objects = {}
     for key in ("search", "scheduler"):
@@ -50,9 +54,7 @@ def read(target: Config | str | os.PathLike[str], overrides: merge.Overrides, ar
     for key in objects:
         document.value.pop(key, None)
     settings = _validate(document)
-    draft = (
-        Draft.of(target) if isinstance(target, Config) else Draft.read(_config_file(document, folder, settings.config))
-    )
+    draft = target if isinstance(target, Draft) else sources.draft(_config_file(document, folder, settings.config))
     written = [(str(key), document.part(("overrides", key))) for key in settings.overrides]
     draft = draft.under([*written, *typed])
     return SweepSpec(settings, document, draft, stem, typed, objects.get("search"), objects.get("scheduler"))
@@ -74,15 +76,16 @@ def _config_file(document: Document, folder: Path, written: str) -> Path:
     return file
 
 
-def _document(target: Config | str | os.PathLike[str], arguments: dict[str, Any]) -> tuple[Document, Path, str]:
-    file = target.file if isinstance(target, Config) else yaml_file.existing(target, "sweep")
-    if not isinstance(target, Config):
+def _document(target: Draft | str | os.PathLike[str], arguments: dict[str, Any]) -> tuple[Document, Path, str]:
+    file = target.file if isinstance(target, Draft) else yaml_file.existing(target, "sweep")
+    if not isinstance(target, Draft):
         document = yaml_file.read_file(file, str(file))
         if not isinstance(document.value, dict):
             raise ConfigError(f"{file}:1: a sweep holds keys and values, such as 'config: config.yaml'.")
         if "config" in document.value or not {"main", "extends"} & document.value.keys():
             return document, file.parent, file.stem
-    if not {"space", "search", "scheduler"} & arguments.keys():
+    in_python = isinstance(target, Draft) and target.in_python
+    if not in_python and not {"space", "search", "scheduler"} & arguments.keys():
         raise ConfigError(
             f"{file} is a config. A sweep's file names it with 'config: {file.name}', and adds a 'space'."
         )

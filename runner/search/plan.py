@@ -123,11 +123,13 @@ class Plan:
     def best_config(self, point: Point, repeat: int, name: str, store: Store) -> dict[str, Any]:
         """The changes to the config's file that make one trial. Derived values stay derived."""
         draft = self.trial_draft(point, repeat)
-        written = Draft.read(self.draft.file).document.value
+        written = {} if draft.in_python else Draft.read(draft.file).document.value
         apart = is_uri(store.location) or job_folder.root(draft.file)
         folder = draft.launch if apart else Path(store.location)
         base = os.path.relpath(draft.file, folder)
         changes: dict[Any, Any] = {"extends": [str(base)]} | _changes(written, draft.document.value) | {"name": name}
+        if draft.in_python:  # there is no file to extend
+            del changes["extends"]
         if "main" in changes:
             changes["main"] = targets.relative_main(changes["main"], draft.home, folder)
         return changes
