@@ -5,13 +5,14 @@ import sys
 
 import click
 
+from runner.cli import completion
 from runner.common.errors import ConfigError
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @click.command("eval")
-@click.argument("run", metavar="RUN[@best|@last|@STEP]")
+@click.argument("run", metavar="RUN[@best|@last|@STEP]", shell_complete=completion.checkpoints)
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @_json
 def evaluate(run: str, overrides: tuple[str, ...], as_json: bool) -> None:
@@ -25,7 +26,7 @@ def evaluate(run: str, overrides: tuple[str, ...], as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("run", metavar="RUN[@best|@last|@STEP]")
+@click.argument("run", metavar="RUN[@best|@last|@STEP]", shell_complete=completion.checkpoints)
 @click.option(
     "-o",
     "--output",
@@ -42,7 +43,7 @@ def export(run: str, output: str, only: str | None) -> None:
 
 
 @click.command()
-@click.argument("storage", default="runs")
+@click.argument("storage", default="runs", type=click.Path())
 @click.option(
     "--state",
     "states",
@@ -60,7 +61,7 @@ def ls(storage: str, states: tuple[str, ...], conditions: tuple[str, ...], order
     A KEY is name, state, step, progress, created, best, a logged value, or a key of the config.
     """
     from runner.storage import open_store
-    from runner.tracking.terminal import listing, tables
+    from runner.tracking.terminal import comparison, listing, tables
 
     store = open_store(storage)
     found = listing.find(store)
@@ -68,7 +69,10 @@ def ls(storage: str, states: tuple[str, ...], conditions: tuple[str, ...], order
     if as_json:
         click.echo(tables.to_json(chosen, 2))
     elif chosen:
-        click.echo(tables.runs(chosen, keys))
+        differing, more = comparison.telling_keys(chosen)
+        click.echo(tables.runs(chosen, list(dict.fromkeys([*keys, *differing]))))
+        if more:
+            click.echo(f"They differ in {more} more, which `runner compare` shows.", err=True)
     elif found:
         click.echo(f"None of the {len(found)} runs matches.")
     else:
@@ -76,7 +80,7 @@ def ls(storage: str, states: tuple[str, ...], conditions: tuple[str, ...], order
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", shell_complete=completion.runs)
 @_json
 @click.option("--stacks", is_flag=True, help="Add each rank's stacks: live ones, or those of the last hang.")
 @click.option("--metric", "metrics", multiple=True, metavar="KEY", help="A further column for a sweep's leaderboard.")
@@ -107,7 +111,7 @@ def show(run: str, as_json: bool, stacks: bool, metrics: tuple[str, ...]) -> Non
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", shell_complete=completion.runs)
 @_json
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV that is safe to open in a spreadsheet.")
 def metrics(run: str, as_json: bool, as_csv: bool) -> None:
@@ -125,7 +129,7 @@ def metrics(run: str, as_json: bool, as_csv: bool) -> None:
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", shell_complete=completion.runs)
 def stop(run: str) -> None:
     """Make a live run or sweep save and stop."""
     from runner.driver import actions
@@ -135,7 +139,7 @@ def stop(run: str) -> None:
 
 
 @click.command()
-@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, shell_complete=completion.runs)
 @click.option("-o", "--output", default="report.html", show_default=True, type=click.Path(dir_okay=False))
 def report(runs: tuple[str, ...], output: str) -> None:
     """Write runs, or one sweep, as a page that works offline."""
@@ -149,7 +153,7 @@ def report(runs: tuple[str, ...], output: str) -> None:
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", shell_complete=completion.runs)
 def sync(run: str) -> None:
     """Send W&B whatever it lacks of a run, or of a sweep's trials."""
     from runner.driver.trackers import sync

@@ -19,7 +19,7 @@ def _name(stem: str, part: int) -> str:
 
 
 def as_note(text: str) -> str:
-    """Lines for the record only: `LogReader` leaves them out, because the driver reports failures itself."""
+    """Lines for the record only: a live terminal leaves them out, because the driver reports failures itself."""
     return "".join(f"{_NOTE}{line}\n" for line in text.splitlines())
 
 
@@ -73,17 +73,20 @@ class _Position:
 class LogReader:
     """Yields each whole line of an attempt's logs once."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, notes: bool = False, rank: int | None = None) -> None:
+        """`notes` adds the lines that are for the record only. `rank` leaves the others out of `new_lines`."""
         self._store = store
+        self._notes = notes
+        self._rank = rank
         self._positions: dict[str, _Position] = {}
 
     def new_lines(self) -> Iterator[tuple[int, str]]:
         """Each with its rank. A watchdog's lines name the rank themselves, and count as rank 0's."""
         names = self._store.names()
         listed = set(names)
-        for name in names:
-            if match := _FIRST_PART.fullmatch(name):
-                yield from self._lines(match[1], int(match[2]), listed)
+        for writer, rank in sorted((match[1], int(match[2])) for match in map(_FIRST_PART.fullmatch, names) if match):
+            if self._rank in (None, rank):
+                yield from self._lines(writer, rank, listed)
 
     def new_lines_of(self, writer: str, ranks: Iterable[int]) -> Iterator[tuple[int, str]]:
         """`writer` is rank or watchdog. It spares a listing of the folder, which grows with the logs."""
@@ -92,8 +95,8 @@ class LogReader:
 
     def _lines(self, writer: str, rank: int, listed: set[str] | None) -> Iterator[tuple[int, str]]:
         for line in self._read(f"{writer}-{rank}", listed):
-            if not line.startswith(_NOTE):
-                last_state = line.rstrip("\r").rpartition("\r")[2]  # of a progress bar
+            if self._notes or not line.startswith(_NOTE):
+                last_state = line.removeprefix(_NOTE).rstrip("\r").rpartition("\r")[2]  # of a progress bar
                 yield (rank if writer == "rank" else 0), last_state
 
     def _read(self, stem: str, listed: set[str] | None) -> list[str]:

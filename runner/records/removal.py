@@ -17,17 +17,18 @@ RUN_RECORD = "run.json"
 SWEEP_RECORD = "sweep.json"
 PREDICTION_RECORD = "predictions.json"
 _MARK = "claims/removed"
+CUT_SHORT = "claims/removing"  # there from the first deletion of `runner rm` to its last
 
 
 @contextlib.contextmanager
 def guarded(store: Store, record: str) -> Iterator[None]:
     """Once the directory is gone, that is the error, whatever its loss made the block raise or return."""
-    identity = _identity(store, record)
+    began_as = identity(store, record)
     kind = "sweep" if record == SWEEP_RECORD else "run"
 
     def check() -> None:
         try:
-            if not _has_left(store, record, identity):
+            if not _has_left(store, record, began_as):
                 return
         except StorageError:
             return  # a storage that does not answer has an error of its own
@@ -59,6 +60,11 @@ def holds_remains(store: Store) -> bool:
     return store.get(_MARK) is not None and not _has_record(store)
 
 
+def is_cut_short(store: Store) -> bool:
+    """Whether `runner rm` has begun here and not ended."""
+    return not _has_record(store) and store.exists(CUT_SHORT)
+
+
 def clear_remains(store: Store) -> None:
     """They are kept, since a deletion that was cut short may have left checkpoints."""
     if store.get(_MARK) is None:
@@ -80,17 +86,17 @@ def _has_record(store: Store) -> bool:
     return bool({RUN_RECORD, SWEEP_RECORD} & set(store.names()))
 
 
-def _identity(store: Store, record: str) -> tuple[object, object] | None:
+def identity(store: Store, record: str) -> tuple[object, object] | None:
     found = store.get_record(record)
     return (found.get("id"), found.get("created")) if found else None
 
 
-def _has_left(store: Store, record: str, identity: tuple[object, object] | None) -> bool:
+def _has_left(store: Store, record: str, began_as: tuple[object, object] | None) -> bool:
     """Another command may already have begun a new run in its place. A record that is only torn proves nothing."""
-    now = _identity(store, record)
+    now = identity(store, record)
     if now is None:
         return store.get(record) is None
-    return identity is not None and now != identity
+    return began_as is not None and now != began_as
 
 
 def _mark_remains(store: Store) -> None:

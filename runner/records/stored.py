@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from runner.common.errors import ConfigError
 from runner.records import html, lease, removal
 from runner.storage import Store, is_uri
 
@@ -23,8 +24,12 @@ class Stored:
 
     @property
     def is_taken(self) -> bool:
-        """By something else."""
-        return not self.exists and removal.has_contents(self.store) and not removal.holds_remains(self.store)
+        """By something else. Raises for what `runner rm` has left, which has a remedy of its own."""
+        if self.exists or not removal.has_contents(self.store):
+            return False
+        if removal.is_cut_short(self.store):
+            raise ConfigError(f"{self.store.label} is half removed. Finish that with: runner rm {self.store.quoted}")
+        return not removal.holds_remains(self.store)
 
     def guarded(self) -> contextlib.AbstractContextManager[None]:
         """For the command that runs it: the block ends in RunFailed if the directory is deleted or moved meanwhile."""

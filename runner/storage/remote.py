@@ -114,6 +114,11 @@ class RemoteStore(Store):
             found = set(self.backend.names(self.key(folder), after))
         return sorted(name for name in found if name > after and not name.startswith("."))
 
+    def files(self) -> list[str]:
+        """At any depth, and hidden ones too."""
+        with self._listing(""):
+            return [key.removeprefix(f"{self._prefix}/") for key in self.backend.files(self._prefix)]
+
     def has_files(self, name: str = "") -> bool:
         # Some S3 servers go on listing a folder for a while after its last file has gone.
         with self._listing(name):
@@ -136,10 +141,8 @@ class RemoteStore(Store):
                 f"Cannot move {self.label} aside, since deleting is refused there. It is as it was. "
                 "Allow deleting, or use another name."
             )
-        with self._listing(""):
-            keys = list(self.backend.files(self._prefix))
-        for key in keys:
-            self.copy_to(target, key.removeprefix(f"{self._prefix}/"))
+        for file in self.files():
+            self.copy_to(target, file)
         cause = "something still writes there"
         try:
             self.backend.delete(self._prefix)

@@ -19,8 +19,10 @@ from collections import defaultdict
 import botocore.session
 import botocore.validate
 import machines
+import pyarrow.parquet as pq
 import pytest
 import sweeps
+import torch
 import trustme
 import tuned
 import urllib3
@@ -625,3 +627,33 @@ def test_a_prefix_that_is_deleted_under_a_run_is_named_and_the_same_command_work
         lab.train("raw", overrides)
     deleter.join()
     assert_same_run(lab.train("raw", overrides), lab.twin().train("raw", "train.length=4steps"))
+
+
+def doubling(run, cfg):
+    run.keep(net=torch.nn.Linear(1, 1))
+    run.predict("twice", (torch.arange(30),), lambda batch: {"y": 2 * batch[0]})
+    for _ in run.batches((torch.arange(12),)):
+        print("a step")
+
+
+def test_the_daily_commands_work_on_a_bucket_and_rm_spares_the_neighbours(lab, direct):
+    def command(*words):
+        result = CliRunner().invoke(commands, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    run = lab.train(doubling, "train.length=1steps", storage=direct.location)
+    run.store.put(".hidden", b"")
+    output = direct.child("run2")
+    command("predict", run.dir, "-o", output.location)
+    with output.reader("twice/part-000000.parquet") as file:
+        rows = pq.ParquetFile(file).read()["y"].to_pylist()
+    assert rows == list(range(0, 60, 2))[: len(rows)]  # a slow machine may have made several parts
+    assert output.get_record("_SUCCESS")["rows"] == {"twice": 30}
+    assert "a step" in command("logs", run.dir)
+    assert "settings are the same" in command("compare", run.dir, run.dir)
+    command("rm", run.dir, "--checkpoints", "--yes")
+    assert run.state == "finished"
+    assert not run.store.has_files("checkpoints")
+    command("rm", run.dir, "--yes")
+    assert direct.files() == [f"run2/{name}" for name in output.files()] != []

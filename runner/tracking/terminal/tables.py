@@ -12,6 +12,7 @@ from runner.records.run import RunDir
 from runner.tracking.terminal import listing
 
 _CURVES = 8
+_CELL = 32
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -21,6 +22,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         lines.insert(0, list(header))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def text(value: object) -> str:
+    """A user's value on one line, with nothing that a terminal would obey."""
+    shown = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in shown)
 
 
 def to_json(value: object, indent: int | None = None) -> str:
@@ -47,11 +54,15 @@ def runs(briefs: list[dict[str, Any]], keys: Sequence[str] = ()) -> str:
         )
         for each in briefs
     ]
-    return table(("name", "state", "step", "done", "best", "created", *keys), rows)
+    return table(("name", "state", "step", "done", "best", "created", *map(text, keys)), rows)
 
 
 def _number_or_blank(value: object) -> str:
-    return "" if value is None else number(value)
+    if value is None:
+        return ""
+    shown = number(value) if isinstance(value, float) else text(value)
+    # Paths and class names differ at their ends.
+    return shown if len(shown) <= _CELL else f"...{shown[3 - _CELL :]}"
 
 
 def state_with_reason(summary: dict[str, Any]) -> str:
