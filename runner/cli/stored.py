@@ -31,15 +31,18 @@ def evaluate(run: str, overrides: tuple[str, ...], as_json: bool) -> None:
     "-o",
     "--output",
     required=True,
-    type=click.Path(dir_okay=False),
-    help="A .safetensors, .pt or (Lightning) .ckpt file or URI.",
+    type=click.Path(),
+    help="A .safetensors, .pt or (Lightning) .ckpt file, or a folder for from_pretrained. It may be a URI.",
 )
 @click.option("--only", metavar="NAME", help="One kept module, with no prefix on its keys.")
-def export(run: str, output: str, only: str | None) -> None:
-    """Write a checkpoint's weights to a file. The default is the run's best."""
+@click.option("--merge", is_flag=True, help="For a peft model's folder: merge the adapters into the weights.")
+@click.option("--adapter", is_flag=True, help="For a peft model's folder: write only the adapters.")
+def export(run: str, output: str, only: str | None, merge: bool, adapter: bool) -> None:
+    """Write a checkpoint's weights to a file, or a Hugging Face model to a folder. The default is the run's best."""
     from runner.driver import actions
 
-    click.echo(f"Wrote the weights of step {actions.export(run, output, only)} to {output}.")
+    step = actions.export(run, output, only, merge=merge, adapter=adapter)
+    click.echo(f"Wrote the weights of step {step} to {output}.")
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """What the driver hands to the workers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -20,6 +21,8 @@ class Job:
     lease: str = ""
     provenance: dict[str, Any] = field(default_factory=dict)
     checkpoint: Manifest | None = None  # what `eval` scores
+    # What an `eval` does in the place of scoring, given the kept modules and the traceback of `main`.
+    exporter: Callable[..., dict[str, Any]] | None = None
     debug: bool = False
     trace: str | None = None  # for `check --resume`: a file that gets each step's checksums
     die_at: int | None = None  # and the step after which the process kills itself

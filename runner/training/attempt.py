@@ -45,7 +45,9 @@ def run_main(main: Callable[..., object], parts: Parts, cleanup: contextlib.Exit
                 "run.fit(...)."
             )
         parts.loop.finish()
-    except FirstBatch:
+    except FirstBatch as reached:
+        if context.job.exporter:
+            return context.job.exporter(parts.state.modules, reached.__traceback__)
         if not predictions.are_wanted:
             return _evaluate(parts) if context.only_evaluates else _describe(parts)
     except Stopped:

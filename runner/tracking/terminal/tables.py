@@ -79,6 +79,7 @@ def run(stored: RunDir) -> str:
         "best": best_text(summary["best"]),
         "latest": describe_values(summary["values"], 20),
         "checkpoints": ", ".join(f"@{step}" for step in dict.fromkeys(summary["checkpoints"])),
+        "parent": "{name} at step {step} ({location})".format_map(summary["parent"]) if summary["parent"] else None,
         "lineage": ", ".join(f"{each['donor']} at step {each['step']}" for each in summary["lineage"]),
         "commit": summary["commit"],
         "config": f"{stored.store.label}/config.yaml",
