@@ -16,11 +16,16 @@ from runner.common.periods import Period
 from runner.config import placement, schema
 
 DOCS = Path(__file__).parents[1] / "docs"
-# These two are gone by the time that a config is validated.
+# These are gone by the time that a config is validated.
 LAYERS = {
     "extends": (
         "Files merged left to right, before this one. Each is looked for beside this file, then in the launch "
-        "folder. Mappings merge, and lists are replaced."
+        "folder. Mappings merge, and lists are replaced. `{file: theirs.yaml, under: params}` "
+        "[mounts](their-configs.md#a-lightningcli-config) a file that was not written for the runner."
+    ),
+    "hydra": (
+        "`{config: configs/train.yaml, overrides: [experiment=a]}`. [Hydra composes](their-configs.md#a-hydra-tree) "
+        "that tree into `params`, under the files' own."
     ),
     "computed": (
         "A `_target_` and its arguments. The settings that it returns go over the files, and under the "
@@ -62,6 +67,10 @@ def parts(hint):
         yield from parts(each)
 
 
+def unlinked(text):
+    return re.sub(r"\[([^[]*?)\]\(\S+\)", r"\1", text)
+
+
 def described(kind, prefix=""):
     """Each key with its meaning, its default and its JSON Schema. A section comes before its keys."""
     body = ast.parse(inspect.getsource(kind)).body[0].body
@@ -78,7 +87,7 @@ def described(kind, prefix=""):
         text = " ".join(texts.get(name, "").split())
         hints = list(parts(field.annotation))
         default = None if field.is_required() else defaults[key]
-        json_schema = {"description": re.sub(r"\[(.*?)\]\(\S+\)", r"\1", text)} if text else {}
+        json_schema = {"description": unlinked(text)} if text else {}
         inner = next((each for each in hints if each in SECTIONS), None)
         if inner:
             keys = list(described(inner, f"{prefix}{key}."))
@@ -109,7 +118,8 @@ def shown(default):
 
 
 def files():
-    keys = [*((key, text, None, {"description": text}) for key, text in LAYERS.items()), *described(schema.Settings)]
+    layers = [(key, text, None, {"description": unlinked(text)}) for key, text in LAYERS.items()]
+    keys = [*layers, *described(schema.Settings)]
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, text, default, _ in filter(lambda each: each[1], keys):
         meaning, _, told = text.replace("|", "\\|").partition(" Default: ")

@@ -8,11 +8,12 @@ from typing import Any
 
 from runner.common import job_folder
 from runner.common.nested import Key, assign, fetch, leaves
-from runner.config import errors, merge, targets
+from runner.config import errors, merge, outputs, targets
 from runner.config.captured import Captured
+from runner.config.foreign import Foreign
 from runner.config.schema import Settings
 from runner.config.yaml_file import Document
-from runner.storage import is_uri, open_store
+from runner.storage import Store, is_uri, open_store
 
 
 def as_dict(settings: Settings) -> dict[str, Any]:
@@ -34,6 +35,8 @@ class Config:
     # For each of `staged`: the text, as written, of every value that a secret environment variable decided.
     secrets: list[dict[Key, str]]
     variables: frozenset[str]  # that it reads from the environment
+    foreign: Foreign
+    taken: str  # a line that says which settings came from `params.trainer`, if any did
     captured: Captured | None = None  # what it names in a script or a notebook
 
     def __getattr__(self, name: str) -> Any:
@@ -63,6 +66,12 @@ class Config:
         return dataclasses.replace(
             self, file=job_folder.here(self.file), home=job_folder.here(self.home), launch=job_folder.here(self.launch)
         )
+
+    def staged_for(self, run: Store) -> list[dict[Any, Any]]:
+        """`staged` as a worker of that run reads it."""
+        if not outputs.is_in(self.staged):
+            return self.staged
+        return outputs.filled(self.staged, outputs.folder(run, self.launch))
 
     def vanishing_storage(self) -> str:
         return (

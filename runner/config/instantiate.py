@@ -1,4 +1,4 @@
-"""Building the objects that `_target_` names."""
+"""Building the objects that `_target_` and `class_path` name."""
 
 import functools
 import importlib
@@ -8,29 +8,100 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runner.common.errors import ConfigError, nearest
+from runner.common.nested import leaves
+from runner.config import calls, hints
+from runner.config.params import foreign_of
 
 
 def instantiate(node: Any, *args: Any, **kwargs: Any) -> Any:
-    """Build what a mapping's `_target_` names, inner ones first. Other values come back as plain data.
+    """Build what a mapping's `_target_` or `class_path` names, inner ones first. Other values come back as plain data.
 
     `_args_` gives positional arguments, and `_partial_: true` returns a function to call later.
     """
+    return _build(node, args, kwargs, Any, as_omegaconf=foreign_of(node).hydra)
+
+
+def _build(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any], hint: Any, *, as_omegaconf: bool) -> Any:
+    """`hint` annotates the parameter that the result is for. `as_omegaconf` is Hydra's way with plain mappings."""
     if isinstance(node, list):
-        return [instantiate(item) for item in node]
+        return [_build(item, (), {}, Any, as_omegaconf=as_omegaconf) for item in node]
     if not isinstance(node, Mapping):
         return node
-    values = {name: instantiate(node[name]) for name in node if name not in kwargs} | kwargs
-    if "_target_" not in values:
-        return values
-    name = values.pop("_target_")
-    target = _resolve(name)
+    if calls.has_class_path(node):
+        return _from_class_path(node, args, kwargs, hint)
+    if calls.TARGET in node or calls.TARGET in kwargs:
+        return _from_target(node, args, kwargs, as_omegaconf)
+    return {
+        name: _build(node[name], (), {}, Any, as_omegaconf=as_omegaconf) for name in node if name not in kwargs
+    } | kwargs
+
+
+def _from_target(node: Mapping[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any], as_omegaconf: bool) -> Any:
+    written = {name: node[name] for name in node if name not in kwargs}
+    options = {name: (written | kwargs).get(name) for name in calls.OPTIONS}
+    if options["_convert_"]:
+        as_omegaconf = options["_convert_"] == "none"
+    values = {}
+    for name, value in written.items():
+        built = (
+            _plain(value) if options["_recursive_"] is False else _build(value, (), {}, Any, as_omegaconf=as_omegaconf)
+        )
+        is_data = options["_recursive_"] is False or calls.name_of(value) is None
+        values[name] = _as_omegaconf(built) if as_omegaconf and is_data and isinstance(built, dict) else built
+    values = {name: value for name, value in (values | kwargs).items() if name not in calls.OPTIONS}
     args = (*values.pop("_args_", ()), *args)
-    later = values.pop("_partial_", False)
+    name = options[calls.TARGET]
+    return _call(name, _resolve(name, calls.TARGET), args, values, later=bool(options["_partial_"]))
+
+
+def _from_class_path(node: Mapping[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any], hint: Any) -> Any:
+    name = node[calls.CLASS_PATH]
+    if problem := calls.problem(node):
+        raise ConfigError(problem)
+    target = _resolve(name, calls.CLASS_PATH)
+    annotations = hints.of_parameters(target)
+    values = {}
+    for part in calls.ARGUMENTS:
+        written = node[part] if node.get(part) else {}
+        values |= {key: _argument(written[key], annotations.get(key, Any)) for key in written if key not in kwargs}
+    return _call(name, target, args, values | kwargs, later=hints.wants_factory(hint, target))
+
+
+def _argument(value: Any, hint: Any) -> Any:
+    """One of `init_args`, as its parameter's annotation has it."""
+    if calls.has_class_path(value) and hints.wants_mapping(hint):
+        return _plain(value)
+    if calls.name_of(value) is not None:
+        return _build(value, (), {}, hint, as_omegaconf=False)
+    if isinstance(value, Mapping):
+        value = {name: _argument(value[name], hints.of_item(hint, name)) for name in value}
+    elif isinstance(value, list):
+        value = [_argument(item, hints.of_item(hint, index)) for index, item in enumerate(value)]
+    return hints.converted(value, hint, lambda name: _resolve(name, "init_args"))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(value[name]) for name in value}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _as_omegaconf(mapping: dict[Any, Any]) -> Any:
+    """Code that was written for Hydra reads such an argument's keys as attributes."""
+    from omegaconf import OmegaConf
+
+    texts = [leaf for _, leaf in leaves(mapping, lists=True) if isinstance(leaf, str)]
+    if any("${" in text for text in texts):  # it is resolved, and would be resolved again
+        return mapping
+    return OmegaConf.create(mapping, flags={"allow_objects": True})
+
+
+def _call(name: str, target: Any, args: tuple[Any, ...], values: dict[str, Any], *, later: bool) -> Any:
     _check_arguments(name, target, args, values, later)
     return functools.partial(target, *args, **values) if later else target(*args, **values)
 
 
-def _resolve(name: str) -> Any:
+def _resolve(name: str, key: str) -> Any:
     first, *rest = name.replace(":", ".").split(".")
     found = importlib.import_module(first)
     for part in rest:
@@ -40,7 +111,7 @@ def _resolve(name: str) -> Any:
         elif is_package and importlib.util.find_spec(f"{found.__name__}.{part}"):
             found = importlib.import_module(f"{found.__name__}.{part}")
         else:
-            raise ConfigError(f"'_target_' is '{name}', but there is no '{part}'.{nearest(part, dir(found))}")
+            raise ConfigError(f"'{key}' is '{name}', but there is no '{part}'.{nearest(part, dir(found))}")
     return found
 
 

@@ -13,14 +13,14 @@ import omegaconf
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from runner.common import secrets
+from runner.common import job_folder, secrets
 from runner.common.errors import ConfigError, nearest
 from runner.common.nested import Key, assign, dotted, fetch, leaves, within
-from runner.config import scalars
+from runner.config import outputs, scalars
 from runner.config.expansion import Budget
 
-# These two are served under private names, so a user's own use of OmegaConf is left as it was.
-_OUTSIDE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.(?=env))?(env|now)\s*:")
+# These are served under private names, so a user's own use of OmegaConf is left as it was.
+_OUTSIDE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.(?=env))?(env|env\.text|now|hydra)\s*:")
 _NO_DEFAULT = object()
 
 
@@ -60,6 +60,23 @@ def _env(name: str, default: object = _NO_DEFAULT) -> object:
     return default
 
 
+def _env_text(name: str, default: object = _NO_DEFAULT) -> str | None:
+    """As OmegaConf's own `oc.env`."""
+    value = _env(name, default)
+    return os.environ.get(name, None if value is None else str(value))
+
+
+def _hydra(name: str) -> str:
+    """The other names were filled in when Hydra composed its tree."""
+    if name == "runtime.output_dir":
+        return outputs.MARK
+    if name != "runtime.cwd":
+        raise ConfigError("outside Hydra's own files, only runtime.output_dir and runtime.cwd are known")
+    _lookup.get().used = True
+    # A job's folder has another path on each node. Every worker starts in its own copy.
+    return "." if job_folder.root(os.getcwd()) else os.getcwd()
+
+
 def _now(pattern: object = "") -> str:
     _lookup.get().used = True
     return _lookup.get().now.strftime(str(pattern) or "%Y%m%d-%H%M%S")
@@ -73,6 +90,8 @@ def _register(name: str, resolver: Callable[..., object]) -> None:
 
 
 _register("runner.env", _env)
+_register("runner.env.text", _env_text)
+_register("runner.hydra", _hydra)
 _register("runner.now", _now)
 
 
@@ -133,4 +152,6 @@ def _explain(error: Exception, key: Key, text: str, raw: dict[str, Any]) -> str:
     reason = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2].rstrip(".")
     missing = re.search(r"Interpolation key '(.*)' not found", reason)
     hint = nearest(missing[1], [dotted(key) for key, _ in leaves(raw)]) if missing else ""
+    if reason.startswith("Unsupported interpolation type"):
+        hint = " If a module of yours registers it for Hydra, name that in hydra.imports."
     return f"is {text!r}: {reason}.{hint}"

@@ -1,4 +1,4 @@
-"""Stacking a config's layers: the files that it extends, the file itself, its computed layer, then overrides."""
+"""Stacking a config's layers: Hydra's tree, the files that it extends, the file, its computed layer, then overrides."""
 
 import dataclasses
 import os
@@ -10,7 +10,7 @@ from typing import Any
 from runner.common.errors import ConfigError, nearest
 from runner.common.log import warn
 from runner.common.nested import Key, leaves
-from runner.config import imports, merge, targets, yaml_file
+from runner.config import hydra_layer, imports, merge, mounts, targets, yaml_file
 from runner.config.instantiate import instantiate
 from runner.config.interpolation import resolve
 from runner.config.leftover_arguments import Leftovers
@@ -33,6 +33,7 @@ def stack(source: Path | str, overrides: merge.Overrides, given: Document | None
     merged = Document({}, {(): first.origins[()]})
     home = path.parent
     leftovers = Leftovers()
+    recipe = Recipe(merged, Path.cwd())
     for file, layer in _files(path, first, (), []):
         if layer is not first or (isinstance(source, Path) and not given):
             merged.files.append(file)
@@ -41,28 +42,40 @@ def stack(source: Path | str, overrides: merge.Overrides, given: Document | None
         leftovers.note(merged)
         if "main" in layer.value:
             home = file.parent
-        if _COMPUTED in layer.value:
-            merged.recipe = Recipe(merged, Path(os.path.abspath(file.parent)))
-    final = under(merged, merge.parse_overrides(overrides))
+        recipe = _with_file(recipe, layer, Path(os.path.abspath(file.parent)))
+    typed = list(merge.parse_overrides(overrides))
+    if {_COMPUTED, hydra_layer.KEY} & merged.value.keys() or any(hydra_layer.is_own(name) for name, _ in typed):
+        merged.recipe = recipe
+    final = under(merged, typed)
     leftovers.report(merged, final)
     if final.value.get("main") != merged.value.get("main"):
         home = path.parent
     return final, home
 
 
+def _with_file(recipe: Recipe, layer: Document, folder: Path) -> Recipe:
+    if _COMPUTED in layer.value:
+        recipe = dataclasses.replace(recipe, folder=folder)
+    hydra = layer.value.get(hydra_layer.KEY)
+    if isinstance(hydra, str) or (isinstance(hydra, dict) and "config" in hydra):
+        recipe = dataclasses.replace(recipe, hydra_folder=folder)
+    replaced = [key for key, origin in layer.origins.items() if origin.replaces]
+    return dataclasses.replace(recipe, replaced=(*recipe.replaced, *replaced))
+
+
 def under(document: Document, values: Iterable[tuple[str, Document]]) -> Document:
-    """A copy with more layers on it, each a dotted key and its value. A computed layer is made again."""
+    """A copy with more layers on it, each a dotted key and its value. What they may change is made again."""
     if not document.recipe:
         return merge.overridden(document, values)
     recipe = dataclasses.replace(document.recipe, overrides=(*document.recipe.overrides, *values))
-    base = merge.overridden(recipe.files, ())
+    base, overrides = hydra_layer.put_under(merge.overridden(recipe.files, ()), recipe, _find_tree)
     settings = {}
-    if base.value[_COMPUTED] is not None:
-        settings = merge.plain(_compute(merge.overridden(base, recipe.overrides), recipe.folder), _COMPUTED)
-    del base.value[_COMPUTED]
+    if base.value.get(_COMPUTED) is not None:
+        settings = merge.plain(_compute(merge.overridden(base, overrides), recipe.folder), _COMPUTED)
+    base.value.pop(_COMPUTED, None)
     base.value = merge.merge(base.value, settings)
     base.origins |= {key: Origin(base.place((_COMPUTED,))) for key, _ in leaves(settings) if key}
-    return dataclasses.replace(merge.overridden(base, recipe.overrides), recipe=recipe)
+    return dataclasses.replace(merge.overridden(base, overrides), recipe=recipe)
 
 
 def _compute(document: Document, folder: Path) -> dict[Any, Any]:
@@ -121,23 +134,35 @@ def _files(
     bases = layer.value.pop("extends", None) or []
     if not isinstance(bases, list):
         bases = [bases]
-    for index, base in enumerate(bases):
+    for index, written in enumerate(bases):
         place = layer.place(("extends", index))
-        if not isinstance(base, str):
-            raise ConfigError(f"{place}: 'extends' takes a file or a list of files.")
-        file = Path(os.path.normpath(path.parent / _expand(base, place)))
-        if not file.is_file() and _expand(base, place).is_file():  # from the launch folder, as a job's best.yaml has it
-            file = _expand(base, place)
-        if not file.is_file():
-            hint = nearest(file.name, sorted(other.name for other in file.parent.glob("*.y*ml")))
-            raise ConfigError(f"{place}: extends '{base}', but {file} is not a file.{hint}")
+        base, key = mounts.entry(written, place)
+        file = _find(base, path.parent, place, "extends")
         if any(earlier.exists() and file.samefile(earlier) for earlier in chain):
             raise ConfigError(f"{place}: 'extends' forms a cycle: {' -> '.join(map(str, (*chain, file)))}.")
         if len(found) + len(chain) >= MAX_FILES:
             raise ConfigError(f"{place}: a config may extend at most {MAX_FILES} files.")
-        _files(file, yaml_file.read_file(file, str(file)), chain, found)
+        document = yaml_file.read_file(file, str(file))
+        if key:
+            found.append((file, mounts.mounted(document, key)))
+        else:
+            _files(file, document, chain, found)
     found.append((path, layer))
     return found
+
+
+def _find(name: str, folder: Path, place: str, verb: str) -> Path:
+    file = Path(os.path.normpath(folder / _expand(name, place)))
+    if not file.is_file() and _expand(name, place).is_file():  # from the launch folder, as a job's best.yaml has it
+        file = _expand(name, place)
+    if not file.is_file():
+        hint = nearest(file.name, sorted(other.name for other in file.parent.glob("*.y*ml")))
+        raise ConfigError(f"{place}: {verb} '{name}', but {file} is not a file.{hint}")
+    return file
+
+
+def _find_tree(name: str, folder: Path, place: str) -> Path:
+    return _find(name, folder, place, "hydra.config is")
 
 
 def _expand(base: str, place: str) -> Path:

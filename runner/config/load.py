@@ -14,9 +14,10 @@ from typing import Any
 from runner.common.errors import ConfigError, nearest
 from runner.common.log import warn
 from runner.common.nested import Key, assign, dotted, fetch, leaves, within
-from runner.config import checks, errors, identity, layers, merge, placement, scalars, targets, yaml_file
+from runner.config import adoption, checks, errors, identity, layers, merge, placement, scalars, targets, yaml_file
 from runner.config.captured import Captured
 from runner.config.config import Config, as_dict
+from runner.config.foreign import Foreign
 from runner.config.interpolation import Resolved, resolve
 from runner.config.schema import Settings
 from runner.config.yaml_file import Document
@@ -31,6 +32,7 @@ class Recorded:
 
     identity: dict[str, Any]
     stages: list[Document]  # the config after each stage
+    foreign: Foreign
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +62,12 @@ class Draft:
 
     def under(self, values: Iterable[tuple[str, Document]]) -> "Draft":
         """A copy with more layers on it, each a dotted key and its value."""
-        values = [(f"+{name.lstrip('+')}" if self.in_python else name, layer) for name, layer in values]
+        values = [
+            (f"+{name}" if self.in_python and name.startswith("params") else name, layer) for name, layer in values
+        ]
         recorded = self.recorded
         if recorded:
-            recorded = Recorded(recorded.identity, [layers.under(stage, values) for stage in recorded.stages])
+            recorded = dataclasses.replace(recorded, stages=[layers.under(stage, values) for stage in recorded.stages])
         return dataclasses.replace(self, document=layers.under(self.document, values), recorded=recorded)
 
     def build(self) -> Config:
@@ -96,14 +100,21 @@ def _build(draft: Draft) -> Config:
     document = draft.document
     if "space" in document.value and "main" not in document.value:
         raise ConfigError(f"{document.place(())} is a sweep. Run it with: runner sweep {document.place(())}")
+    if draft.recorded:
+        adopted = adoption.Adoption(document, draft.recorded.foreign)
+    else:
+        adopted = adoption.adopt(document, _with_defaults(document), draft.now)
+    document = adopted.document
     first = _resolve(document, draft.now)
     settings = errors.validate(Settings, first.values, document.place)
+    adopted.check(settings)
     if draft.recorded:
         essence = draft.recorded.identity
         stages = draft.recorded.stages
     else:
         main = targets.relative_main(settings.main, draft.home, draft.file.parent)
         essence = identity.of(as_dict(settings) | {"main": main}, first.outside)
+        essence = identity.without(essence, adopted.foreign.outside_identity(settings.params))
         stages = _stages(document, settings)
     if settings.name is None:
         settings = dataclasses.replace(settings, name=identity.derived_name(draft.file.stem, essence))
@@ -112,13 +123,16 @@ def _build(draft: Draft) -> Config:
         settings=settings,
         staged=[settings.params, *(each.values["params"] for each in later)],
         identity=essence,
-        document=document,
+        # As it was written, so that a later layer may still change what the trainer's block gives.
+        document=dataclasses.replace(draft.document, origins=document.origins),
         file=draft.file,
         home=draft.home,
         launch=draft.launch,
         now=draft.now,
         secrets=[{key: each.outside[key] for key in each.secret} for each in [first, *later]],
         variables=frozenset().union(*(each.variables for each in [first, *later])),
+        foreign=adopted.foreign,
+        taken=adopted.line,
         captured=draft.captured,
     )
 

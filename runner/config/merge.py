@@ -1,6 +1,7 @@
 """Putting one layer of a config over another: mappings over mappings, and `key=value` overrides over a document."""
 
 import copy
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 from runner.common import secrets
 from runner.common.errors import ConfigError, nearest
 from runner.common.nested import Key, assign, dotted, within
-from runner.config import placement, scalars, yaml_file
+from runner.config import calls, placement, scalars, yaml_file
 from runner.config.errors import unknown_key
 from runner.config.schema import outline
 from runner.config.yaml_file import Document, Origin
 
 Overrides = Iterable[str] | Mapping[str, Any]
+_EXPECTED = "expected key=value, such as params.lr=3e-4."
 
 
 def merge(base: Any, top: Any) -> Any:
@@ -37,15 +39,18 @@ def parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Document]]:
 def _parse_override(typed: str) -> tuple[str, Document]:
     name, equals, text = typed.partition("=")
     place = f"override '{secrets.hidden(typed)}'"
-    if not equals or not name.strip("+ "):
-        raise ConfigError(f"{place}: expected key=value, such as params.lr=3e-4.")
+    is_removal = name.startswith("~")  # which is for Hydra
+    if not (equals or is_removal) or not name.strip("+~ "):
+        raise ConfigError(f"{place}: {_EXPECTED}")
     word = text.strip()
     if word.startswith(("[", "{", "'", '"')):
-        return name.strip(), yaml_file.parse(word, place, lines=False)
+        layer = yaml_file.parse(word, place, lines=False)
+        layer.origins[()] = Origin(place, typed=typed)
+        return name.strip(), layer
     value = scalars.read(word)
     if isinstance(value, str) or not word:
         value = text
-    return name.strip(), Document(value, {(): Origin(place, word)})
+    return name.strip(), Document(value, {(): Origin(place, word, typed=typed)})
 
 
 def plain(value: Any, name: str) -> Any:
@@ -65,7 +70,9 @@ def plain(value: Any, name: str) -> Any:
 
 def overridden(document: Document, values: Iterable[tuple[str, Document]]) -> Document:
     """A copy with each dotted key set to its value."""
-    document = Document(copy.deepcopy(document.value), dict(document.origins), document.files, final=document.final)
+    document = dataclasses.replace(
+        document, value=copy.deepcopy(document.value), origins=dict(document.origins), recipe=None
+    )
     for name, layer in values:
         _put(document, name, copy.deepcopy(layer))
     return document
@@ -73,6 +80,8 @@ def overridden(document: Document, values: Iterable[tuple[str, Document]]) -> Do
 
 def _put(merged: Document, name: str, layer: Document) -> None:
     place = layer.place(())
+    if name.startswith("~"):
+        raise ConfigError(f"{place}: {_EXPECTED} Only a key of a Hydra tree can be removed with ~, as in ~logger.")
     adding = name.startswith("+")
     parts = placement.key_parts(name.lstrip("+"))
     if parts[0] not in (outline() or {}):
@@ -105,11 +114,9 @@ def _put(merged: Document, name: str, layer: Document) -> None:
 
 def _is_another_target(old: object, new: object) -> bool:
     """Its arguments replace the old one's, which it may not take."""
-    return (
-        isinstance(old, dict)
-        and isinstance(new, dict)
-        and new.get("_target_", old.get("_target_")) != old.get("_target_")
-    )
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        return False
+    return calls.name_of(new) not in (None, calls.name_of(old))
 
 
 def _slot(node: object, part: str, key: Key, place: str, adding: bool) -> str | int:

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from runner.common.errors import ConfigError, nearest
 from runner.common.nested import Key, dotted, fetch
 from runner.config import errors
+from runner.config.foreign import Foreign
 from runner.config.schema import outline
 
 
@@ -21,6 +22,7 @@ class Live:
 
     values: dict[Any, Any]
     reads: set[Key] = dataclasses.field(default_factory=set)
+    foreign: Foreign = dataclasses.field(default_factory=Foreign)
 
 
 class Params(MutableMapping[Any, Any]):
@@ -80,6 +82,11 @@ class Params(MutableMapping[Any, Any]):
         raise TypeError(f"cfg is read-only: change '{name}' in the config or a stage, or copy it with to_dict()")
 
     __setattr__ = __setitem__ = __delattr__ = __delitem__ = _refuse
+
+
+def foreign_of(node: object) -> Foreign:
+    """What kind of config `cfg`, or a part of it, is from."""
+    return object.__getattribute__(node, "_live").foreign if isinstance(node, Params) else Foreign()
 
 
 def declared_class(main: Callable[..., Any]) -> type | None:

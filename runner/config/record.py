@@ -11,6 +11,7 @@ import yaml
 
 from runner.common.nested import Key, leaves
 from runner.config import targets
+from runner.config.foreign import Foreign
 from runner.config.interpolation import needs_resolving
 from runner.config.load import Draft, Recorded
 from runner.config.yaml_file import Document, Origin
@@ -33,4 +34,5 @@ def draft(record: dict[str, Any], label: str, launch: Path, is_needed: Callable[
         home = Path(os.path.abspath(file.parent / source.get("home", ".")))
     # With the same time, admission keeps these values. Resolving them again would cut derived values off the stages.
     created = datetime.fromisoformat(record["created"])
-    return Draft(documents[0], file, home, launch, created, Recorded(record["identity"], documents[1:]))
+    recorded = Recorded(record["identity"], documents[1:], Foreign(**record.get("foreign", {})))
+    return Draft(documents[0], file, home, launch, created, recorded)

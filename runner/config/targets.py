@@ -64,17 +64,17 @@ def check_main(main: str, home: Path, folders: list[Path]) -> str | None:
     return _check_name(_file_of(spec), function)
 
 
-def check_target(target: object, folders: list[Path]) -> str | None:
-    """What is wrong with a `_target_`, as far as can be told without importing it."""
+def check_target(target: object, folders: list[Path], key: str = "_target_") -> str | None:
+    """What is wrong with a `_target_` or `class_path`, as far as can be told without importing it."""
     parts = str(target).replace(":", ".").split(".")
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
-        return f"'_target_' is '{target}': expected a dotted name, such as torch.optim.AdamW."
+        return f"'{key}' is '{target}': expected a dotted name, such as torch.optim.AdamW."
     spec, rest = _find(parts, folders)
     if spec is None:
         if _is_excused(parts[0]):
             return None
         hint = nearest(parts[0], sorted(file.stem for folder in folders for file in folder.glob("*.py")))
-        return f"'_target_' is '{target}', but there is no module '{parts[0]}'.{hint}"
+        return f"'{key}' is '{target}', but there is no module '{parts[0]}'.{hint}"
     # Installed packages may make their names in ways that reading cannot see.
     file = _file_of(spec)
     return _check_name(file, rest[0]) if rest and is_users(file, folders) else None

@@ -1,5 +1,16 @@
 """The arguments of Lightning's Trainer that a setting of ours takes the place of."""
 
+ACCUMULATION = "accumulate_grad_batches"
+# The others that a Trainer of Lightning 2.6 takes. A test compares the two lists with its signature.
+PASSED_ON = frozenset(
+    {
+        *("logger", "callbacks", "min_epochs", "min_steps", "num_sanity_val_steps", "default_root_dir"),
+        *("limit_val_batches", "limit_test_batches", "limit_predict_batches", "reload_dataloaders_every_n_epochs"),
+        *("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "enable_autolog_hparams"),
+        *("gradient_clip_val", "gradient_clip_algorithm", "benchmark", "inference_mode", "profiler"),
+        *("detect_anomaly", "sync_batchnorm", "model_registry"),
+    }
+)
 _OWNED = {
     "devices": "workers.count",
     "num_nodes": "workers.count",
@@ -22,7 +33,12 @@ _OWNED = {
     "fast_dev_run": "runner train --debug",
     "barebones": "runner train --quiet",
 }
+OWNED = frozenset(_OWNED)
 
 
 def refusal(name: str) -> str | None:
     return f"The trainer argument '{name}' is the runner's to set. Use {_OWNED[name]}." if name in _OWNED else None
+
+
+def instead(name: str) -> str:
+    return _OWNED[name]

@@ -26,6 +26,8 @@ class Origin:
     place: str  # "file:line", or the override as it was typed
     word: str | None = None  # an unquoted scalar, as it was typed
     replaces: bool = False
+    is_foreign: bool = False  # in a file that was not written for the runner
+    typed: str | None = None  # a whole override, for Hydra to read
 
 
 class Replacement(dict[Any, Any]):
@@ -39,16 +41,20 @@ class Document:
     value: Any = None
     origins: dict[Key, Origin] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)  # that it was read from
-    # For a config with a computed layer, which each new override may change.
+    # For a config with a computed layer or a Hydra tree, which each new override may change.
     recipe: "Recipe | None" = None
     # Texts that a stored run has resolved already, with their keys. A ${ in one of them is only text.
     final: frozenset[tuple[Key, str]] = frozenset()
+    is_from_hydra: bool = False
 
     def place(self, key: Key) -> str:
         """Where a key was written, or else its closest parent."""
+        return self.origin(key).place
+
+    def origin(self, key: Key) -> Origin:
         while key not in self.origins:
             key = key[:-1]
-        return self.origins[key].place
+        return self.origins[key]
 
     def part(self, key: Key) -> "Document":
         origins = {inner[len(key) :]: origin for inner, origin in self.origins.items() if within(inner, key)}
@@ -57,11 +63,18 @@ class Document:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What it takes to make a computed layer again, under further overrides."""
+    """What it takes to make a computed layer or Hydra's tree again, under further overrides."""
 
     files: Document
     folder: Path  # where the function's module is
     overrides: tuple[tuple[str, Document], ...] = ()
+    hydra_folder: Path | None = None  # of the file that names the tree
+    replaced: tuple[Key, ...] = ()  # the mappings that a file has tagged with REPLACE
+    composed: dict[Any, Any] = field(default_factory=dict, compare=False)  # Hydra's trees so far
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A config is sent to each worker, which has no use for other trials' trees."""
+        return vars(self) | {"composed": {}}
 
 
 class _Loader(yaml.BaseLoader):

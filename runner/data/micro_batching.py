@@ -1,6 +1,7 @@
 """How many samples go through one forward pass."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from runner.data import batches
@@ -23,14 +24,18 @@ class MicroBatch(NamedTuple):
 class MicroBatching:
     """Cuts batches to `train.micro_batch`, or to the size that running out of memory has taught."""
 
-    def __init__(self, setting: int | Literal["auto"] | None, failures: list[Failure], world_size: int) -> None:
+    def __init__(
+        self, setting: Callable[[], int | Literal["auto"] | None], failures: list[Failure], world_size: int
+    ) -> None:
+        """The setting is asked for each time, since Lightning's accumulation takes it from the loader."""
         self._setting = setting
         self._failures = failures
         self._world_size = world_size
 
     def limit(self, step: int) -> int | None:
-        if self._setting != "auto":
-            return self._setting
+        setting = self._setting()
+        if setting != "auto":
+            return setting
         # A function of the step, so that steps done again after running out of memory keep their bits.
         learned = (each.micro_batch for each in self._failures if (each.step or 0) <= step)
         return min(filter(None, learned), default=None)

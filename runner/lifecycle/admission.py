@@ -1,5 +1,6 @@
 """Deciding what a command means for a run directory: start, continue, leave alone or refuse."""
 
+import dataclasses
 import os
 import re
 import shlex
@@ -14,6 +15,7 @@ from runner.common.log import say, warn
 from runner.common.periods import Position
 from runner.config import identity, imports, targets, yaml_file
 from runner.config.config import Config
+from runner.config.foreign import Foreign
 from runner.config.load import at_time
 from runner.records import history
 from runner.records.attempts import Attempt
@@ -47,7 +49,7 @@ def _how_to_differ(config: Config, run: RunDir) -> str:
 
 def exempt(config: Config) -> list[str]:
     """The keys of the identity that may change under one name."""
-    return [*config.per_machine, identity.MICRO_BATCH]
+    return [*config.per_machine, identity.MICRO_BATCH, *config.foreign.outside_identity(config.params)]
 
 
 def refuse_other_code(config: Config, run: RunDir, title: str) -> None:
@@ -163,6 +165,10 @@ def register(config: Config, run: RunDir, lineage: list[dict[str, Any]] | None =
             "launch_from_run": None if is_uri(config.location) else os.path.relpath(config.launch, config.location),
         },
     }
+    if config.foreign != Foreign():
+        record["foreign"] = dataclasses.asdict(config.foreign)
+    if config.taken:
+        say(config.taken)
     run.write_record(record)
     run.store.put("config.yaml", yaml_file.dump(values).encode())
 

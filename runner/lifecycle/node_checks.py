@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runner.common.errors import ConfigError, StorageError
 from runner.common.nested import Key, dotted, leaves
-from runner.config import targets
+from runner.config import outputs, targets
 from runner.config.config import Config
 from runner.records import lease
 from runner.storage import Store, is_uri
@@ -30,6 +30,8 @@ def data_paths(config: Config, *, on_cluster: bool = False) -> dict[Key, str]:
     for key, value in [*leaves(config.params, ("params",), lists=True), (("init", "from"), config.init.source)]:
         name = next(part for part in reversed(key) if isinstance(part, str))
         if not isinstance(value, str) or not value or is_uri(value) or _OUTPUT.search(name) or name == "_target_":
+            continue
+        if outputs.MARK in value:
             continue
         exists_here = _may_be_path(name, value) and _exists(config, value)
         if exists_here or (on_cluster and key[0] == "params" and _is_plainly_path(name, value)):

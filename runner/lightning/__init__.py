@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from runner.config.instantiate import instantiate
+from runner.config.params import foreign_of
 
 if TYPE_CHECKING:
     from runner.training.run import Run
@@ -13,6 +14,13 @@ def main(run: "Run", cfg: Any) -> None:
 
     Where there is a `params.datamodule`, it is built instead, and `params.data` is free to be a path.
     """
+    foreign = foreign_of(cfg)
+    if foreign.lightning:
+        from runner.lightning import from_config
+
+        model, data, trainer = from_config.build(cfg, foreign)
+        run.fit(model, data, **trainer)
+        return
     names = ("model", "datamodule" if "datamodule" in cfg else "data", "trainer")
     model, data, trainer = (instantiate(cfg[name]) if name in cfg else None for name in names)
     run.fit(model, data, **trainer or {})

@@ -8,10 +8,30 @@ from typing import Any
 from runner.common.errors import ConfigError, nearest
 from runner.common.log import warn
 from runner.common.periods import Period
-from runner.config import trainer_args
+from runner.config import calls, trainer_args
+from runner.config.config import Config
 from runner.config.schema import Train
+from runner.lightning import accumulation
 from runner.lightning.private import api
 from runner.training.context import Context
+
+
+def without_taken(config: Config, module: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Without what the config's own trainer block has turned into settings, or leaves at null."""
+    if not config.foreign.lightning:
+        return given
+    if config.foreign.accumulation(config.params) > 1 and not module.automatic_optimization:
+        raise accumulation.refusal(config.foreign.accumulation(config.params), "manual optimization")
+    taken = config.foreign.taken(config.params)
+
+    def is_taken(name: str, value: object) -> bool:
+        return name in taken and (value == taken[name] or calls.name_of(taken[name]) is not None)
+
+    return {
+        name: value
+        for name, value in given.items()
+        if value is not None and name not in calls.OPTIONS and not is_taken(name, value)
+    }
 
 
 def check(pl: ModuleType, train: Train, module: Any, arguments: dict[str, Any]) -> None:
@@ -107,7 +127,7 @@ def complete(
 
 def _listed(value: Any) -> list[Any]:
     if isinstance(value, dict):
-        return list(value.values())
+        return [each for each in value.values() if each is not None]  # null takes one out of a mapping
     if isinstance(value, list | tuple):
         return list(value)
     return [] if isinstance(value, bool | None) else [value]

@@ -15,7 +15,7 @@ from runner.data.source import Source
 from runner.data.stream import Stream
 from runner.data.training_data import TrainingData
 from runner.introspection.accessors import has_state
-from runner.lightning import held_out
+from runner.lightning import accumulation, held_out
 from runner.lightning.stand_in import StandIn
 from runner.training.progress import Progress
 
@@ -27,6 +27,7 @@ class Loaders:
         self._data = data
         self._state = state
         self._progress = progress
+        self._accumulation = data.config.foreign.accumulation(data.config.params)
         self._is_for_training = False
         self._reloads = False
         self._sources: list[Source] | None = None  # of the training loaders, where there are several
@@ -43,6 +44,8 @@ class Loaders:
             self._is_for_training = False
 
     def expect(self, *, several: bool) -> None:
+        if several and self._accumulation > 1:
+            raise accumulation.refusal(self._accumulation, "several training loaders")
         self._sources = [] if several else None
 
     def replace(self, loader: Any) -> Any:
@@ -81,6 +84,8 @@ class Loaders:
         data = self._data
         source = Source.of(loader, is_older=data.cursor.has_older_loaders)
         self._keep_state(source, "lightning")
+        if self._accumulation > 1:
+            data.resize(*accumulation.sizes(source, data.config.train, self._accumulation))
         size = batch_source.batch_size(source, data.settings)
         if size and data.batches is None:
             self._announce(size, source)
@@ -115,8 +120,11 @@ class Loaders:
         workers = self._data.group.world_size
         own = f" The loader's batch_size is {source.batch_size}." if source.batch_size else ""
         say_once(f"The global batch is {size}, which is {size / workers:g} per device.{own}")
-        if workers > 1 and not self._data.settings.train.batch_size:
+        if workers > 1 and not self._data.config.train.batch_size:
+            origin = (
+                f"the loader's {size}" if self._accumulation == 1 else f"{size}, from the loader and the accumulation,"
+            )
             warn(
-                f"train.batch_size is not set, so the loader's {size} is the global batch. "
+                f"train.batch_size is not set, so {origin} is the global batch. "
                 f"Plain Lightning would use {size * workers}."
             )

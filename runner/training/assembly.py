@@ -67,7 +67,7 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
     resume = Resume(context, manifest, items.pop(OWN_STATE, None))
 
     progress = Progress(settings, resume.saved)
-    stages = Stages(job.config, cfg_class)
+    stages = Stages(job.config, cfg_class, context.attempt.run)
     guard = StepGuard(settings, context.group, had_bad_step=context.has_met("nonfinite"))
     module_order = resume.saved.get("module_order", False) if resume.saved else True
     parallelism = _parallelism(context, guard, module_order)
@@ -79,7 +79,9 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
     residence = Residence(context.device, context.room_for_data)
     data = OneOrSeveral(job.config, parallelism.data_group, progress.clock, state, residence, options)
     slices = settings.train.virtual_workers
-    micro_batching = MicroBatching(settings.train.micro_batch, context.failures, slices or data.group.world_size)
+    micro_batching = MicroBatching(
+        lambda: data.settings.train.micro_batch, context.failures, slices or data.group.world_size
+    )
     if resume.saved:
         guard.load_state_dict(resume.saved["guards"])
         data.restore(resume.saved["cursor"], resume.saved["batch_size"])

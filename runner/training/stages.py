@@ -9,22 +9,24 @@ from runner.common.nested import Key, dotted, leaves, within
 from runner.common.periods import Position
 from runner.config import params
 from runner.config.load import Config
+from runner.storage import Store
 
 
 class Stages:
     """Owns `cfg`, and notes which of its keys are read, so that a stage that would do nothing is refused."""
 
-    def __init__(self, config: Config, kind: type | None) -> None:
+    def __init__(self, config: Config, kind: type | None, run: Store) -> None:
         self.config = config
+        self._staged = config.staged_for(run)
         self.kind = kind
         self._listeners: list[Callable[[], object]] = []
         # Set-up always sees the first values, so that a resumed run builds what the first attempt built.
         self.index = self.reached(Position())
-        self.live = params.Live(config.staged[self.index])
+        self.live = params.Live(self._staged[self.index], foreign=config.foreign)
         self._set_up_reads: set[Key] = set()
         self.cfg: Any = params.Params(self.live)
         if kind:
-            for values in config.staged:  # a bad late stage fails now
+            for values in self._staged:  # a bad late stage fails now
                 params.build(kind, values, config.document.place)
             self.cfg = params.build(kind, self.live.values, config.document.place)
             if config.stages:
@@ -58,7 +60,7 @@ class Stages:
 
     def enter(self, index: int) -> None:
         self.index = index
-        self.live.values = self.config.staged[index]
+        self.live.values = self._staged[index]
         if self.kind:
             params.refresh(self.cfg, params.build(self.kind, self.live.values, self.config.document.place))
         for listener in self._listeners:

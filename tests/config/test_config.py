@@ -220,8 +220,8 @@ BAD = {
     "name": (BASE, ["name=../up"], "expected a folder name"),
     "trainer argument": (
         BASE,
-        ["main=runner.lightning:main", "+params.model._target_=train.main", "+params.trainer.devices=2"],
-        "Use workers.count",
+        ["main=runner.lightning:main", "+params.model._target_=train.main", "+params.trainer.max_time=1h"],
+        "Use train.length",
     ),
 }
 

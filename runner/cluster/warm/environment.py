@@ -7,8 +7,7 @@ from typing import Any
 from runner.cluster.private import node
 from runner.cluster.warm import fork_server
 from runner.common import hashing
-from runner.common.nested import leaves
-from runner.config import targets
+from runner.config import calls, targets
 from runner.config.load import Config
 
 RAY_FORKS = {"RUNNER_RAY_FORKS_WORKERS": "1"}  # for a Ray that was started with a fork server, as an embedded one is
@@ -35,7 +34,7 @@ def to_preload(config: Config, trials: bool) -> list[str]:
     modules = ["runner.cluster.train", "torch._dynamo", "runner.training.run"]
     if trials:
         modules.insert(0, "runner.sweeps.actor")
-    named = [value for key, value in leaves(config.settings.params) if key[-1:] == ("_target_",)]
+    named = [str(name) for _, name in calls.named(config.settings.params)]
     used = targets.imported_by(config.main, named, config.home, config.folders)
     return modules + [name for name in ("pytorch_lightning", "lightning") if name in used]
 

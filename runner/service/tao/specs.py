@@ -10,7 +10,7 @@ import jsonschema
 from runner.common.nested import Key, dotted, leaves
 from runner.service.errors import Refused
 
-_NEVER = {"main", "extends", "computed", "storage", "_target_", "_args_", "_partial_"}
+_NEVER = {"main", "extends", "computed", "hydra", "storage", "_target_", "class_path", "_args_", "_partial_"}
 _DEEPEST = 12
 _LARGEST = 10**9
 Values = dict[str, Any]  # by dotted key

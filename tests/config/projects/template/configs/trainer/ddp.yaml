@@ -1,0 +1,6 @@
+defaults:
+  - default
+
+strategy: ddp
+devices: 2
+num_nodes: 1
