@@ -164,6 +164,15 @@ def _check_combinations(config: Config) -> None:
         warn(
             f"{place(('validate', 'metric'))}: a higher '{metric}' is taken as better. Set validate.mode to max or min."
         )
+    if settings.init.state == "all" and not settings.init.source:
+        refuse(("init", "state"), "init.state=all needs 'init.from', the run or the Lightning checkpoint to fork from.")
+    for name in ("skip", "into"):
+        if settings.init.state == "all" and getattr(settings.init, name):
+            refuse(
+                ("init", name),
+                f"'init.{name}' cannot be used with init.state=all, since the optimizers' state is that of the whole "
+                "model. Leave out one of the two.",
+            )
     if train.shard_layers and not train.shard:
         refuse(("train", "shard_layers"), "'train.shard_layers' needs train.shard=true.")
     if train.shard and settings.validate.divide:

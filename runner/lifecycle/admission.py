@@ -67,7 +67,7 @@ def refuse_other_code(config: Config, run: RunDir, title: str) -> None:
 
 def _never_trained(run: RunDir) -> bool:
     """Correcting the value that made set-up fail should not cost the name."""
-    return run.state == "failed" and run.step == 0 and not run.checkpoints and not history.read(run.store)
+    return run.state == "failed" and not run.has_stepped and not run.checkpoints and not history.read(run.store)
 
 
 def is_complete(config: Config, run: RunDir) -> bool:

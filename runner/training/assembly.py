@@ -7,14 +7,12 @@ from runner.checkpoint.unkept import Unkept
 from runner.data.cache import Residence
 from runner.data.micro_batching import MicroBatching
 from runner.data.several import OneOrSeveral
-from runner.data.training_data import DataOptions, TrainingData
+from runner.data.training_data import TrainingData
 from runner.distributed.ddp import DataParallel
 from runner.distributed.fsdp import FullySharded
 from runner.distributed.parallelism import Parallelism
 from runner.distributed.virtual import VirtualWorkers
-from runner.records import manifests
 from runner.training import compile
-from runner.training.announcements import announce
 from runner.training.between_steps import BetweenSteps
 from runner.training.checkpoints import Checkpoints
 from runner.training.context import Context
@@ -24,7 +22,7 @@ from runner.training.loop import Loop
 from runner.training.loop_state import LoopState
 from runner.training.observers import Observers
 from runner.training.progress import Progress
-from runner.training.resume import OWN_STATE, Resume, choose_checkpoint, read_checkpoint
+from runner.training.resume import Resume, begin
 from runner.training.slicing import Slicing
 from runner.training.stages import Stages
 from runner.training.user_view import UserView
@@ -58,13 +56,7 @@ class Parts:
 def assemble(context: Context, cfg_class: type | None) -> Parts:
     """`cfg_class` is the class that `main` declares for its `cfg`, if any."""
     job, settings = context.job, context.settings
-    manifest = choose_checkpoint(context)
-    if context.trains and context.group.is_main:
-        context.recorder.begin_history(manifest.step if manifest else None)
-        announce(context, manifest)
-        manifests.clear_partial(context.attempt.run, context.attempt.number)
-    items = read_checkpoint(context, manifest) if manifest else {}
-    resume = Resume(context, manifest, items.pop(OWN_STATE, None))
+    resume, items = begin(context)
 
     progress = Progress(settings, resume.saved)
     stages = Stages(job.config, cfg_class, context.attempt.run)
@@ -74,8 +66,7 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
     compiler = compile.apply if settings.train.compile and not job.debug else None
     state = State(parallelism, resume.beginning(items), stages.cfg, compiler)
 
-    resumed_workers = manifest.world_size if manifest else None
-    options = DataOptions(context.trains, job.debug, resumed_workers, resume.is_inherited, context.attempt.run)
+    options = resume.data_options()
     residence = Residence(context.device, context.room_for_data)
     data = OneOrSeveral(job.config, parallelism.data_group, progress.clock, state, residence, options)
     slices = settings.train.virtual_workers
