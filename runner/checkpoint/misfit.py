@@ -1,5 +1,6 @@
 """Naming how what a fork has built differs from what its parent saved."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from runner.checkpoint import structure
 from runner.common.errors import ConfigError
 from runner.common.format import plural
+from runner.common.log import warn
 
 # torch has added these over the years, and fills them in as it loads an older state.
 _LATER_OPTIONS = {"maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay"}
@@ -30,17 +32,21 @@ class Forked:
             "Build it as the parent did, or leave out init.state=all to take only the weights that match."
         )
 
-    def check_class(self, what: str, optimizer: Optimizer, saved_class: str | None, state: dict[str, Any]) -> None:
-        """A stock Trainer does not save the class, so it is known there only by its settings."""
+    def check_class(self, what: str, optimizer: Optimizer, saved_class: str) -> None:
         kind = type(optimizer).__name__
-        if saved_class not in (None, kind):
+        if kind != saved_class:
             raise self.refusal(what, f"it is {kind} here, and was {saved_class} there.")
+
+    def check_options(self, what: str, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        """For a checkpoint that does not name the class, which then shows only in the names of its options."""
         theirs = state["param_groups"][0].keys()
         missing = optimizer.defaults.keys() - theirs - _LATER_OPTIONS
-        if missing and not saved_class:
-            others = theirs - optimizer.defaults.keys() - {"params", "initial_lr", "param_names"}
-            has = f" It had {', '.join(sorted(others))}." if others else ""
-            raise self.refusal(what, f"it is {kind} here, and the one there had no {', '.join(sorted(missing))}.{has}")
+        if not missing:
+            return
+        difference = f"it is {type(optimizer).__name__} here, and the one there had no {', '.join(sorted(missing))}."
+        if others := theirs - optimizer.defaults.keys() - _LATER_OPTIONS - {"params", "initial_lr", "param_names"}:
+            difference += f" It had {', '.join(sorted(others))}."
+        raise self.refusal(what, difference)
 
     def check_groups(
         self,
@@ -83,6 +89,18 @@ class Forked:
                 if is_comparable and moment.shape != parameter.shape:
                     shapes = f"{tuple(parameter.shape)} here, and had {tuple(moment.shape)} there"
                     raise self.refusal(what, f"parameter {place} of its group {at} has the shape {shapes}.")
+
+    def warn_of_unused_options(self, optimizer: Optimizer, state: dict[str, Any], *, is_scheduled: bool) -> None:
+        """A stock Trainer does not note what it began with, so a change cannot be told from training's own work."""
+        names = ("initial_lr" if is_scheduled else "lr", "weight_decay")
+        for ours, theirs in zip(optimizer.param_groups, state["param_groups"], strict=True):
+            for name in names:
+                if name in ours and name in theirs and not math.isclose(ours[name], theirs[name]):
+                    warn(
+                        f"The optimizer's {name} is {float(theirs[name]):g} in {self.title}. That counts, as under a "
+                        f"stock Trainer, and not the {float(ours[name]):g} that it is built with here. To change it, "
+                        "continue the file with its own value, and fork that run."
+                    )
 
 
 def _listed(names: list[str | None]) -> str:

@@ -7,7 +7,6 @@ a mutation is the cause. A value that a schedule has moved since keeps its decay
 """
 
 import copy
-import math
 from typing import Any
 
 import torch
@@ -40,20 +39,26 @@ class Inheritance:
         if not self._as_built:
             return
         theirs = self.built.get(name, {})
-        ours = flat_settings(built)
-        self.built[name] = ours
+        self.built[name] = flat_settings(built)
         if saved is None:
             return
-        if "param_groups" not in built:
-            if self.forked and _is_of_another_class(built, saved):
-                self._start_afresh(name, built, saved)
-                return
-            if self._reschedules and "patience" not in built:  # a plateau has no length
-                self.built[name] = ours = theirs | {label: ours[label] for label in ours if _is_a_rate(label)}
-            elif theirs and _milestones(theirs) != _milestones(ours) and _MILESTONES in built:
-                saved[_MILESTONES] = copy.copy(built[_MILESTONES])
-        elif self.forked and not theirs:
-            _warn_of_unused_settings(self.forked, built, saved)
+        is_scheduler = "param_groups" not in built
+        if is_scheduler and self.forked and _is_of_another_class(self.built[name], theirs or flat_settings(saved)):
+            _start_afresh(self.forked, name, built, saved)
+            return
+        if is_scheduler:
+            self._settle_shape(name, theirs, built, saved)
+        self._take_changes(theirs, self.built[name], saved)
+
+    def _settle_shape(self, name: str, theirs: dict[str, Any], built: dict[str, Any], saved: dict[str, Any]) -> None:
+        ours = self.built[name]
+        if self._reschedules and "patience" not in built:  # a plateau has no length
+            # Only the rates change here. `Schedules` finds the rest by comparing with this note.
+            self.built[name] = theirs | {label: value for label, value in ours.items() if _is_a_rate(label)}
+        elif theirs and _MILESTONES in built and _milestones(theirs) != _milestones(ours):
+            saved[_MILESTONES] = copy.copy(built[_MILESTONES])
+
+    def _take_changes(self, theirs: dict[str, Any], ours: dict[str, Any], saved: dict[str, Any]) -> None:
         for key, current in settings_in(saved).items():
             label = dotted(key)
             if key[-1] == "lr" and theirs.get(label) == 0:  # a warm-up
@@ -62,14 +67,14 @@ class Inheritance:
                 _replace(saved, key, _mutated(current, theirs[label], ours[label]))
                 self.rescaled = self.rescaled or _is_a_rate(label)
 
-    def _start_afresh(self, name: str, built: dict[str, Any], saved: dict[str, Any]) -> None:
-        assert self.forked
-        warn(
-            f"The scheduler '{name}' is of another kind than that of {self.forked.title}, so it begins at its own "
-            "first step, from the rate that the parent had reached."
-        )
-        saved.clear()
-        saved.update(copy.deepcopy(built))
+
+def _start_afresh(forked: Forked, name: str, built: dict[str, Any], saved: dict[str, Any]) -> None:
+    warn(
+        f"The scheduler '{name}' is of another kind than that of {forked.title}, so it begins at its own first step, "
+        "from the rate that the parent had reached."
+    )
+    saved.clear()
+    saved.update(copy.deepcopy(built))
 
 
 def _is_a_rate(label: str) -> bool:
@@ -82,20 +87,8 @@ def _milestones(settings: dict[str, Any]) -> set[str]:
 
 def _is_of_another_class(built: dict[str, Any], saved: dict[str, Any]) -> bool:
     """Each has settings that the other lacks. Those with an underscore come and go with torch's versions."""
-    ours, theirs = ({key for key in each if not key.startswith("_")} for each in (built, saved))
+    ours, theirs = ({label.partition(".")[0] for label in each if label[0] != "_"} for each in (built, saved))
     return bool(ours - theirs and theirs - ours - {"verbose"})
-
-
-def _warn_of_unused_settings(forked: Forked, built: dict[str, Any], saved: dict[str, Any]) -> None:
-    """A stock Trainer does not note what it began with, so a change cannot be told from a schedule's work."""
-    for ours, theirs in zip(built["param_groups"], saved["param_groups"], strict=False):
-        for name in ("initial_lr" if "initial_lr" in theirs else "lr", "weight_decay"):
-            if name in ours and name in theirs and not math.isclose(ours[name], theirs[name]):
-                warn(
-                    f"The optimizer's {name} is {float(theirs[name]):g} in {forked.title}, which counts, as under a "
-                    f"stock Trainer, and not the {float(ours[name]):g} that it is built with here. To change it, "
-                    "fork this run once it has saved."
-                )
 
 
 def _replace(state: object, key: Key, value: object) -> None:

@@ -282,12 +282,17 @@ class State:
             self.schedules.follow(position, tick)
             self.schedules = None
 
+    def end_fork(self) -> None:
+        """The code at the top of the epoch has had its chance to replace an optimizer, as the parent's may have."""
+        if not self.forked:
+            return
+        for name, optimizer in self.optimizers.items():
+            if self._is_other(name):
+                self.forked.check_class(f"The optimizer '{name}'", optimizer, self._layout[name]["class"])
+        self.forked = None
+
     def check_before_batches(self) -> None:
-        forked, self.forked = self.forked, None
         for name in [name for name in self.saved if "." not in name]:
-            if name in self.kept and forked:
-                optimizer, saved_class = self.optimizers[name], self._layout[name]["class"]
-                forked.check_class(f"The optimizer '{name}'", optimizer, saved_class, self.saved[name].state)
             if name in self.kept:
                 raise ConfigError(
                     f"'{name}' was a {self._layout[name]['class']} when it was saved, and is a "

@@ -44,6 +44,16 @@ class _ForeignDict:
         return {}
 
 
+class _Member(_Foreign):
+    """What `getattr` gives, by which a method or a nested class is pickled. It may be called in its turn."""
+
+    label = "method or nested class"
+
+
+def _member(*arguments: object) -> type:
+    return _Member
+
+
 class _Unreadable(Exception):
     """Its arguments are the place and the class of an object that only its own code could make."""
 
@@ -71,6 +81,9 @@ def read(folder: Store, name: str, label: str) -> dict[str, Any]:
     for key in _HYPERPARAMETERS:
         if key in content:
             content[key] = _readable_among(content[key])
+    for state in content["lr_schedulers"]:  # OneCycleLR once saved one of its own methods, which it builds again
+        for key in [key for key, value in state.items() if value is _Member]:
+            del state[key]
     try:
         return serialization.decode(_plain(content, ()))
     except _Unreadable as error:
@@ -101,7 +114,7 @@ def _load(folder: Store, name: str) -> Any:
         unknown = torch.serialization.get_unsafe_globals_in_checkpoint(file)
         harmless = _harmless()
         allowed = [(harmless.get(each) or _stand_in(each), each) for each in unknown]
-        with torch.serialization.safe_globals([*allowed, *_number_types()]):
+        with torch.serialization.safe_globals([*allowed, _Member, *_number_types()]):
             # torch maps only by name, and the local copy of a remote file has none of its own.
             return torch.load(f"/dev/fd/{file.fileno()}", map_location="cpu", weights_only=True, mmap=True)
 
@@ -114,7 +127,7 @@ def _harmless() -> dict[str, Any]:
         known |= {f"{module}.{name}": maker for name, maker in makers.items()}
     for module in ("pathlib", "pathlib._local"):
         known[f"{module}.PosixPath"] = pathlib.PosixPath
-    return known | {"argparse.Namespace": argparse.Namespace}
+    return known | {"argparse.Namespace": argparse.Namespace, "builtins.getattr": _member}
 
 
 def _number_types() -> list[Any]:

@@ -107,16 +107,19 @@ class TrainerState:
         if len(optimizers) != len(states):
             counts = f"it has {plural(len(optimizers), 'optimizer')} here, and had {len(states)} there."
             raise forked.refusal("The LightningModule", counts)
-        classes = checkpoint.get(_CLASSES, [None] * len(states))
         parameters = dict(self._module.named_parameters())
         for at, (optimizer, state) in enumerate(zip(optimizers, states, strict=True)):
             what = f"Optimizer {at}" if len(optimizers) > 1 else "The optimizer"
-            forked.check_class(what, optimizer, classes[at], state)
+            if _CLASSES in checkpoint:
+                forked.check_class(what, optimizer, checkpoint[_CLASSES][at])
+            else:
+                forked.check_options(what, optimizer, state)
             if _GROUPS in checkpoint:
                 built = self._state.inheritance.built.get(f"{_NAME}.optimizer_states.{at}", {})
                 forked.check_groups(what, optimizer, parameters, checkpoint[_GROUPS][at], built)
             else:
                 forked.check_sizes(what, optimizer, state)
+                forked.warn_of_unused_options(optimizer, state, is_scheduled=bool(checkpoint["lr_schedulers"]))
         ours, theirs = len(self._schedulers()), len(checkpoint["lr_schedulers"])
         if ours != theirs:
             warn(

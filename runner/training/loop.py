@@ -119,6 +119,7 @@ class Loop:
         self._progress.begin_batches()
         if self._resume.is_replaying:
             self._resume.restore_before_batches(self._state, self._stages)
+        self._state.end_fork()
         self._progress.count_epoch(self._data.connect(data))
         if not self._context.trains:
             raise FirstBatch
