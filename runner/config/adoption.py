@@ -62,7 +62,9 @@ def adopt(document: Document, values: dict[str, Any], now: datetime) -> Adoption
     if not isinstance(trainer, dict):
         raise ConfigError(f"{document.place(_TRAINER)}: 'params.trainer' is {trainer!r}: expected keys and values.")
     found = _equivalents(trainer, document)
-    taken = [(each, (*_TRAINER, each.argument)) for each in found if _is_silent(document, each.setting)]
+    taken: list[tuple[Equivalent, Key]] = [
+        (each, (*_TRAINER, each.argument)) for each in found if _is_silent(document, each.setting)
+    ]
     also_set = tuple(each for each in found if not _is_silent(document, each.setting))
     if document.value.get("main") == LIGHTNING_MAIN:
         # Ours win over these with no conflict: a sweep repeats its trials with other seeds.

@@ -38,7 +38,7 @@ def _build(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any], hint: Any, 
 
 def _from_target(node: Mapping[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any], as_omegaconf: bool) -> Any:
     written = {name: node[name] for name in node if name not in kwargs}
-    options = {name: (written | kwargs).get(name) for name in calls.OPTIONS}
+    options: dict[str, Any] = {name: (written | kwargs).get(name) for name in calls.OPTIONS}
     if options["_convert_"]:
         as_omegaconf = options["_convert_"] == "none"
     values = {}
@@ -60,7 +60,7 @@ def _from_class_path(node: Mapping[Any, Any], args: tuple[Any, ...], kwargs: dic
         raise ConfigError(problem)
     target = _resolve(name, calls.CLASS_PATH)
     annotations = hints.of_parameters(target)
-    values = {}
+    values: dict[str, Any] = {}
     for part in calls.ARGUMENTS:
         written = node[part] if node.get(part) else {}
         values |= {key: _argument(written[key], annotations.get(key, Any)) for key in written if key not in kwargs}

@@ -18,8 +18,8 @@ def main(run: "Run", cfg: Any) -> None:
     if foreign.lightning:
         from runner.lightning import from_config
 
-        model, data, trainer = from_config.build(cfg, foreign)
-        run.fit(model, data, **trainer)
+        module, data, arguments = from_config.build(cfg, foreign)
+        run.fit(module, data, **arguments)
         return
     names = ("model", "datamodule" if "datamodule" in cfg else "data", "trainer")
     model, data, trainer = (instantiate(cfg[name]) if name in cfg else None for name in names)
