@@ -42,6 +42,7 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any], predictions
         "test": given.pop("test_dataloaders", None),
         "predict": given.pop("predict_dataloaders", None),
     }
+    given = arguments.without_taken(context.job.config, module, given)
     arguments.check(pl, context.settings.train, module, given)
     logger = LoggerRun(context, module, parts.loop.log, functools.partial(_watch, parts))
     trainer = _make_trainer(pl, parts, logger, given)
