@@ -6,6 +6,9 @@ import signal
 from types import SimpleNamespace
 
 import pytest
+from ray import tune
+from ray.train._internal.session import _TrainingResult
+from ray.train._internal.storage import StorageContext
 from ray.tune import PlacementGroupFactory
 from ray.tune.execution import class_cache
 from ray.tune.execution.tune_controller import TrialRunnerWrapper, TuneController
@@ -65,3 +68,16 @@ def test_the_pool_keeps_as_many_idle_actors_as_it_is_told():
 )
 def test_tunes_controller_has_the_members_that_the_pool_uses(use):
     assert use in inspect.getsource(TuneController), CHANGED
+
+
+def test_tune_starts_ray_through_the_function_that_a_trainable_replaces():
+    assert "_ray_auto_init(entrypoint=" in inspect.getsource(tune.run), CHANGED
+    assert "TUNE_DISABLE_AUTO_INIT" in inspect.getsource(private._tunes_start), CHANGED
+
+
+def test_a_trainable_knows_its_experiment_and_whether_a_checkpoint_is_gone(tmp_path):
+    storage = StorageContext(str(tmp_path), "search")
+    assert private.experiment_of(SimpleNamespace(_storage=storage)) == ("search", f"{tmp_path}/search"), CHANGED
+    assert "self._storage = storage" in inspect.getsource(tune.Trainable.__init__), CHANGED
+    saved = [_TrainingResult(tune.Checkpoint(str(tmp_path / name)), {"step": 1}) for name in ("search", "gone")]
+    assert list(map(private.result_of_deleted, saved)) == [None, {"step": 1}], CHANGED
