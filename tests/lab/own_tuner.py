@@ -36,7 +36,7 @@ def choices(kind):
     if kind == "asha":
         return RATES, {"scheduler": schedulers.ASHAScheduler("epoch", max_t=9, reduction_factor=2)}, None
     if kind == "hyperband":
-        rates = {"params.lr": tune.grid_search([1e-2, 3.0, 5.0])}
+        rates = {"params.lr": tune.grid_search([4.0, 5.0, 1e-2, 3.0, 6.0])}  # the first bracket, of two, never pauses
         return rates, {"scheduler": schedulers.HyperBandScheduler("epoch", max_t=3)}, None
     if kind == "pbt":
         scheduler = schedulers.PopulationBasedTraining(

@@ -122,7 +122,7 @@ class ControllerHooks(ControllerCallback, WorkerGroupCallback):
     def after_controller_start(self, train_run_context: Any) -> None:
         if self._reserved:  # Ray Train has no setting for it. This process serves one fit.
             handle = _Borrowed(self._reserved)
-            WorkerGroup._create_placement_group = lambda *arguments: handle  # type: ignore[method-assign, assignment]
+            WorkerGroup._create_placement_group = lambda *arguments: handle  # type: ignore[method-assign]
         threading.Thread(target=self._leave_when_abandoned, daemon=True).start()
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:

@@ -54,11 +54,11 @@ class RunTrainable(tune.Trainable):
         self._heard = None
         return True
 
-    async def train(self) -> dict[str, Any]:  # type: ignore[override]
+    async def train(self) -> dict[str, Any]:
         """An actor with a coroutine takes other calls meanwhile. So `cleanup` can stop a run between reports."""
         return await asyncio.to_thread(super().train)
 
-    async def train_buffered(self, *limits: float) -> list[dict[str, Any]]:  # type: ignore[override]
+    async def train_buffered(self, *limits: float) -> list[dict[str, Any]]:
         """Each result has a checkpoint, at which Tune's own buffering stops too."""
         return [await self.train()]
 

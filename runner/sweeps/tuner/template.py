@@ -104,7 +104,7 @@ class Template:
 
 def point(suggested: Mapping[str, Any]) -> Point:
     """Tune's config for a trial, as plain values. A mapping within a section stays whole, for its `_target_`."""
-    values = {}
+    values: Point = {}
     for name, value in suggested.items():
         if name in _TUNES_OWN:
             continue
