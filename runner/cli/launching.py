@@ -131,6 +131,8 @@ def check(config: str, overrides: tuple[str, ...], build: bool, resume: bool) ->
         text = yaml_file.dump(loaded.to_record()[0])
     preflight.check(loaded, typed=True, resuming=False)
     if not resume:
+        if loaded.taken:
+            click.echo(f"# {loaded.taken}")
         click.echo(text, nl=False)
     if build:
         facts = check.build(loaded)

@@ -55,6 +55,8 @@ def read(
         document.value.pop(key, None)
     settings = _validate(document)
     draft = target if isinstance(target, Draft) else sources.draft(_config_file(document, folder, settings.config))
+    if not draft.document.is_from_hydra:  # which takes any other key, such as trainer=gpu
+        _refuse_misspelt(typed)
     written = [(str(key), document.part(("overrides", key))) for key in settings.overrides]
     draft = draft.under([*written, *typed])
     return SweepSpec(settings, document, draft, stem, typed, objects.get("search"), objects.get("scheduler"))
@@ -102,11 +104,16 @@ def _override(document: Document, overrides: merge.Overrides) -> Layers:
         elif first in _KEYS:
             _override_own(document, first, rest, layer)
         else:
-            hint = "" if first.lstrip("+") in _CONFIG_KEYS else nearest(first, _KEYS)
-            if "Did you mean" in hint:
-                raise ConfigError(f"{layer.place(())}: unknown key '{name}'.{hint}")
             others.append((name, layer))
     return others
+
+
+def _refuse_misspelt(typed: Layers) -> None:
+    for name, layer in typed:
+        first = name.partition(".")[0]
+        hint = "" if first.lstrip("+") in _CONFIG_KEYS else nearest(first, _KEYS)
+        if "Did you mean" in hint:
+            raise ConfigError(f"{layer.place(())}: unknown key '{name}'.{hint}")
 
 
 def _override_own(document: Document, first: str, rest: str, layer: Document) -> None:
