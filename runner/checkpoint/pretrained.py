@@ -4,7 +4,6 @@ The libraries write it themselves, from the model that `main` has built and the 
 its config, its tied weights and the names that its files have.
 """
 
-import json
 import shutil
 import sys
 import tempfile
@@ -103,7 +102,7 @@ class FolderExport:
 
     def _note(self, names: list[str]) -> None:
         record = {"run": self.run, "step": self.manifest.step, "files": sorted(set(names))}
-        self.output.put(RECORD, json.dumps(record, indent=2).encode())
+        self.output.put_record(RECORD, record)
 
 
 def _listed(output: Store) -> list[str]:

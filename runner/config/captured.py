@@ -6,6 +6,7 @@ import functools
 import inspect
 import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -158,9 +159,14 @@ def _pickler() -> type[pickle.Pickler]:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):
-        """A cached function is decorated again where it arrives, and so uses that process's cache."""
+        """It keeps what cloudpickle's own would lose."""
 
         def reducer_override(self, thing: Any) -> Any:
+            if type(thing) is types.CodeType:  # with its file's name, which tells the user's frames from others
+                return marshal.loads, (marshal.dumps(thing),)
+            if thing is dataclasses.MISSING:  # a copy would count as a field's default
+                return getattr, (dataclasses, "MISSING")
+            # A cached function is decorated again where it arrives, and so uses that process's cache.
             decorator = fingerprint.cache_around(thing)
             if decorator and not fingerprint.is_importable(thing):
                 return decorator, (thing.__wrapped__,)

@@ -132,13 +132,13 @@ def _nested(settings: Mapping[str, Any]) -> Document:
 
 def _place(function: Callable[..., object]) -> tuple[str, Path]:
     """The `main` that names a function, and the file that stands for its config. The run is named after that file."""
+    if isinstance(function, type) or hasattr(function, "state_dict"):  # a model, which can be called too
+        arguments.refuse("The config", function, _ACCEPTED)
     name = _name(function)
     try:
         inspect.signature(function).bind("run", "cfg")
     except (TypeError, ValueError):
         raise ConfigError(f"'{name}' must be a function of (run, cfg).") from None
-    if isinstance(function, type):
-        arguments.refuse("The config", function, _ACCEPTED)
     module = sys.modules.get(getattr(function, "__module__", ""))
     path = getattr(module, "__file__", None) or ""
     file = Path(os.path.abspath(path)) if path.endswith(".py") and os.path.isfile(path) else None
