@@ -157,8 +157,7 @@ class _Walk:
         elif torch and issubclass(kind, torch.Tensor):
             self._add_tensor(value, torch)
         elif torch and issubclass(kind, torch.nn.Module):
-            self._add((repr(value), *map(type, value.modules())))
-            self._add_state({name: each for name, each in vars(value).items() if name != "training"})
+            self._add_module(value)
         elif torch and issubclass(kind, torch.optim.Optimizer):
             self._add((kind, value.defaults))
             self._add_state((value.param_groups, value.state))
@@ -203,6 +202,15 @@ class _Walk:
                     self.found.definitions[name] = script[name]
                     self._waiting.append((name, script[name]))
 
+    def _add_module(self, module: Any) -> None:
+        """Its private attributes are left out: they are hooks, and a Trainer that it has met."""
+        attributes = {name: value for name, value in vars(module).items() if name != "training" and name[:1] != "_"}
+        plain = {name: value for name, value in attributes.items() if type(value) in (*_SCALARS, str, tuple)}
+        others = {name: value for name, value in attributes.items() if name not in plain}
+        self._add((type(module), plain, dict(module.named_children()), getattr(module, "hparams", None)))
+        self._add_state(dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False)))
+        self._add_state(sorted(others.items()))
+
     def _add_state(self, state: object) -> None:
         """Apart from the rest, since weights are drawn anew whenever their cell runs."""
         outer = self._sum
@@ -245,7 +253,10 @@ class _Walk:
         if isinstance(parts, str):
             self._write(parts)
             return
-        self._add(parts[:3])
+        state = parts[2] if len(parts) > 2 else None
+        if type(state) is dict:  # a hash that an object has noted differs from one process to the next
+            state = {name: each for name, each in state.items() if not re.fullmatch(r"(_\w*)?_hash", str(name))}
+        self._add((parts[:2], state))
         for items in parts[3:5]:
             self._add_all("items", items or ())
 
