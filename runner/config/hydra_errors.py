@@ -10,6 +10,7 @@ from runner.common import log, secrets
 from runner.common.errors import ConfigError, nearest
 from runner.common.nested import leaves
 from runner.config import yaml_file
+from runner.config.schema import outline
 
 _NAMED_FILE = re.compile(r"In '?([\w./@-]+)'?: ")
 
@@ -40,6 +41,11 @@ def explain(error: Exception, primary: Path, overrides: dict[str, str], place: s
         reason = f"Could not find '{missing}'."
         if options:
             reason += nearest(option, options) if len(options) > 8 else f" '{group}' has: {', '.join(options)}."
+    reason = reason.replace("add --multirun to your command line", "give it a space in `runner sweep`")
+    setting = re.match(r"Could not override '(\w+)\.", reason)
+    hint = nearest(setting[1], outline() or {}) if setting else ""
+    if "Did you mean" in hint and setting and not (primary.parent / setting[1]).is_dir():
+        reason += hint
     culprit = _override_at_fault(text, missing, overrides) or _line_at_fault(text, missing, primary)
     return ConfigError(f"{culprit or place}: Hydra: {secrets.hidden(reason)}")
 
@@ -63,6 +69,7 @@ def _override_at_fault(text: str, missing: str | None, overrides: dict[str, str]
                 return place
             continue
         names_its_key = f"'{name.lstrip('+~')}'" in text and not _NAMED_FILE.match(text)
+        names_its_key |= text.startswith(f"Multiple values for {group}.")
         if override in text or names_its_key or not _parses(override):
             return place
     return None

@@ -94,6 +94,10 @@ def how_to_go_on(config: Config, run: RunDir) -> str:
     if not run.checkpoints:
         return "It has no checkpoint to go on from. To train it again, use --fresh."
     setting = "guards.patience" if _lost_patience(run) and not _has_more_patience(config, run) else "train.length"
+    taken = config.foreign.taken(config.params)
+    for name in ("max_epochs", "max_steps"):
+        if setting == "train.length" and taken.get(name) not in (None, -1):
+            setting = f"params.trainer.{name}"
     return f"Raise {setting} to go on, or use --fresh."
 
 

@@ -12,6 +12,7 @@ from runner.distributed.ddp import DataParallel
 from runner.distributed.fsdp import FullySharded
 from runner.distributed.parallelism import Parallelism
 from runner.distributed.virtual import VirtualWorkers
+from runner.storage import open_store
 from runner.training import compile
 from runner.training.between_steps import BetweenSteps
 from runner.training.checkpoints import Checkpoints
@@ -59,7 +60,7 @@ def assemble(context: Context, cfg_class: type | None) -> Parts:
     resume, items = begin(context)
 
     progress = Progress(settings, resume.saved)
-    stages = Stages(job.config, cfg_class, context.attempt.run)
+    stages = Stages(job.config, cfg_class, open_store(job.predicts_from or job.location))
     guard = StepGuard(settings, context.group, had_bad_step=context.has_met("nonfinite"))
     module_order = resume.saved.get("module_order", False) if resume.saved else True
     parallelism = _parallelism(context, guard, module_order)

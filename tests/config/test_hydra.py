@@ -150,8 +150,10 @@ def test_an_error_has_its_own_file_and_line(project, name, old, new, message):
     [
         ("model=mpl", "^override 'model=mpl': .*linear, mlp"),
         ("data.batchsize=3", r"^override 'data.batchsize=3': .*\+data.batchsize"),
-        ("data.batch_size=1,2", "^override 'data.batch_size=1,2': .*Ambiguous"),
+        ("data.batch_size=1,2", "^override 'data.batch_size=1,2': .*Ambiguous.*runner sweep"),
         ("task_name=a(b", r"^override 'task_name=a\(b': "),
+        ("+model=linear", r"^override '\+model=linear': .*Multiple values"),
+        ("trian.length=3ep", "Did you mean 'train'"),
         ("~nothing", "^override '~nothing': .*does not exist"),
         ("hydra.config=configs/trian.yaml", "^override .*Did you mean 'train.yaml'"),
         ("hydra.overrides={a: 1}", "takes a list of texts"),

@@ -49,6 +49,8 @@ def test_a_printed_config_trains_as_under_lightningcli(project, device, capsys):
     output = capsys.readouterr()
     assert "train.length=3ep" in output.out and "seed=7, 2 of the loader's batches in a step." in output.out
     assert "The global batch is 8" in output.out and "warning" not in output.err
+    runner.train("runner.yaml", {"workers.gpus": project.gpus})
+    assert "Raise params.trainer.max_epochs to go on" in capsys.readouterr().out
     assert_trained_alike(run, stock(project, device))
     assert evaluate(run.store.location)["val_loss"] == pytest.approx(run.best["value"])
 
