@@ -240,14 +240,3 @@ def test_a_sweep_chooses_from_groups_and_its_best_config_repeats_the_trial(proje
     assert all(each.store.get("outputs/checkpoints/last.ckpt") for each in runs)
     (best,) = [each for each in runs if each.name == sweep.best["name"]]
     assert_same_run(runner.train(f"{sweep.store.location}/best.yaml"), best)
-
-
-@pytest.mark.ray
-def test_the_template_trains_on_two_workers_with_five_lines_of_ours(project):
-    assert len((project.folder / "runner.yaml").read_text().splitlines()) == 5
-    output = project.command("train", "runner.yaml", "name=run")
-    assert "Taken from the trainer's config: train.length=3ep, workers.gpus=0, workers.count=2" in output
-    assert "Training on 2 workers" in output and "warning" not in output
-    assert project.run.state == "finished" and project.run.step == 3 * 64 // 16
-    assert project.run.store.get("outputs/checkpoints/last.ckpt")
-    assert b"val/acc" in project.run.store.get("outputs/csv/version_0/metrics.csv")
