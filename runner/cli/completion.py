@@ -4,12 +4,32 @@ import os
 import re
 
 import click
-from click.shell_completion import CompletionItem
+from click.shell_completion import BashComplete, CompletionItem, add_completion_class
 
 _RECORDS = ("run.json", "sweep.json")
 _USUAL = "runs/"
 _CHECKPOINT = re.compile(r"step-(\d+)-attempt-.*")
 _PLAIN = re.compile(r"[\w./~@+-]+")  # click does not quote what it gives to bash
+
+
+class _Bash(BashComplete):
+    """bash may cut RUN@best into three words, and then replaces only what begins at the @."""
+
+    _kept = ""
+
+    def get_completion_args(self) -> tuple[list[str], str]:
+        words, typed = super().get_completion_args()
+        if words[-1:] == ["@"]:
+            typed = words.pop() + typed
+        if typed.startswith("@") and words:
+            self._kept = words.pop()
+        return words, self._kept + typed
+
+    def format_completion(self, item: CompletionItem) -> str:
+        return super().format_completion(CompletionItem(item.value.removeprefix(self._kept), item.type))
+
+
+add_completion_class(_Bash)
 
 
 def runs(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:

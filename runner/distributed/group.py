@@ -6,7 +6,7 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -132,11 +132,10 @@ class Group:
     def from_main(self, purpose: str, value: T) -> T:
         return self.exchange(purpose, value if self.is_main else None)[0]  # type: ignore[return-value]
 
-    def to_main(self, purpose: str, data: bytes) -> list[bytes]:
-        """Every rank's bytes, for rank 0 alone. The others get an empty list."""
+    def to_main(self, data: bytes, sizes: Sequence[int]) -> list[bytes]:
+        """Every rank's bytes, whose `sizes` have been exchanged, for rank 0 alone. The others get an empty list."""
         if self.world_size == 1:
             return [data]
-        sizes = self.exchange(purpose, len(data))
         mine = torch.frombuffer(bytearray(data.ljust(max(1, *sizes), b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(mine) for _ in sizes] if self.is_main else None
         with self.heartbeat.during(Phase.COLLECTIVE):

@@ -42,7 +42,7 @@ class Removal:
     def describe(self) -> str:
         stored = self._stored
         if isinstance(stored, SweepDir):
-            facts = [f"a {stored.state} sweep of {plural(len(Journal(self.store).trials), 'trial')}"]
+            facts = [f"a {stored.state} sweep of {plural(len(self._runs()), 'trial')}"]
         elif stored:
             facts = [f"{stored.state} at step {stored.step}", plural(len(stored.checkpoints), "checkpoint")]
         else:
@@ -86,7 +86,11 @@ class Removal:
         if isinstance(self._stored, RunDir):
             return [self.store]
         children = map(self.store.child, self.store.names())
-        return [each for each in children if not _is_link(each) and removal.RUN_RECORD in each.names()]
+        runs = [each for each in children if not _is_link(each) and removal.RUN_RECORD in each.names()]
+        with contextlib.suppress(StorageError):  # a sweep whose journal is damaged must still be removable
+            if trials := Journal(self.store).trials:
+                return [each for each in runs if each.name in trials]
+        return runs
 
     def _check(self) -> None:
         for store in {each.location: each for each in [*self._leased(), *self._runs()]}.values():

@@ -13,7 +13,7 @@ from typing import Any
 
 from runner.common.errors import ConfigError, StorageError
 from runner.records import removal
-from runner.storage import Store
+from runner.storage import LocalStore, Store
 
 WORK = "_runner"
 UNFINISHED = "UNFINISHED"
@@ -69,7 +69,8 @@ class PredictionDir:
         self.store.put(UNFINISHED, _NOTICE)
         for name, record in self.sets().items():
             if not record.batches:  # the code may no longer declare it
-                self.store.delete(name)
+                self.store.delete_object(part_name(name, 0))
+                self.store.delete_object(f"{name}/{UNFINISHED}")
                 self.work.delete_object(f"sets/{name}.json")
 
     def open_set(self, name: str) -> SetRecord:
@@ -98,6 +99,9 @@ class PredictionDir:
         for marker in [*(f"{name}/{UNFINISHED}" for name in sets), UNFINISHED]:
             if not self.store.delete_object(marker):
                 raise StorageError(f"Every row is stored, but {marker} cannot be deleted in {self.store.label}.")
+        if isinstance(self.store, LocalStore):  # what a kill left half written
+            for path in self.store.root.glob("*/.part-*.parquet.*.part"):
+                path.unlink(missing_ok=True)
         origin = self.origin or {}
         rows = {name: record.rows for name, record in sets.items()}
         self.store.put_record(_SUCCESS, {"run": origin.get("run"), "step": origin.get("step"), "rows": rows})

@@ -156,17 +156,18 @@ class Predictions:
                 own = _rows_of(name, share, compute, is_counted=not data.is_batched)
             if self._parts.parallelism.is_sharded and not group.is_main:
                 own = b""
-            has_more, stops = group.from_main(f"predicting '{name}'", (bool(share), context.recorder.stop_requested))
-            if not has_more:  # rank 0 has the first batch of each turn
+            news = group.exchange(f"predicting '{name}'", (len(own), context.recorder.stop_requested))
+            sizes, stops = zip(*news, strict=True)
+            if not any(sizes):
                 return
-            turn = group.to_main(f"sending the rows of '{name}'", own)
+            turn = group.to_main(own, sizes)
             self._turns += 1
             heartbeat.reach(self._turns, warm=True)
-            if writer and share:
+            if writer and share:  # rank 0 has the first batch of each turn
                 heartbeat.enter(Phase.SAVING)
                 writer.add([columns.unpacked(each) for each in turn if each], share.mark)
                 self._publish(name, share.number + sum(map(bool, turn)), data.length, writer.rows)
-            if stops:
+            if any(stops):
                 if writer:
                     writer.flush()
                 raise Stopped

@@ -154,6 +154,8 @@ def test_the_shell_completes_commands_runs_and_checkpoints(lab):
     for line in ("runner show ", "runner logs ru", "runner rm runs/run runs/r", "runner predict runs/"):
         assert completed(line) == ["plain,runs/run"]
     assert completed("runner eval runs/run@b") == ["plain,runs/run@best"]
+    assert completed("runner predict runs/run @ b") == ["plain,@best"]  # as bash cuts it
+    assert completed("runner predict runs/run @")[:2] == ["plain,@best", "plain,@last"]
     assert completed("runner export runs/run@12") == ["plain,runs/run@12"]
     assert completed("runner show /else") == ["dir,/else"]
     assert completed("runner show s3://bucket/") == []

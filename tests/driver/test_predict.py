@@ -72,7 +72,13 @@ def experiment(run, cfg):
 
     sets = data_sets(cfg.size, cfg.noisy) | {"own": runner.Stream(kit.Points(8), per_rank=True)}
     sets["unlike"] = runner.Stream(kit.Points(8)[at] for at in range(run.rank, 8, run.world_size))
-    for name in cfg.sets:
+    sets["sampled"] = DataLoader(sets["indexed"], batch_size=4, sampler=range(cfg.size - 1, -1, -1), num_workers=2)
+    if "ray" in cfg.sets:
+        import ray.data
+
+        blocks = ray.data.range(cfg.size, override_num_blocks=3)
+        run.predict("ray", blocks, lambda batch: kit.fault(int(batch["id"][0]), "ray") or batch)
+    for name in filter(sets.__contains__, cfg.sets):
         run.predict(name, sets[name], columns(name))
     for batch in run.batches(kit.Points(24)):
         run.update(opt, lambda batch: torch.nn.functional.cross_entropy(net(batch[0]), batch[1]), batch)
@@ -218,6 +224,17 @@ def test_data_whose_order_would_depend_on_the_workers_is_refused_on_several(lab)
     assert pq.read_table("out")["index"].to_pylist() == list(range(8))
 
 
+def test_a_samplers_order_holds_with_loader_processes_across_a_resume(lab, monkeypatch):
+    run = train(lab, ["sampled"])
+    monkeypatch.setattr(parquet, "PART_BYTES", 1)
+    lab.plan("bug", step=20, where="sampled")
+    with pytest.raises(RunFailed):
+        predict("out")
+    predict("out")
+    assert pq.read_table("out")["index"].to_pylist() == list(reversed(range(SIZE)))
+    torch.testing.assert_close(logits_in("out"), plain_logits(run).flip(0))
+
+
 def test_sharded_workers_give_the_same_rows(lab):
     run = train(lab, ["indexed", "shards"], overrides="+train.shard=true")
     predict("out", ranks=2)
@@ -268,6 +285,16 @@ def test_the_command_on_ray_outlasts_a_killed_worker(lab):
     assert "'shards' goes on after 12 rows" in output
     for name in ("indexed", "shards"):
         assert torch.equal(logits_in(f"out/{name}"), plain_logits(run))
+
+
+@pytest.mark.ray
+@pytest.mark.soak
+def test_ray_data_is_predicted_on_in_order_across_a_kill(lab):
+    train_for_a_command(lab, ["ray"])
+    lab.write("small parts", "")
+    lab.plan("kill", step=16, where="ray")
+    assert "goes on after 16 rows" in lab.command("predict", "runs/run", "-o", "out")
+    assert pq.read_table("out")["id"].to_pylist() == list(range(SIZE))
 
 
 def late(run, cfg):
@@ -363,6 +390,18 @@ def test_lightning_on_three_workers_gives_those_rows_after_a_kill(lab):
     predict("out", ranks=3)
     assert_stock_rows("out", stock, rtol=0, atol=0)
     assert len(os.listdir("out/_runner/attempts")) == 2
+
+
+def fitted_with_a_stream(run, cfg):
+    loader = DataLoader(Flow(kit.Points(SIZE, seed=3)), batch_size=4)
+    data = DataLoader(kit.Points(24), batch_size=12)
+    run.fit(Predictor(), data, predict_dataloaders=loader, limit_predict_batches=3)
+
+
+def test_fit_takes_a_stream_to_predict_on_and_a_limit(lab):
+    stock = stock_predictions(lab.train(fitted_with_a_stream, "train.length=2steps"))
+    predict("out")
+    assert torch.equal(logits_in("out/predict", "prediction"), torch.cat(stock[0][:3]))
 
 
 @pytest.mark.soak

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import sweeps
 from click.testing import CliRunner
+from harness import assert_same_run
 
 import runner
 from runner.cli import commands
@@ -110,6 +111,14 @@ def test_without_its_checkpoints_a_run_keeps_its_history(lab, run):
     assert (lab.run.state, lab.run.metrics(), lab.run.best) == ("finished", history, best | {"checkpoint": None})
 
 
+def test_an_unfinished_run_without_its_checkpoints_trains_again_from_its_beginning(lab):
+    lab.plan("bug", step=7)
+    with pytest.raises(runner.RunFailed):
+        lab.train("raw")
+    assert "would train again from its beginning" in rm("runs/run", "--checkpoints", answer="y\n")
+    assert_same_run(lab.train("raw"), lab.undisturbed("raw"))
+
+
 class Killed(BaseException):
     pass
 
@@ -159,6 +168,9 @@ def test_a_sweep_goes_whole_and_a_trial_gives_up_only_its_checkpoints(lab, sweep
     before = contents(lab.folder / "outside")
     rm("runs/sweep", "--checkpoints", "--yes")
     assert sweeps.states(sweeps.run(lab, "trials=3")) == ["finished"] * 3
-    assert "sweep of 3 trials" in rm("runs/sweep", answer="y\n")
+    shutil.copytree(first, "runs/sweep/mine")
+    assert "holds another run, runs/sweep/mine" in rm("runs/sweep", "--yes", status=2)
+    shutil.rmtree("runs/sweep/mine")
+    assert "a finished sweep" in rm("runs/sweep", answer="y\n")
     assert os.listdir("runs") == []
     assert contents(lab.folder / "outside") == before
