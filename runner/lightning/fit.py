@@ -72,7 +72,7 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any], predictions
     else:
         micro_batches.take_over(trainer, context=context, loop=parts.loop, backward=backward)
     if predictions.are_wanted and bridge.has_data("predict"):
-        prediction.take_over(bridge, context=context, predictions=predictions)
+        prediction.take_over(trainer, context=context, pl=pl, predictions=predictions)
         predictions.add("Lightning's own", bridge.predict)
     accept_ray_data(trainer)
     api.leave_signals_alone(trainer)

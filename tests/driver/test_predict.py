@@ -235,6 +235,7 @@ def test_a_samplers_order_holds_with_loader_processes_across_a_resume(lab, monke
     torch.testing.assert_close(logits_in("out"), plain_logits(run).flip(0))
 
 
+@pytest.mark.soak
 def test_sharded_workers_give_the_same_rows(lab):
     run = train(lab, ["indexed", "shards"], overrides="+train.shard=true")
     predict("out", ranks=2)
@@ -269,6 +270,7 @@ def test_the_command_outlasts_a_hang_refuses_a_second_command_and_continues_afte
     assert torch.equal(logits_in("out"), plain_logits(run))
 
 
+@pytest.mark.soak  # tests/storage/test_s3.py has a real bucket
 def test_predictions_go_to_a_uri(lab):
     run = train(lab, ["stream"])
     predict(f"file://{lab.folder}/out", reference=f"file://{run.dir}@last")
@@ -404,7 +406,6 @@ def test_fit_takes_a_stream_to_predict_on_and_a_limit(lab):
     assert torch.equal(logits_in("out/predict", "prediction"), torch.cat(stock[0][:3]))
 
 
-@pytest.mark.soak
 def test_a_sharded_lightning_module_gives_those_rows(lab):
     stock = stock_predictions(lab.train(fitted, "train.length=2steps +train.shard=true", ranks=2))
     predict("out", ranks=2)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -14,7 +15,7 @@ from runner.data.shards import Shards
 from runner.data.stream import Stream
 from runner.device.private import pytree
 from runner.lifecycle.pipelines import is_ray_dataset
-from runner.lightning.bridge import Bridge
+from runner.lightning.private import api
 from runner.lightning.private.mixins import Mixin, mix_in
 from runner.lightning.stand_in import StandIn
 from runner.training.context import Context
@@ -24,9 +25,9 @@ _NAME = "predict"
 _COLUMN = "prediction"
 
 
-def take_over(bridge: Bridge, *, context: Context, predictions: Predictions) -> None:
-    loop = bridge.trainer.predict_loop
-    mix_in(loop, _PredictionLoop, bridge=bridge, context=context, declared=predictions)
+def take_over(trainer: Any, *, context: Context, pl: ModuleType, predictions: Predictions) -> None:
+    loop = trainer.predict_loop
+    mix_in(loop, _PredictionLoop, pl=pl, context=context, declared=predictions)
     source = loop._data_source
     source.dataloader = functools.partial(_requested, source.dataloader, predictions)
 
@@ -57,7 +58,7 @@ def _requested(request: Callable[[], Any], predictions: Predictions) -> list[_Se
 
 
 class _PredictionLoop(Mixin):
-    bridge: Bridge
+    pl: ModuleType
     context: Context
     declared: Predictions
     skip = False
@@ -69,13 +70,12 @@ class _PredictionLoop(Mixin):
 
     def on_run_start(self) -> None:
         super().on_run_start()
+        has_end_hook = api.is_overridden(self.pl, self.trainer.lightning_module, "on_predict_epoch_end")
         for at, (each, most) in enumerate(zip(self._combined_loader.flattened, self.max_batches, strict=True)):
             limit = None if most == math.inf else int(most)
             compute = functools.partial(self._columns_of, at, limit)
             was_begun = self.declared.write(each.title, each.in_order, compute, limit)
-            if was_begun and (
-                self._keeps_outputs() or self.bridge.overrides(self.bridge.module, "on_predict_epoch_end")
-            ):
+            if was_begun and (has_end_hook or self._keeps_outputs()):
                 warn(
                     "After a resume, the hooks at the end of prediction have seen only the batches since then. "
                     "The Parquet files have every row."
@@ -100,7 +100,7 @@ class _PredictionLoop(Mixin):
 
     def _keeps_outputs(self) -> bool:
         """For a callback that wants them all at the end."""
-        kind = self.bridge.pl.callbacks.BasePredictionWriter
+        kind = self.pl.callbacks.BasePredictionWriter
         return any(isinstance(each, kind) and each.interval.on_epoch for each in self.trainer.callbacks)
 
 
