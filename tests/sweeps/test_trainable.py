@@ -139,7 +139,7 @@ def test_what_tune_cannot_run_is_refused_at_once(lab, override, message):
 @pytest.mark.parametrize(
     ("suggested", "message"),
     [
-        ({"lr": 0.1}, "param_space.*params.lr"),
+        ({"lr": 0.1}, "param_space: 'lr' is not.*write 'params.lr'"),
         ({"params": {"lrr": 0.1}}, "param_space.*lr"),
         ({"workers": {"count": 2}}, "'workers.count' cannot be searched"),
         ({"params.lr": object()}, "cannot hold a"),

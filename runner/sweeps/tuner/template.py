@@ -16,6 +16,7 @@ from runner.common.errors import ConfigError
 from runner.common.nested import dotted, leaves
 from runner.config import merge
 from runner.config.load import Config, Draft
+from runner.config.schema import outline
 from runner.config.yaml_file import Document, Origin
 from runner.driver import preflight
 from runner.lifecycle import node_checks, provenance
@@ -96,6 +97,10 @@ class Template:
                 raise ConfigError(
                     f"param_space: '{key}' cannot be searched, since all the trials share it. "
                     "Set it in the config, or in runner.trainable's overrides."
+                )
+            if "." not in key and key not in (outline() or {}) and not draft.document.is_from_hydra:
+                raise ConfigError(
+                    f"param_space: '{key}' is not a key of the config. For main's cfg.{key}, write 'params.{key}'."
                 )
         if suggested.get(_REPEAT):
             values["seed"] = values.get("seed", self.example.seed) + suggested[_REPEAT]
