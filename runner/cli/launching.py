@@ -9,10 +9,11 @@ from typing import Any
 
 import click
 
+from runner.cli import completion
 from runner.common.errors import ConfigError
 
 OWN_PROCESS = object()  # as click's `obj`: the process is the command, rather than a program that calls it
-_config = click.argument("config")
+_config = click.argument("config", shell_complete=completion.files)
 _overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 _file = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -56,7 +57,7 @@ def train(config: str, overrides: tuple[str, ...], fresh: bool, debug: bool, pro
 
 
 @click.command()
-@click.argument("file", metavar="SWEEP")
+@click.argument("file", metavar="SWEEP", shell_complete=completion.files)
 @_overrides
 @click.option("--retry-failed", is_flag=True, help="Run the failed trials again, from their checkpoints.")
 @click.option("--fresh", is_flag=True, help="Start over. The earlier sweep is renamed, not deleted.")
@@ -74,7 +75,7 @@ def sweep(file: str, overrides: tuple[str, ...], retry_failed: bool, fresh: bool
 
 @click.command()
 @click.argument("command", type=click.Choice(["train", "sweep"]))
-@click.argument("file", metavar="CONFIG|SWEEP")
+@click.argument("file", metavar="CONFIG|SWEEP", shell_complete=completion.files)
 @_overrides
 @click.option(
     "--address", metavar="URL", help="Ray's dashboard. The default is RAY_API_SERVER_ADDRESS, or port 8265 here."
@@ -104,7 +105,7 @@ def submit(overrides: tuple[str, ...], fresh: bool, retry_failed: bool, **option
 
 
 @click.command()
-@click.argument("config", metavar="CONFIG|SWEEP")
+@click.argument("config", metavar="CONFIG|SWEEP", shell_complete=completion.files)
 @_overrides
 @click.option("--build", is_flag=True, help="Also run main up to its first batch, and count parameters.")
 @click.option(

@@ -40,6 +40,8 @@ def as_a_guest(actors_environment: dict[str, Any]) -> Iterator[None]:
         stack.enter_context(mock.patch("ray.tune.execution.class_cache.ray", types.SimpleNamespace(remote=remote)))
         # It would end the experiment on SIGUSR1, which asks us only to save.
         stack.enter_context(mock.patch("ray.tune.tune._setup_signal_catching", threading.Event))
+        # In a notebook it would clear the cell's output, whatever its verbosity.
+        stack.enter_context(mock.patch("ray.tune.progress_reporter.IS_NOTEBOOK", False))
         # It would log pages for each lost actor.
         for logger in map(logging.getLogger, ("ray.tune", "ray.air", "ray.train")):
             stack.callback(logger.setLevel, logger.level)
