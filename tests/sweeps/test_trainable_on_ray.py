@@ -16,13 +16,13 @@ import runner
 
 pytestmark = pytest.mark.ray
 SOAK = pytest.mark.soak
-IN_ORDER = {"TUNE_MAX_PENDING_TRIALS_PG": "1"}
+IN_ORDER = {"TUNE_MAX_PENDING_TRIALS_PG": "1"}  # or either of two waiting trials may start first
 SCRIPT = LAB / "own_tuner.py"
 
 
 def start(lab, cluster, kind, trainer, *overrides, **env):
     shutil.copy(SCRIPT, lab.folder)
-    return lab.start_module("own_tuner", kind, LAB / f"{trainer}.yaml", *overrides, env=cluster.env | IN_ORDER | env)
+    return lab.start_module("own_tuner", kind, LAB / f"{trainer}.yaml", *overrides, env=cluster.env | env)
 
 
 def results(lab, script=None):
@@ -45,7 +45,7 @@ def assert_same_weights(ours, theirs):
 def test_a_tuner_with_asha_is_killed_restored_and_ends_with_the_bits_of_a_plain_run(lab, cluster, trainer):
     cluster.add(1)
     lab.plan("pause", step=6)
-    script = start(lab, cluster, "asha", trainer, TUNE_GLOBAL_CHECKPOINT_S="1")
+    script = start(lab, cluster, "asha", trainer, TUNE_GLOBAL_CHECKPOINT_S="1", **IN_ORDER)
     wait_for(lambda: (lab.folder / "paused").exists() or script.poll() is not None, 240)
     states = lambda: [file.read_text() for file in lab.folder.glob("tune/search/experiment_state*")]  # noqa: E731
     wait_for(lambda: any(state.endswith("}") and "val/loss" in state for state in states()))
@@ -53,7 +53,7 @@ def test_a_tuner_with_asha_is_killed_restored_and_ends_with_the_bits_of_a_plain_
     wait_for(lambda: not lab.processes(), 60)
     (lab.folder / "paused").unlink()
 
-    good, bad = results(lab, start(lab, cluster, "asha", trainer))
+    good, bad = results(lab, start(lab, cluster, "asha", trainer, **IN_ORDER))
     plain = lab.undisturbed(trainer)
     assert_same_run(good["run"], plain)
     assert good["steps"] == [4, 8, 12] and good["last"]["epoch"] == 3 == good["last"]["training_iteration"]
@@ -83,9 +83,11 @@ def test_two_workers_train_in_what_tune_reserves_and_save_when_it_stops_them(lab
 @pytest.mark.parametrize(("trainer", "workers"), [("raw", 1), ("lightning", 2)])
 def test_a_trial_that_hyperband_pauses_ends_with_the_bits_of_a_plain_run(lab, cluster, trainer, workers):
     cluster.add(workers)
-    good, *_ = results(lab, start(lab, cluster, "hyperband", trainer, f"workers.count={workers}"))
-    assert (lab.folder / "starts.txt").read_text().count(good["last"]["trial_id"]) > 1
-    assert_same_run(good["run"], lab.undisturbed(trainer, workers))
+    found = results(lab, start(lab, cluster, "hyperband", trainer, f"workers.count={workers}"))
+    starts = (lab.folder / "starts.txt").read_text()
+    (paused,) = (each for each in found if starts.count(each["last"]["trial_id"]) > 1)
+    plain = lab.twin().train(trainer, f"params.lr={paused['config']['params.lr']}", ranks=workers)
+    assert_same_run(paused["run"], plain)
 
 
 @SOAK
