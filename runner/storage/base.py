@@ -116,7 +116,7 @@ class Store(ABC):
         return self.parent.child(name)
 
     def copy_to(self, target: "Store", name: str) -> None:
-        """Give another folder of the same storage this object, under the same name, as a `batched` write."""
+        """Give another folder this object, under the same name, as a `batched` write."""
         try:
             with self.reader(name) as source, target.writer(name, batched=True) as file:
                 pour(source, file)

@@ -122,7 +122,9 @@ class LocalStore(Store):
         remove(self.root / name)
 
     def copy_to(self, target: Store, name: str) -> None:
-        assert isinstance(target, LocalStore)
+        if not isinstance(target, LocalStore):
+            super().copy_to(target, name)
+            return
         # No object is ever changed in place, so a link is as good as a copy.
         try:
             os.link(self.root / name, target.prepare(name))

@@ -103,8 +103,7 @@ class RemoteStore(Store):
         """An object is durable once its upload has ended."""
 
     def copy_to(self, target: Store, name: str) -> None:
-        assert isinstance(target, RemoteStore)
-        if target.backend is self.backend:
+        if isinstance(target, RemoteStore) and target.backend is self.backend:
             with contextlib.suppress(OSError):  # S3 copies at most 5 GB by itself
                 return self.backend.copy(self.key(name), target.key(name))
         return super().copy_to(target, name)
