@@ -20,6 +20,7 @@ from runner.lightning.private import (
     evaluation,
     loops,
     micro_batches,
+    prediction,
     quiet,
     results,
     slice_logs,
@@ -41,10 +42,12 @@ TARGETS = {
     slice_logs.SliceResults: "fit_loop.epoch_loop._results",
     results._Results: "fit_loop.epoch_loop._results",
     connector._Connector: "_logger_connector",
+    prediction._PredictionLoop: "predict_loop",
 }
 OUR_OWN = {"_after_step", "_close_loaders", "log_unshared", "samples"}
 OUR_OWN |= {"_score", "_divide", "_owners", "_ignored", "tally", "set_aside", "log_again"}
 OUR_OWN |= {"_transfer", "_make_passes", "record", "recording", "log_recorded", "_log_whole", "_with_idle_passes"}
+OUR_OWN |= {"_columns_of", "_keeps_outputs"}
 ATTRIBUTES = """
     _run_sanity_check _results _signal_connector.register_signal_handlers _data_connector.prepare_data
     _checkpoint_connector._loaded_checkpoint _checkpoint_connector.dump_checkpoint _checkpoint_connector.restore_model
@@ -57,6 +60,9 @@ ATTRIBUTES = """
     validate_loop._combined_loader validate_loop._is_sequential validate_loop._module_mode.mode
     validate_loop._has_run validate_loop._stage.dataloader_prefix validate_loop.max_batches
     validate_loop.num_dataloaders validate_loop._results.dataloader_idx
+    predict_loop._data_source.dataloader predict_loop._combined_loader predict_loop._predict_step
+    predict_loop._predictions predict_loop._return_predictions predict_loop.max_batches
+    predict_loop.current_batch_indices predict_loop.epoch_batch_indices
 """
 
 
