@@ -1,6 +1,7 @@
 """Naming how what a fork has built differs from what its parent saved."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from runner.common.log import warn
 # torch has added these over the years, and fills them in as it loads an older state.
 _LATER_OPTIONS = {"maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay"}
 _MOST_NAMES = 3
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original\d*$")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Forked:
 
     title: str
     has_other_params: bool
+    is_stock: bool  # a stock Trainer's file
 
     def refusal(self, what: str, difference: str) -> ConfigError:
         return ConfigError(
@@ -65,8 +68,8 @@ class Forked:
         if len(ours) not in (began_with, len(saved)) or len(ours) > len(saved):
             raise self.refusal(what, f"it has {plural(len(ours), 'parameter group')} here, and had {began_with} there.")
         for at, (own, theirs) in enumerate(zip(ours, saved, strict=False)):
-            added = [name for name in own if name not in theirs]
-            dropped = [name for name in theirs if name not in own]
+            added = _only_in(own, theirs)
+            dropped = _only_in(theirs, own)
             if not added and not self.has_other_params:
                 continue
             if added or dropped:
@@ -101,6 +104,16 @@ class Forked:
                         f"stock Trainer, and not the {float(ours[name]):g} that it is built with here. To change it, "
                         "continue the file with its own value, and fork that run."
                     )
+
+
+def _only_in(names: list[str | None], others: list[str | None]) -> list[str | None]:
+    """Pruning or a parametrization renames a parameter, and the parent's training may have done either."""
+
+    def original(name: str | None) -> str | None:
+        return name and _PARAMETRIZED.sub(r"\1", name).removesuffix("_orig")
+
+    known = set(map(original, others))
+    return [name for name in names if original(name) not in known]
 
 
 def _listed(names: list[str | None]) -> str:

@@ -16,6 +16,7 @@ from runner.common.log import warn
 from runner.common.nested import Key, dotted, fetch, leaves
 
 Built = dict[str, dict[str, Any]]
+_CLASS = "__class__"  # among the settings of a scheduler. Earlier releases did not note it.
 _MILESTONES = "milestones"  # MultiStepLR's, which are the keys of a Counter
 
 
@@ -34,18 +35,25 @@ class Inheritance:
         # An ordinary resume has restored its optimizers before set-up ends, so it goes by the note.
         self._as_built = inherited or built is None
 
-    def settle(self, name: str, built: dict[str, Any], saved: dict[str, Any] | None) -> None:
-        """`built` is the state_dict of an optimizer or a scheduler that is not yet restored. `saved` is changed."""
+    def settle(self, name: str, built: dict[str, Any], saved: dict[str, Any] | None, kind: str = "") -> None:
+        """`built` is the state_dict of an optimizer or a scheduler that is not yet restored. `saved` is changed.
+
+        `kind` is the name of its class.
+        """
         if not self._as_built:
             return
         theirs = self.built.get(name, {})
         self.built[name] = flat_settings(built)
+        is_scheduler = "param_groups" not in built
+        if is_scheduler:
+            self.built[name][_CLASS] = kind
         if saved is None:
             return
-        is_scheduler = "param_groups" not in built
-        if is_scheduler and self.forked and _is_of_another_class(self.built[name], theirs or flat_settings(saved)):
-            _start_afresh(self.forked, name, built, saved)
-            return
+        if is_scheduler and self.forked:
+            is_other = theirs[_CLASS] != kind if _CLASS in theirs else _has_other_keys(built, saved)
+            if is_other:
+                _start_afresh(self.forked, kind, built, saved)
+                return
         if is_scheduler:
             self._settle_shape(name, theirs, built, saved)
         self._take_changes(theirs, self.built[name], saved)
@@ -68,9 +76,9 @@ class Inheritance:
                 self.rescaled = self.rescaled or _is_a_rate(label)
 
 
-def _start_afresh(forked: Forked, name: str, built: dict[str, Any], saved: dict[str, Any]) -> None:
+def _start_afresh(forked: Forked, kind: str, built: dict[str, Any], saved: dict[str, Any]) -> None:
     warn(
-        f"The scheduler '{name}' is of another kind than that of {forked.title}, so it begins at its own first step, "
+        f"The scheduler {kind} is of another class than that of {forked.title}, so it begins at its own first step, "
         "from the rate that the parent had reached."
     )
     saved.clear()
@@ -85,9 +93,9 @@ def _milestones(settings: dict[str, Any]) -> set[str]:
     return {label for label in settings if label.startswith(f"{_MILESTONES}.")}
 
 
-def _is_of_another_class(built: dict[str, Any], saved: dict[str, Any]) -> bool:
-    """Each has settings that the other lacks. Those with an underscore come and go with torch's versions."""
-    ours, theirs = ({label.partition(".")[0] for label in each if label[0] != "_"} for each in (built, saved))
+def _has_other_keys(built: dict[str, Any], saved: dict[str, Any]) -> bool:
+    """Whether each has one that the other lacks. Most with an underscore come and go with torch's versions."""
+    ours, theirs = ({key for key in each if key[0] != "_" or key == "_schedulers"} for each in (built, saved))
     return bool(ours - theirs and theirs - ours - {"verbose"})
 
 

@@ -216,7 +216,8 @@ class State:
                 if self.forked and name in self.saved:
                     kept.target.inherit(self.saved[name].state)
             elif kept.has_settings:
-                self.inheritance.settle(name, kept.get(), self.saved[name].state if name in self.saved else None)
+                saved = self.saved[name].state if name in self.saved else None
+                self.inheritance.settle(name, kept.get(), saved, type(kept.target).__name__)
         if self.warm_start:
             self.warm_start.finish()
             self.warm_start = None

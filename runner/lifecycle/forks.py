@@ -34,10 +34,9 @@ def find(source: str) -> Found:
     if isinstance(what, str):
         if what.endswith(".safetensors"):
             raise ConfigError(f"{store.child(what).label} holds only weights. Leave out init.state=all.")
-        return Found(Parent(source, what, _without_options(store.child(what))), store, None)
+        return Found(Parent(what, _without_options(store.child(what))), store, None)
     run = RunDir(store)
     parent = Parent(
-        source,
         run.name,
         _without_options(store),
         checkpoint=what.name,
@@ -70,7 +69,7 @@ def take(attempt: Attempt, source: str) -> Found:
             raise
         held = None
         try:
-            return _copy(found, run)
+            return _copy(found, source, run)
         except StorageError:
             tries_left -= 1
             is_still_there = not found.manifest or manifests.read(found.store, found.manifest.name)
@@ -99,25 +98,26 @@ def _was_refused(attempt: Attempt) -> bool:
     return bool(failure and failure.kind == "usage")
 
 
-def _copy(found: Found, run: Store) -> Found:
+def _copy(found: Found, source: str, run: Store) -> Found:
     parents.drop_copy(run)
     folder = parents.copy_folder(run)
     if found.manifest:
-        _warn_if_trials_may_differ(found, run)
+        _warn_if_trials_may_differ(found, source, run)
         manifests.copy(found.store, found.manifest, folder, found.manifest)
         # The lap under way may have been drawn from weights that the fork's own sampler does not have.
         for name in found.store.names(_SAMPLER):
             if name.endswith(".npy"):
                 run.put(f"{_SAMPLER}/{name}", found.store.get(f"{_SAMPLER}/{name}") or b"")
     else:
-        found.store.copy_to(folder, found.parent.name)
+        # Not as a link, since another program may write to its file again.
+        Store.copy_to(found.store, folder, found.parent.name)
         folder.sync("")
-    parents.commit_copy(run, found.parent)
+    parents.commit_copy(run, source, found.parent)
     return in_copy(run, found.parent)
 
 
-def _warn_if_trials_may_differ(found: Found, run: Store) -> None:
-    names_a_step = found.parent.source.rpartition("@")[2].isdecimal()
+def _warn_if_trials_may_differ(found: Found, source: str, run: Store) -> None:
+    names_a_step = source.rpartition("@")[2].isdecimal()
     if not names_a_step and RunDir(found.store).state == "running" and SweepDir(run.parent).exists:
         warn(
             f"Run '{found.parent.name}' is still training, so this sweep's trials may fork from different steps. "

@@ -1,5 +1,6 @@
 """A Trainer's own checkpoint as an item of the runner's, and its way back into the Trainer."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,7 @@ class TrainerState:
         self._is_kept = False
         self._reshapes = False  # no hook will run again that might itself prune a layer or add a parameter group
         self._origin = restoring.Origin()  # of the checkpoint that Lightning is loading
+        self._loading: dict[str, Any] = {}  # what it has been given for its own restore, until the optimizers exist
 
     @property
     def is_saved(self) -> bool:
@@ -66,6 +68,9 @@ class TrainerState:
         self._settle("optimizer_states", self._trainer.optimizers)
         schedulers = self._schedulers()
         self._settle("lr_schedulers", schedulers)
+        if self._state.forked and self._loading:  # a scheduler of another kind could not load the parent's state
+            self._loading["lr_schedulers"] = copy.deepcopy(self._state.saved[_NAME].state["lr_schedulers"])
+        self._loading = {}
         if self._state.schedules:
             for at, scheduler in enumerate(schedulers):
                 self._state.schedules.note(f"{_NAME}.lr_schedulers.{at}", scheduler)
@@ -73,7 +78,8 @@ class TrainerState:
     def saved_checkpoint(self) -> dict[str, Any]:
         if self._state.parallelism.is_sharded or meta.Unbuilt(self._module, ""):
             self.keep()  # Lightning loads before it sets the strategy up, and the weights need their place first
-        return self._loadable(self._state.saved[_NAME])
+        self._loading = self._loadable(self._state.saved[_NAME])
+        return self._loading
 
     def load_weights(self, checkpoint: dict[str, Any], load: Callable[[], object]) -> None:
         """`load` is Lightning's own way to do it."""
@@ -91,6 +97,9 @@ class TrainerState:
                 raise self._state.forked.refusal("The LightningModule", str(error)) from None
 
     def load_optimizers(self, checkpoint: dict[str, Any]) -> None:
+        forked = self._state.forked
+        if forked and forked.is_stock and not self._progress.is_started:
+            self._check_against_stock(forked, checkpoint)
         groups = dict(enumerate(checkpoint.get(_GROUPS, [])))
         pairs = zip(self._trainer.optimizers, checkpoint["optimizer_states"], strict=False)
         for at, (optimizer, state) in enumerate(pairs):
@@ -109,7 +118,7 @@ class TrainerState:
             raise forked.refusal("The LightningModule", counts)
         parameters = dict(self._module.named_parameters())
         for at, (optimizer, state) in enumerate(zip(optimizers, states, strict=True)):
-            what = f"Optimizer {at}" if len(optimizers) > 1 else "The optimizer"
+            what = self._label(at)
             if _CLASSES in checkpoint:
                 forked.check_class(what, optimizer, checkpoint[_CLASSES][at])
             else:
@@ -117,9 +126,6 @@ class TrainerState:
             if _GROUPS in checkpoint:
                 built = self._state.inheritance.built.get(f"{_NAME}.optimizer_states.{at}", {})
                 forked.check_groups(what, optimizer, parameters, checkpoint[_GROUPS][at], built)
-            else:
-                forked.check_sizes(what, optimizer, state)
-                forked.warn_of_unused_options(optimizer, state, is_scheduled=bool(checkpoint["lr_schedulers"]))
         ours, theirs = len(self._schedulers()), len(checkpoint["lr_schedulers"])
         if ours != theirs:
             warn(
@@ -127,11 +133,23 @@ class TrainerState:
                 "The rate goes on from where it was, and a new scheduler begins at its own first step."
             )
 
+    def _check_against_stock(self, forked: Forked, checkpoint: dict[str, Any]) -> None:
+        """Only now, since a callback that unfreezes layers adds their groups just before the load."""
+        pairs = zip(self._trainer.optimizers, checkpoint["optimizer_states"], strict=False)
+        for at, (optimizer, state) in enumerate(pairs):
+            forked.check_sizes(self._label(at), optimizer, state)
+            forked.warn_of_unused_options(optimizer, state, is_scheduled=bool(checkpoint["lr_schedulers"]))
+
+    def _label(self, at: int) -> str:
+        return f"Optimizer {at}" if len(self._trainer.optimizers) > 1 else "The optimizer"
+
     def _settle(self, key: str, things: list[Any]) -> None:
         item = self._state.saved.get(_NAME)
         saved = dict(enumerate(item.state[key])) if item else {}
         for at, thing in enumerate(things):
-            self._state.inheritance.settle(f"{_NAME}.{key}.{at}", thing.state_dict(), saved.get(at))
+            self._state.inheritance.settle(
+                f"{_NAME}.{key}.{at}", thing.state_dict(), saved.get(at), type(thing).__name__
+            )
 
     def _dump(self) -> dict[str, Any]:
         checkpoint = hparams.made_plain(api.dump_checkpoint(self._trainer), self._secrets)
@@ -157,6 +175,8 @@ class TrainerState:
         large["state_dict"] = item.origin.fill(large["state_dict"], self._module.state_dict())
         rest = {key: each for key, each in item.state.items() if key not in large}
         callbacks = item.origin.fill(rest.pop("callbacks", {}), None)
+        if not self._trainer.checkpoint_callbacks:  # a stock Trainer has one unasked, and Lightning would warn of it
+            callbacks = {key: each for key, each in callbacks.items() if not str(key).startswith("ModelCheckpoint")}
         on_gpu = rest.pop(_ON_GPU, ())
         for path, each in pytree.tree_leaves_with_path(callbacks):
             if pytree.keystr(path) in on_gpu and torch.is_tensor(each):

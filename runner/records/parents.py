@@ -1,5 +1,6 @@
 """What a fork stores of its parent: who it is, and a copy of its checkpoint until the fork has its own."""
 
+import hashlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,7 +15,6 @@ _FACTS = "facts.json"  # written last: a copy exists once it has one
 class Parent:
     """A run's checkpoint, or a stock Trainer's file."""
 
-    source: str  # init.from
     name: str
     location: str
     checkpoint: str | None = None  # its folder's name. A file has none, and none of the rest.
@@ -51,11 +51,16 @@ def copy_folder(run: Store) -> Store:
 def copied(run: Store, source: str) -> Parent | None:
     """The parent that the run holds a whole copy of, if that is of this source."""
     facts = copy_folder(run).get_record(_FACTS)
-    return Parent(**facts) if facts and facts["source"] == source else None
+    return Parent(**facts["parent"]) if facts and facts["source"] == _digest(source) else None
 
 
-def commit_copy(run: Store, parent: Parent) -> None:
-    copy_folder(run).put_record(_FACTS, asdict(parent))
+def commit_copy(run: Store, source: str, parent: Parent) -> None:
+    copy_folder(run).put_record(_FACTS, {"source": _digest(source), "parent": asdict(parent)})
+
+
+def _digest(source: str) -> str:
+    """It may hold a secret from the environment."""
+    return hashlib.sha256(source.encode()).hexdigest()
 
 
 def drop_copy(run: Store) -> None:

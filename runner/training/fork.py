@@ -43,7 +43,7 @@ class Fork:
     @property
     def state(self) -> Forked:
         has_other_params = any(each.startswith("params.") for each in self.changes)
-        return Forked(self.parent.title, has_other_params)
+        return Forked(self.parent.title, has_other_params, self.data.is_stock)
 
 
 def is_wanted(context: Context) -> bool:
@@ -98,6 +98,8 @@ def _of_stock_trainer(found: Found, config: Config) -> tuple[dict[str, Item], in
     length = config.train.length
     checkpoint = stock_file.read(found.store, found.parent.name, label)
     clock, epoch_steps = stock_position.settle(checkpoint, label, counts_steps=length.unit == "steps")
+    if "MixedPrecision" in checkpoint and config.train.precision != "fp16":
+        warn(f"{label} was trained in fp16, and has a loss scaler. To go on so, set train.precision=fp16.")
     own = {
         "clock": dataclasses.asdict(clock),
         "length": str(length),
