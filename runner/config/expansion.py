@@ -56,6 +56,11 @@ class Budget:
             waiting += filter(OmegaConf.is_config, children)
         self._values = room
 
+    def references(self, key: Key) -> list[Key]:
+        """The keys that the text at `key` names, as far as reading it can tell."""
+        targets = [self._locate(name, key) for name in _REFERENCE.findall(fetch(self._raw, key))]
+        return [target for target in targets if target is not None]
+
     def _refusal(self, key: Key, limit: str) -> ConfigError:
         return ConfigError(
             f"{self._place(key)}: a config may hold at most {limit}, and with ${{...}} filled in, '{dotted(key)}' "
@@ -75,8 +80,7 @@ class Budget:
             return _Size(1 + sum(part.values for part in parts), sum(part.characters for part in parts))
         if not isinstance(value, str):
             return _Size(1, 0)
-        targets = [self._locate(name, key) for name in _REFERENCE.findall(value)]
-        parts = [self._size(target) for target in targets if target is not None]
+        parts = [self._size(target) for target in self.references(key)]
         return _Size(sum(part.values for part in parts) or 1, len(value) + sum(part.characters for part in parts))
 
     def _locate(self, name: str, holder: Key) -> Key | None:

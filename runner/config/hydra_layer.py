@@ -33,6 +33,7 @@ def put_under(files: Document, recipe: Recipe, find: Finder) -> tuple[Document, 
     written = files.value.pop(KEY, None)
     if written is None:
         return files, overrides
+    hydra_tree.import_hydra(files.place((KEY,)))
     typed = [_for_hydra(name, layer) for name, layer in overrides if _is_hydras(name)]
     request = _request(written, files, recipe, typed, find)
     if request not in recipe.composed:  # a sweep asks for the same tree for many trials

@@ -61,7 +61,7 @@ class Tree:
 
 
 def compose(request: Request) -> Tree:
-    hydra = _import_hydra(request.place)
+    hydra = import_hydra(request.place)
     texts = [each.text for each in request.overrides]
     with _composing, imports.on_path([request.folder, Path.cwd()]), _passing_on_warnings():
         _import_registrations(request)
@@ -93,7 +93,7 @@ def is_choice(override: Override, groups: frozenset[str]) -> bool:
     return ".".join(map(str, override.key[1:])) in groups
 
 
-def _import_hydra(place: str) -> Any:
+def import_hydra(place: str) -> Any:
     try:
         hydra = importlib.import_module("hydra")
         importlib.import_module("hydra.core.global_hydra")

@@ -132,7 +132,8 @@ def resolve(
                 budget.check(key, value)
                 value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         except (OmegaConfBaseException, RecursionError) as error:
-            raise ConfigError(f"{place(key)}: '{dotted(key)}' {_explain(error, key, text, raw)}") from None
+            key, cause = _first_to_fail(key, error, tree, dict(pending), budget)
+            raise ConfigError(f"{place(key)}: '{dotted(key)}' {_explain(cause, key, fetch(raw, key), raw)}") from None
         assign(resolved.values, key, value)
         if lookup.used:
             resolved.outside[key] = text
@@ -140,6 +141,24 @@ def resolve(
             if any(name in os.environ and secrets.is_secret(name, os.environ[name]) for name in lookup.variables):
                 resolved.secret.add(key)
     return resolved
+
+
+def _first_to_fail(
+    key: Key, error: Exception, tree: object, untried: dict[Key, str], budget: Budget
+) -> tuple[Key, Exception]:
+    """A value may fail only because one that it refers to does, perhaps in another file. That one is at fault."""
+    if isinstance(error, RecursionError) or "Recursive interpolation" in str(error):  # a circle has no first
+        return key, error
+    untried.pop(key, None)
+    for target in budget.references(key):
+        for inner in [each for each in untried if within(each, target)]:
+            try:
+                fetch(tree, inner)
+            except OmegaConfBaseException as cause:
+                return _first_to_fail(inner, cause, tree, untried, budget)
+            except RecursionError:
+                break
+    return key, error
 
 
 def needs_resolving(value: object) -> bool:

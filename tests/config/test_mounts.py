@@ -68,6 +68,8 @@ def test_a_secret_of_theirs_is_stored_as_a_reference(load, monkeypatch):
 ERRORS = {
     "bad YAML": ("a: 1\nb: c: d", None, "theirs.yaml:2: bad YAML"),
     "a reference": ("rate: 1\nb: ${rat}", None, "theirs.yaml:2: .*Did you mean 'params.rate'"),
+    "a cause elsewhere": ("a: ${b}\nb: ${c.d}\nc: {d: '${oc.env:UNSET}'}", None, "theirs.yaml:3: 'params.c.d' .*UNSET"),
+    "a cycle": ("a: ${b}\nb: ${a}", None, r"theirs.yaml:\d: .*[Rr]ecursive"),
     "no value": ("a: 1\nb: ???", None, "theirs.yaml:2: 'params.b' has no value"),
     "a class": ("a:\n  class_path: train.Net", None, "theirs.yaml:2: train.py defines no 'Net'"),
     "a stray argument": ("a:\n  class_path: train.main\n  init_args: {}\n  b: 1", None, "theirs.yaml:2: 'b' stands"),
