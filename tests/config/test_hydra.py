@@ -12,13 +12,15 @@ from harness import assert_same_run, weights
 from omegaconf import OmegaConf
 
 import runner
-from runner.config import imports, sources
+from runner.config import imports
 from runner.config.params import Live, Params
 from runner.driver.actions import evaluate
 from runner.sweeps.driver import SweepLaunch
 
-pytestmark = pytest.mark.hydra
-hydra = pytest.importorskip("hydra")
+if their_projects.HAS_HYDRA:
+    import hydra
+
+pytestmark = their_projects.NEEDS_HYDRA
 ALONE = ["trainer=default", "~callbacks.progress_bar", "~callbacks.model_summary"]
 
 
@@ -83,7 +85,7 @@ def test_our_files_go_over_the_tree_and_what_is_typed_over_both(project):
 
 def test_a_mapping_from_python_may_name_a_tree(project):
     settings = {"main": "runner.lightning:main", "hydra.config": "configs/train.yaml", "params.paths.root_dir": "."}
-    assert sources.load(settings, {"data.batch_size": 2}).params["data"]["batch_size"] == 2
+    assert runner.load(settings, {"data.batch_size": 2}).params["data"]["batch_size"] == 2
 
 
 def test_the_identity_is_the_same_at_another_time_and_in_another_folder(project, monkeypatch):

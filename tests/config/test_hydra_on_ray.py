@@ -3,8 +3,7 @@
 import pytest
 import their_projects
 
-pytestmark = [pytest.mark.hydra, pytest.mark.ray]
-pytest.importorskip("hydra")
+pytestmark = [*their_projects.NEEDS_HYDRA, pytest.mark.ray]
 
 
 def test_the_template_trains_on_two_workers_with_five_lines_of_ours(lab):

@@ -1,13 +1,17 @@
 """The projects that were not written for the runner, and training them."""
 
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 from harness import ForkedLaunch
 
 import runner
 
 PROJECTS = Path(__file__).parents[1] / "config" / "projects"
+HAS_HYDRA = find_spec("hydra") is not None
+NEEDS_HYDRA = [pytest.mark.hydra, pytest.mark.skipif(not HAS_HYDRA, reason="needs Hydra: scripts/test --hydra")]
 
 
 def copy(name, lab):
