@@ -29,7 +29,7 @@ _OWNED = {
     "check_val_every_n_epoch": "validate.every",
     "val_check_interval": "validate.every",
     "log_every_n_steps": "log.every",
-    "ckpt_path": "init.from",
+    "ckpt_path": "init.from, with init.state=all",
     "fast_dev_run": "runner train --debug",
     "barebones": "runner train --quiet",
 }
