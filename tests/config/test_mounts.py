@@ -6,6 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import runner
+from runner.storage import open_store
 
 OURS = "main: train.py:main\ntrain: {length: 1ep}\n"
 THEIRS = r"""
@@ -96,3 +97,12 @@ def test_without_hydra_the_error_names_the_extra(load, monkeypatch):
     assert load("a: 1", "[]", "hydra: {config: theirs.yaml}", ["hydra=null"]).params == {}
     with pytest.raises(runner.ConfigError, match="expected key=value"):
         load("a: 1", overrides=["~params.a"])
+
+
+def test_the_output_folder_is_in_the_run_or_else_in_the_launch_folder(load, lab, capsys):
+    config = load("log: ${hydra:runtime.output_dir}/log.txt")
+    assert config.staged_for(open_store("runs/a")) == [{"log": f"{lab.folder}/runs/a/outputs/log.txt"}]
+    assert (lab.folder / "runs/a/outputs").is_dir() and not capsys.readouterr().err
+    distant = open_store(f"mock:///{lab.folder.name}/runs/a")
+    assert config.staged_for(distant) == [{"log": f"{lab.folder}/outputs/runs/a/log.txt"}]
+    assert "is not uploaded" in capsys.readouterr().err
