@@ -189,13 +189,14 @@ class _Walk:
             if not is_a_note or (name in _MEANINGFUL_ATTRIBUTES and value):
                 self._add((name, value))
 
-    def _note_definition(self, thing: Any) -> None:
+    def _note_definition(self, thing: types.FunctionType | type) -> None:
         """Annotations that are text are looked up in the module later, as for the class of `cfg`."""
         if thing.__module__ != SCRIPT:
             return
         script = vars(sys.modules[SCRIPT])
-        if script.get(thing.__qualname__) is thing:
-            self.found.definitions[thing.__qualname__] = thing
+        own_name = thing.__qualname__
+        if script.get(own_name) is thing:
+            self.found.definitions[own_name] = thing
         for hint in inspect.get_annotations(thing).values():
             for name in re.findall(r"\w+", hint) if isinstance(hint, str) else ():
                 if name in script:
@@ -245,6 +246,7 @@ class _Walk:
 
     def _add_reduced(self, value: Any) -> None:
         reducer = copyreg.dispatch_table.get(type(value))
+        parts: Any
         try:
             parts = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:  # such as an open file, whose contents cannot be told
@@ -253,7 +255,7 @@ class _Walk:
         if isinstance(parts, str):
             self._write(parts)
             return
-        state = parts[2] if len(parts) > 2 else None
+        state = next(iter(parts[2:3]), None)
         if type(state) is dict:  # a hash that an object has noted differs from one process to the next
             state = {name: each for name, each in state.items() if not re.fullmatch(r"(_\w*)?_hash", str(name))}
         self._add((parts[:2], state))
