@@ -171,7 +171,7 @@ class Worker(Observer):
         step, where = 0, "during set-up"
         if parts and parts.progress.is_started:
             step = parts.progress.attempted_step
-            where = f"at step {step}"
+            where = "while predicting" if self.job.predicts_from else f"at step {step}"
         scene = failures.Scene(
             self.placement.rank,
             step,
