@@ -155,9 +155,5 @@ def test_the_bare_scripts_import_neither_ray_nor_the_runner():
 
 
 def test_a_worker_group_reserves_through_the_method_that_a_borrowed_reservation_replaces():
-    from ray.train.v2._internal.execution.worker_group import WorkerGroup
-
-    from runner.cluster.private.train import _Borrowed
-
-    assert "pg_handle = self._create_placement_group(" in inspect.getsource(WorkerGroup._start_impl), CHANGED
-    assert _Borrowed("a reservation").placement_group == "a reservation", CHANGED
+    assert "pg_handle = self._create_placement_group(" in inspect.getsource(train.WorkerGroup._start_impl)
+    assert train._Borrowed("a reservation").placement_group == "a reservation"
