@@ -92,9 +92,9 @@ class FolderExport:
         names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
         earlier = _listed(self.output)
         self._note([*earlier, *names])
-        for name in sorted(earlier, key=_is_config, reverse=True):
+        for name in sorted(earlier, key=_turn, reverse=True):
             self.output.delete_object(name)
-        for name in sorted(names, key=_is_config):
+        for name in sorted(names, key=_turn):
             with (folder / name).open("rb") as source, self.output.writer(name) as target:
                 shutil.copyfileobj(source, target)
             (folder / name).unlink()
@@ -111,8 +111,9 @@ def _listed(output: Store) -> list[str]:
     return [name for name in names if name and not name.startswith("/") and ".." not in name.split("/")]
 
 
-def _is_config(name: str) -> bool:
-    return name.endswith("config.json")
+def _turn(name: str) -> tuple[bool, bool]:
+    """The model's own config is the very last, or a base model could be loaded without its adapters."""
+    return name.endswith("config.json"), name == "config.json"
 
 
 def _is_a(thing: object, module: str, *classes: str) -> bool:
