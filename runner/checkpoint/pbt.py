@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from runner.checkpoint.misfit import Forked
+from runner.checkpoint.private import objects
 from runner.common.log import warn
 from runner.common.nested import Key, dotted, fetch, leaves
 
@@ -31,32 +32,55 @@ class Inheritance:
         self.forked = forked
         self.rescaled = False  # a rate that the checkpoint had has been changed
         self._reschedules = reschedules
+        # Of each optimizer that had a scheduler in the parent too: its groups as built here, and as saved.
+        self._scheduled_groups: dict[int, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
         self.built: Built = built or {}
         # An ordinary resume has restored its optimizers before set-up ends, so it goes by the note.
         self._as_built = inherited or built is None
 
-    def settle(self, name: str, built: dict[str, Any], saved: dict[str, Any] | None, kind: str = "") -> None:
-        """`built` is the state_dict of an optimizer or a scheduler that is not yet restored. `saved` is changed.
+    def settle(self, name: str, built: dict[str, Any], saved: dict[str, Any] | None, thing: Any = None) -> None:
+        """`built` is the state_dict of `thing`, an optimizer or a scheduler that is not yet restored.
 
-        `kind` is the name of its class.
+        `saved` is changed. An optimizer must come before its schedulers.
         """
         if not self._as_built:
             return
         theirs = self.built.get(name, {})
         self.built[name] = flat_settings(built)
-        is_scheduler = "param_groups" not in built
-        if is_scheduler:
-            self.built[name][_CLASS] = kind
+        if "param_groups" in built:
+            self._settle_optimizer(name, theirs, built, saved, thing)
+            return
+        kind = self.built[name][_CLASS] = type(thing).__name__
+        if self.forked and saved is not None and _is_of_another_class(kind, theirs, built, saved):
+            warn(f"The scheduler {kind} is not that of {self.forked.title}, so it begins at its own first step.")
+            saved.clear()
+            saved.update(copy.deepcopy(built))
+            self._begin_schedule(thing)
+        elif saved is None:
+            self._begin_schedule(thing)
+        else:
+            self._settle_shape(name, theirs, built, saved)
+            self._take_changes(theirs, self.built[name], saved)
+
+    def _settle_optimizer(
+        self, name: str, theirs: dict[str, Any], built: dict[str, Any], saved: dict[str, Any] | None, optimizer: Any
+    ) -> None:
         if saved is None:
             return
-        if is_scheduler and self.forked:
-            is_other = theirs[_CLASS] != kind if _CLASS in theirs else _has_other_keys(built, saved)
-            if is_other:
-                _start_afresh(self.forked, kind, built, saved)
-                return
-        if is_scheduler:
-            self._settle_shape(name, theirs, built, saved)
         self._take_changes(theirs, self.built[name], saved)
+        if not self.forked:
+            return
+        for own, group in zip(built["param_groups"], saved["param_groups"], strict=False):
+            if "initial_lr" in own and "initial_lr" in group:
+                self._scheduled_groups.setdefault(id(optimizer), []).append((own, group))
+            for key in own.keys() - group.keys() - {"param_names"}:  # as a new scheduler has put there
+                group[key] = own[key]
+
+    def _begin_schedule(self, scheduler: Any) -> None:
+        """A new scheduler's first step may lower the rate, as a warm-up's does. The later ones count on that."""
+        for own, group in self._scheduled_groups.pop(id(getattr(scheduler, "optimizer", None)), []):
+            if own["initial_lr"]:
+                _replace(group, ("lr",), float(group["lr"]) * float(own["lr"] / own["initial_lr"]))
 
     def _settle_shape(self, name: str, theirs: dict[str, Any], built: dict[str, Any], saved: dict[str, Any]) -> None:
         ours = self.built[name]
@@ -70,19 +94,19 @@ class Inheritance:
         for key, current in settings_in(saved).items():
             label = dotted(key)
             if key[-1] == "lr" and theirs.get(label) == 0:  # a warm-up
-                label = dotted((*key[:-1], "initial_lr"))
+                label = _before_scheduling(key)
+            elif self.forked and _before_scheduling(key) in theirs.keys() & ours.keys():
+                label = _before_scheduling(key)  # a schedule that reads run.step has been built at another step
             if label in theirs and label in ours and theirs[label] != ours[label]:
                 _replace(saved, key, _mutated(current, theirs[label], ours[label]))
                 self.rescaled = self.rescaled or _is_a_rate(label)
 
 
-def _start_afresh(forked: Forked, kind: str, built: dict[str, Any], saved: dict[str, Any]) -> None:
-    warn(
-        f"The scheduler {kind} is of another class than that of {forked.title}, so it begins at its own first step, "
-        "from the rate that the parent had reached."
-    )
-    saved.clear()
-    saved.update(copy.deepcopy(built))
+def _before_scheduling(key: Key) -> str:
+    """The label of the rate that this one was computed from. Any other setting's is its own."""
+    if key[-1] == "lr":
+        return dotted((*key[:-1], "initial_lr"))
+    return dotted(key).replace(objects.LAST_RATES, "base_lrs")
 
 
 def _is_a_rate(label: str) -> bool:
@@ -93,8 +117,10 @@ def _milestones(settings: dict[str, Any]) -> set[str]:
     return {label for label in settings if label.startswith(f"{_MILESTONES}.")}
 
 
-def _has_other_keys(built: dict[str, Any], saved: dict[str, Any]) -> bool:
-    """Whether each has one that the other lacks. Most with an underscore come and go with torch's versions."""
+def _is_of_another_class(kind: str, noted: dict[str, Any], built: dict[str, Any], saved: dict[str, Any]) -> bool:
+    if _CLASS in noted:
+        return noted[_CLASS] != kind
+    # Each has a key that the other lacks. Most of those with an underscore come and go with torch's versions.
     ours, theirs = ({key for key in each if key[0] != "_" or key == "_schedulers"} for each in (built, saved))
     return bool(ours - theirs and theirs - ours - {"verbose"})
 

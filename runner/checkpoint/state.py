@@ -210,14 +210,14 @@ class State:
         self._move_optimizers()  # run.parallel moves a module too
         if self.forked:
             self._check_against_parent(self.forked)
-        for name, kept in self.kept.items():
+        for name, kept in sorted(self.kept.items(), key=lambda item: item[1].turn):
             if isinstance(kept.target, Attributes):
                 kept.target.mark()
                 if self.forked and name in self.saved:
                     kept.target.inherit(self.saved[name].state)
             elif kept.has_settings:
                 saved = self.saved[name].state if name in self.saved else None
-                self.inheritance.settle(name, kept.get(), saved, type(kept.target).__name__)
+                self.inheritance.settle(name, kept.get(), saved, kept.target)
         if self.warm_start:
             self.warm_start.finish()
             self.warm_start = None

@@ -130,7 +130,7 @@ class TrainerState:
         if ours != theirs:
             warn(
                 f"The LightningModule has {plural(ours, 'scheduler')} here, and had {theirs} in {forked.title}. "
-                "The rate goes on from where it was, and a new scheduler begins at its own first step."
+                "A new scheduler begins at its own first step, and with none the rate stays where it was."
             )
 
     def _check_against_stock(self, forked: Forked, checkpoint: dict[str, Any]) -> None:
@@ -147,9 +147,7 @@ class TrainerState:
         item = self._state.saved.get(_NAME)
         saved = dict(enumerate(item.state[key])) if item else {}
         for at, thing in enumerate(things):
-            self._state.inheritance.settle(
-                f"{_NAME}.{key}.{at}", thing.state_dict(), saved.get(at), type(thing).__name__
-            )
+            self._state.inheritance.settle(f"{_NAME}.{key}.{at}", thing.state_dict(), saved.get(at), thing)
 
     def _dump(self) -> dict[str, Any]:
         checkpoint = hparams.made_plain(api.dump_checkpoint(self._trainer), self._secrets)

@@ -21,6 +21,7 @@ from runner.driver import actions, check
 from runner.tracking.terminal import tables
 
 KEEP = "checkpoint.keep_every=2steps"
+RAW_IN_CI = ["raw", pytest.param("lightning", marks=pytest.mark.soak)]
 DEFAULTS = {"lr": 0.1, "width": 8, "optimizer": "Adam", "part": "all", "frozen": False, "schedule": None, "size": 48}
 
 
@@ -45,6 +46,8 @@ def build(cfg, steps):
         "halving": lambda: lr_scheduler.ExponentialLR(opt, 0.5),
         "slow": lambda: lr_scheduler.ExponentialLR(opt, 0.9),
         "cooldown": lambda: lr_scheduler.LinearLR(opt, 1.0, 0.0, total_iters=4),
+        "warm-up": lambda: lr_scheduler.LinearLR(opt, 0.25, total_iters=3),
+        "one-cycle": lambda: lr_scheduler.OneCycleLR(opt, 0.1, 4, pct_start=0.5, anneal_strategy="linear"),
         "chain": lambda: lr_scheduler.ChainedScheduler([lr_scheduler.ExponentialLR(opt, 0.9)]),
         "early-drop": lambda: lr_scheduler.MultiStepLR(opt, [5]),
         "late-drop": lambda: lr_scheduler.MultiStepLR(opt, [7]),
@@ -105,7 +108,7 @@ def test_a_fork_with_no_change_ends_with_its_parents_bits_and_only_its_own_histo
     assert actions.evaluate("runs/fork-6@last") == actions.evaluate("runs/run@last")
 
 
-@pytest.mark.parametrize("trainer", ["raw", pytest.param("lightning", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("trainer", RAW_IN_CI)
 def test_so_does_one_on_two_workers_that_is_killed_before_and_after_its_first_save(lab, trainer):
     parent = lab.train(trainer, KEEP, ranks=2)
     lab.plan("kill", step=7, rank=1)
@@ -116,6 +119,7 @@ def test_so_does_one_on_two_workers_that_is_killed_before_and_after_its_first_sa
     assert fork.metrics() == [row for row in parent.metrics() if row["step"] > 6]
 
 
+@pytest.mark.parametrize("trainer", RAW_IN_CI)
 def test_a_fork_that_has_begun_needs_its_parent_no_more(lab, trainer):
     twin = lab.undisturbed(trainer)
     lab.train(trainer, "train.length=6steps validate.every=4steps")
@@ -165,6 +169,8 @@ SCHEDULES = [
     ("halving", "2ep", {"schedule": "slow"}, [0.1 * 0.5**4 * 0.9**at for at in range(4)]),
     ("halving", "2ep", {"schedule": "cooldown"}, [0.1 * 0.5**4 * share for share in (1, 0.75, 0.5, 0.25)]),
     ("halving", "2ep", {"schedule": "chain"}, [0.1 * 0.5**4 * 0.9**at for at in range(4)]),
+    ("halving", "2ep", {"schedule": "warm-up"}, [0.1 * 0.5**4 * share for share in (0.25, 0.5, 0.75, 1)]),
+    (None, "2ep", {"schedule": "one-cycle"}, [0.004, 0.1, 0.0500002, 4e-7]),
     (None, "2ep", {"schedule": "cooldown"}, [0.1, 0.075, 0.05, 0.025]),
     ("early-drop", "2ep", {"schedule": "late-drop"}, [0.1, 0.1, 0.1, 0.01]),
     ("cosine", "3ep", {}, cosine(0.1, 12, 4)),
@@ -180,6 +186,22 @@ def test_the_schedule_that_main_builds_wins(lab, trainer):
         assert rates(fork) == pytest.approx(expected, rel=1e-6), (before, length, params)
 
 
+def by_the_runs_step(run, cfg):
+    net, opt, _ = build(cfg, 8)
+    schedule = lr_scheduler.LambdaLR(opt, lambda _: 1 / (run.step + 1))
+    run.keep(schedule=schedule, net=net, opt=opt)
+    for batch in run.batches(kit.Points(48)):
+        run.log(lr=opt.param_groups[0]["lr"])
+        run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+        schedule.step()
+
+
+def test_a_schedule_that_reads_the_step_during_set_up_is_no_change(lab):
+    parent = train(lab, "by_the_runs_step")
+    assert rates(train(lab, "by_the_runs_step", fork_of(6))) == rates(parent)[6:]
+
+
+@pytest.mark.parametrize("trainer", RAW_IN_CI)
 def test_a_layer_that_the_fork_freezes_stays_frozen(lab, trainer):
     parent = train(lab, trainer)
     start, end = weights(parent, 1), weights(train(lab, trainer, fork_of(4), frozen=True))
@@ -227,6 +249,7 @@ def test_a_fork_that_does_not_fit_names_the_difference_and_keeps_its_name(lab, t
     assert_same_bits(train(lab, trainer, fork_of(6)), parent)
 
 
+@pytest.mark.parametrize("trainer", RAW_IN_CI)
 def test_other_data_or_batches_go_on_from_an_epochs_end(lab, trainer, capsys):
     train(lab, trainer)
     (lab.folder / "notes-batch.jsonl").unlink()
@@ -238,6 +261,7 @@ def test_other_data_or_batches_go_on_from_an_epochs_end(lab, trainer, capsys):
     assert "in another order (seed: 0 -> 1)" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("trainer", RAW_IN_CI)
 def test_a_fork_at_its_own_length_has_nothing_to_train_until_that_is_raised(lab, trainer, capsys):
     parent = lab.train(trainer, "train.length=2ep")
     fork = lab.train(trainer, f"{fork_of('last')} train.length=2ep")

@@ -171,9 +171,9 @@ AT_VALIDATION_END = {"save_on_train_epoch_end": False}
         ({"package": "lightning.pytorch", "schedule": "step"}, AT_EPOCH_END, 1),
         ({"optimizer": "RMSprop"}, AT_VALIDATION_END, 1),
         ({"optimizer": "AdamW"}, {"every_n_train_steps": 8}, 1),
-        ({"schedule": "plateau"}, None, 1),
+        pytest.param({"schedule": "plateau"}, None, 1, marks=pytest.mark.soak),
         ({"schedule": "plateau"}, AT_EPOCH_END, 1),
-        ({"schedule": "plateau"}, AT_VALIDATION_END, 1),
+        pytest.param({"schedule": "plateau"}, AT_VALIDATION_END, 1, marks=pytest.mark.soak),
         ({"schedule": "step"}, AT_EPOCH_END, 2),
         ({"manual": True}, AT_EPOCH_END, 1),
     ],
@@ -217,7 +217,7 @@ def test_a_file_from_inside_an_epoch_has_a_stock_trainers_steps_and_rates(lab, c
     assert ("saved inside an epoch" in capsys.readouterr().err) == bool(saves or "steps" in length)
 
 
-@pytest.mark.any_device
+@pytest.mark.any_device(soak_on_gpu=True)
 def test_a_continued_file_is_needed_no_more_and_its_run_resumes_exactly(lab):
     stock(DEFAULTS, max_epochs=1)
     twin = lab.train(main, f"{FORK} name=twin train.length=3ep", params=DEFAULTS)
