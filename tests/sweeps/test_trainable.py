@@ -1,5 +1,6 @@
 """`runner.trainable` without Ray: its checks, and real runs that are driven as Tune drives them."""
 
+import contextlib
 import shutil
 
 import pytest
@@ -52,14 +53,20 @@ def drive(lab, made, name, suggested, *, saved=None, results=99):
 
 @pytest.mark.any_device
 def test_a_trial_goes_back_to_what_tune_knows_and_reports_each_later_validation(lab, trainer):
-    """Tune's record is older than the finished run, then has no checkpoint, and then the run is gone."""
     made = template(lab, trainer)
-    plain = lab.undisturbed(trainer)
     assert drive(lab, made, "a", {})[1] == [4, 8, 12]
-    for saved, expected in (("a-4", [8, 12]), (None, [4, 8, 12])):
-        run, steps = drive(lab, made, "a", {}, saved=saved)
-        assert steps == expected
-        assert_same_run(run, plain)
+    run, steps = drive(lab, made, "a", {}, saved="a-4")
+    assert steps == [8, 12]
+    assert_same_run(run, lab.undisturbed(trainer))
+
+
+def test_a_trial_starts_anew_where_tune_has_no_checkpoint_and_from_tunes_where_the_run_is_gone(lab):
+    made = template(lab)
+    plain = lab.undisturbed("raw")
+    drive(lab, made, "a", {}, results=2)
+    run, steps = drive(lab, made, "a", {})
+    assert steps == [4, 8, 12]
+    assert_same_run(run, plain)
     shutil.rmtree(run.dir)
     run, steps = drive(lab, made, "a", {}, saved="a-8")
     assert steps == [12]
@@ -120,6 +127,16 @@ def test_a_function_with_no_metric_and_an_unset_value_reports_its_validations(la
     made = Template.of(sources.draft(main, settings))
     run, steps = drive(lab, made, "a", {"params.lr": 0.1, "__trial_index__": 2})
     assert steps == [2, 4] and run.config["seed"] == 2
+
+
+def test_a_trials_config_is_made_in_the_launch_folder_and_not_in_tunes(lab):
+    lab.write("width.txt", "7")
+    lab.write("sizes.py", "import pathlib\ndef read(): return {'seed': int(pathlib.Path('width.txt').read_text())}")
+    file = lab.write("config.yaml", f"extends: {LAB / 'raw.yaml'}\ncomputed: {{_target_: sizes.read}}")
+    made = Template.of(sources.draft(file, []))
+    (lab.folder / "tunes").mkdir()
+    with contextlib.chdir("tunes"):
+        assert made.config({"params.lr": 0.1}, "a", made.store("search", None)).seed == 7
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What `runner.trainable` was given, from which each of Tune's trials gets its config and its resources."""
 
 import atexit
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -72,11 +73,11 @@ class Template:
         return PlacementGroupFactory(list(map(dict, bundles)), bundle_label_selector=selectors)
 
     def config(self, suggested: Mapping[str, Any], name: str, store: Store) -> Config:
-        """For the trial's actor, whose node may have unpacked a job's folder elsewhere."""
-        draft = self.draft
-        here = {part: job_folder.here(getattr(draft, part)) for part in ("file", "home", "launch")}
-        draft = self._with(dataclasses.replace(draft, **here), suggested)  # type: ignore[arg-type]
-        config = draft.under(_layers({"name": name, "storage": store.location})).build()
+        """For the trial's actor, which Tune starts in a folder of its own."""
+        draft = _on_this_node(self.draft)
+        # Hydra's tree and a computed layer are made again here. The run itself reports a missing folder.
+        with contextlib.chdir(draft.launch if draft.launch.is_dir() else os.curdir):
+            config = self._with(draft, suggested).under(_layers({"name": name, "storage": store.location})).build()
         _refuse_what_tune_cannot_run(config)
         return config
 
@@ -118,6 +119,19 @@ def point(suggested: Mapping[str, Any]) -> Point:
         else:
             values[str(name)] = value
     return {key: merge.plain(value, key) for key, value in values.items()}
+
+
+def _on_this_node(draft: Draft) -> Draft:
+    """Each node unpacks a job's folder in a place of its own."""
+    here = job_folder.here
+    document = draft.document
+    if recipe := document.recipe:
+        hydra_folder = here(recipe.hydra_folder) if recipe.hydra_folder else None
+        recipe = dataclasses.replace(recipe, folder=here(recipe.folder), hydra_folder=hydra_folder)
+        document = dataclasses.replace(document, recipe=recipe)
+    return dataclasses.replace(
+        draft, document=document, file=here(draft.file), home=here(draft.home), launch=here(draft.launch)
+    )
 
 
 def _layers(values: Point) -> list[tuple[str, Document]]:
