@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 from ray import tune
@@ -29,6 +30,15 @@ class WhenPaused(tune.Stopper):
 
     def stop_all(self):
         return (FOLDER / "paused").exists()
+
+
+class Patience(tune.Callback):
+    """Tune gives a trial five seconds to save when the experiment ends, which a loaded machine may exceed."""
+
+    def on_step_end(self, trials, **info):
+        for trial in trials:
+            while trial.is_finished() and runner.RunDir.open(trial.last_result["run"]).state == "running":
+                time.sleep(0.1)
 
 
 def choices(kind):
@@ -61,11 +71,13 @@ def main(kind, config, *overrides):
         tuner = tune.Tuner.restore(str(FOLDER / "tune/search"), trainable)
     else:
         space, more, stop = choices(kind)
+        callbacks = [Notes(), Patience()] if kind == "stopper" else [Notes()]
+        reuse = kind not in ("optuna", "stopper")  # an actor that is kept for later is not told to stop
         tuner = tune.Tuner(
             trainable,
             param_space=space,
-            tune_config=tune.TuneConfig(metric="val/loss", mode="min", reuse_actors=kind != "optuna", **more),
-            run_config=tune.RunConfig("search", str(FOLDER / "tune"), callbacks=[Notes()], stop=stop),
+            tune_config=tune.TuneConfig(metric="val/loss", mode="min", reuse_actors=reuse, **more),
+            run_config=tune.RunConfig("search", str(FOLDER / "tune"), callbacks=callbacks, stop=stop),
         )
     grid = tuner.fit()
     results = [

@@ -6,8 +6,10 @@ import secrets
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import machines
+import psutil
 import pytest
 import torch
 from harness import LAB, ROOT, STRACE, assert_same_run, column, wait_for, weights
@@ -37,6 +39,24 @@ def results(lab, script=None):
     return sorted(found, key=lambda each: each["run"].config["params"]["lr"])
 
 
+def frozen_with_a_record(lab, script):
+    """Tune rewrites its files in place, so a kill has to come between two writes, once they name a checkpoint."""
+    folder = lab.folder / "tune/search"
+    script.suspend()
+    wait_for(lambda: script.status() == psutil.STATUS_STOPPED)
+    is_writing = any(Path(file.path).parent == folder for file in script.open_files())
+    states = [file.read_text() for file in folder.glob("experiment_state*")]
+    if not is_writing and any(state.endswith("}") and has_checkpoint(json.loads(state)) for state in states):
+        return True
+    script.resume()
+    return False
+
+
+def has_checkpoint(state):
+    """Tune's record holds a trial's checkpoints as a pickle, in hexadecimal."""
+    return b"checkpoint_000000".hex() in str(state["trial_data"])
+
+
 def assert_same_weights(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
@@ -47,8 +67,8 @@ def test_a_tuner_with_asha_is_killed_restored_and_ends_with_the_bits_of_a_plain_
     lab.plan("pause", step=6)
     script = start(lab, cluster, "asha", trainer, TUNE_GLOBAL_CHECKPOINT_S="1", **IN_ORDER)
     wait_for(lambda: (lab.folder / "paused").exists() or script.poll() is not None, 240)
-    states = lambda: [file.read_text() for file in lab.folder.glob("tune/search/experiment_state*")]  # noqa: E731
-    wait_for(lambda: any(state.endswith("}") and "val/loss" in state for state in states()))
+    assert script.poll() is None, script.output()
+    wait_for(lambda: frozen_with_a_record(lab, psutil.Process(script.pid)))
     script.kill()
     wait_for(lambda: not lab.processes(), 60)
     (lab.folder / "paused").unlink()
