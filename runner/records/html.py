@@ -48,7 +48,7 @@ def _trials(summary: dict[str, Any]) -> str:
         [
             ", ".join(trial["name"] for trial in point),
             ", ".join(dict.fromkeys(trial["state"] for trial in point)),
-            _score(point),
+            ranking.score_text(point),
             max(trial["step"] for trial in point),
             *(point[0]["params"].get(key) for key in keys),
         ]
@@ -56,12 +56,3 @@ def _trials(summary: dict[str, Any]) -> str:
     ]
     more = f"<p>and {len(ranked) - _MOST_ROWS} more, in frame()</p>" if len(ranked) > _MOST_ROWS else ""
     return table(["trial", "state", summary["metric"], "steps", *keys], rows) + more
-
-
-def _score(point: list[ranking.Row]) -> str | None:
-    if not any(trial["best"] for trial in point):
-        return None
-    mean, deviation = ranking.mean(point), point[0].get("std")
-    if mean is None:
-        return None
-    return number(mean) if deviation is None else f"{number(mean)} ± {number(deviation)}"

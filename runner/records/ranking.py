@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
+from runner.common.format import mean_and_std
+
 SCORED = ("finished", "pruned")
 COMPLETE, PARTIAL, FAILED, UNSCORED = range(4)
 Row = dict[str, Any]  # a trial, with at least its name, state and best
@@ -25,6 +27,15 @@ def spread(values: list[float]) -> dict[str, float | None]:
         "mean": statistics.fmean(values) if values else None,
         "std": statistics.stdev(values) if len(values) > 1 else None,
     }
+
+
+def score_text(point: list[Row]) -> str:
+    """The mean with its deviation. It says so where some repeats have no part in it."""
+    found = scores(point)
+    if not found:
+        return ""
+    text = mean_and_std(statistics.fmean(found), spread(found)["std"])
+    return text if len(found) == len(point) else f"{text} ({len(found)} of {len(point)})"
 
 
 def tier(point: list[Row]) -> int:

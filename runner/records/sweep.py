@@ -166,10 +166,10 @@ class SweepDir(Stored):
                 hint = nearest(key, sorted(known))
                 raise ConfigError(f"No trial of '{self.name}' has logged '{key}' by its best step.{hint}")
         for point in points:
-            own = [logged[each["name"]] for each in point]
-            spreads = {key: _spread_of([values[key] for values in own if key in values]) for key in keys}
-            for each, values in zip(point, own, strict=True):
-                each["metrics"] = {key: {"value": values.get(key)} | spreads[key] for key in keys}
+            scored = [logged[each["name"]] for each in point if each["best"]]
+            spreads = {key: _spread_of(key, scored) for key in keys}
+            for each in point:
+                each["metrics"] = {key: {"value": logged[each["name"]].get(key)} | spreads[key] for key in keys}
 
 
 def _best(points: list[list[Row]]) -> Row | None:
@@ -186,8 +186,11 @@ def _at_best(sweep: Store, trial: Row) -> dict[str, float]:
     return values
 
 
-def _spread_of(values: list[float]) -> dict[str, float | None]:
-    """A repeat that is not finite must not drop out of the mean in silence."""
+def _spread_of(key: str, repeats: list[dict[str, float]]) -> dict[str, float | None]:
+    """Over all these repeats or none. A pruned one has no test score, and the mean would be that of the lucky ones."""
+    if not all(key in each for each in repeats):
+        return {"mean": None, "std": None}
+    values = [each[key] for each in repeats]
     return ranking.spread(values) if all(map(math.isfinite, values)) else {"mean": math.nan, "std": None}
 
 

@@ -20,6 +20,7 @@ from runner.search.schema import SweepSettings
 _KEYS = outline(SweepSettings) or {}
 _CONFIG_KEYS = outline() or {}
 _FOR_THE_CONFIG = ("overrides", "space", "start")  # so their ${...} are resolved there, for each trial
+_GOAL = ("metric", "mode")  # as Tune names them
 Layers = list[tuple[str, Document]]
 
 
@@ -110,10 +111,17 @@ def _override(document: Document, overrides: merge.Overrides) -> Layers:
 
 def _refuse_misspelt(typed: Layers) -> None:
     for name, layer in typed:
+        if name in _GOAL:
+            raise _no_goal(name, layer.place(()))
         first = name.partition(".")[0]
         hint = "" if first.lstrip("+") in _CONFIG_KEYS else nearest(first, _KEYS)
         if "Did you mean" in hint:
             raise ConfigError(f"{layer.place(())}: unknown key '{name}'.{hint}")
+
+
+def _no_goal(key: str, place: str) -> ConfigError:
+    """The nearest key, `metrics`, would be accepted, and would not change the ranking."""
+    return ConfigError(f"{place}: unknown key '{key}'. Trials are ranked by the config's 'validate.{key}'.")
 
 
 def _override_own(document: Document, first: str, rest: str, layer: Document) -> None:
@@ -173,6 +181,9 @@ def _validate(document: Document) -> SweepSettings:
         values["name"] = origin.word
     own = {key: value for key, value in values.items() if key not in _FOR_THE_CONFIG}
     values |= resolve(copy.deepcopy(own), document.place, datetime.now()).values
+    for key in _GOAL:
+        if key in values:
+            raise _no_goal(key, document.place((key,)))
     if misplaced := _misplaced(values):
         place = document.place((misplaced,))
         raise ConfigError(f"{place}: '{misplaced}' is a key of the config. In a sweep it goes under 'overrides'.")

@@ -13,7 +13,7 @@ from ray.tune.schedulers import (
 )
 
 from runner.common.errors import ConfigError, nearest
-from runner.common.log import say
+from runner.common.log import say, warn
 from runner.search import private
 from runner.search.dimension import LISTS, Dimension, Point
 from runner.search.plan import Plan
@@ -38,6 +38,8 @@ def build(plan: Plan) -> TrialScheduler | None:
         return None
     if isinstance(scheduler, PopulationBasedTraining):
         _check_population(scheduler, plan)
+    elif type(scheduler) is not FIFOScheduler:
+        _warn_of_unlike_repeats(plan)
     return scheduler
 
 
@@ -50,6 +52,15 @@ def only_stops(scheduler: TrialScheduler | None) -> bool:
     if type(scheduler) is MedianStoppingRule:
         return private.stops_for_good(scheduler)
     return scheduler is None or type(scheduler) is ASHAScheduler
+
+
+def _warn_of_unlike_repeats(plan: Plan) -> None:
+    keys = [key for key, values in plan.repeats.values.items() if key != "seed" and len(values) > 1]
+    if keys:
+        warn(
+            f"The scheduler compares each trial with all the others, whatever its '{keys[0]}'. Where one value "
+            "scores worse, its repeats are pruned even in the best point. For whole means, leave 'scheduler' out."
+        )
 
 
 def _from_settings(settings: Scheduler, plan: Plan) -> TrialScheduler:

@@ -1,16 +1,22 @@
 """What a sweep says of its results: means over repeats, further metrics, importance, and `runner check`."""
 
 import json
+import math
 import statistics
 
 import pytest
 import sweeps
+import torch
 import yaml
 from click.testing import CliRunner
 
 import runner
 from runner.cli import launching, stored
+from runner.common import log
+from runner.config import sources
 from runner.records import importance
+from runner.search import load
+from runner.search.plan import Plan
 from runner.tracking.report import page
 
 GRID = {"params.x": {"grid": [0.3, 0.5]}}
@@ -43,6 +49,32 @@ def test_a_repeated_point_is_called_best_by_its_mean_everywhere(lab, capsys):
     assert sweep.best["std"] == sweep.frame()["std"][0] == pytest.approx(std)
 
 
+def folds(run, cfg):
+    """The score is x + fold, and 10 more at the first of two validations. The test's is twice that."""
+    run.keep(net=torch.nn.Linear(1, 1))
+    data = (torch.zeros(1, 1),)
+    score = math.nan if (cfg.x, cfg.fold) == (-5, 2) else cfg.x + cfg.fold
+    run.validate("val", data, lambda batch: {"loss": score + 10 * (run.step == 1)})
+    run.test("test", data, lambda batch: {"loss": 2 * score})
+    for _ in run.batches(data):
+        pass
+
+
+def test_a_mean_says_which_repeats_were_pruned_or_have_no_score(lab, capsys):
+    settings = {"train.length": "2ep", "train.batch_size": 1, "workers.gpus": 0, "validate.metric": "val/loss"}
+    keys = {"space": {"params.x": {"grid": [0, -5]}}, "repeats": {"params.fold": [0, 2]}, "metrics": ["test/loss"]}
+    plan = Plan(load.read(sources.draft(folds, settings), [], keys | {"scheduler": "asha", "name": "sweep"}))
+    with log.scope():
+        sweep = sweeps.SerialLaunch(plan, False).run()
+    said = capsys.readouterr()
+    assert sweeps.states(sweep) == ["finished", "pruned", "finished", "pruned"]
+    assert said.err.count("whatever its 'params.fold'") == 1
+    assert "Best: x=0, val/loss 6 ± 8.5, the mean of 2 repeats (1 pruned)." in said.out
+    assert sweep.summary()["best"]["metrics"]["test/loss"] == {"value": 0, "mean": None, "std": None}
+    for text in (said.out, sweep._repr_html_(), str(page.data([sweep], 0))):
+        assert "-5 (1 of 2)" in text
+
+
 def test_repeats_over_any_keys_train_every_combination_and_continue(lab):
     sweeps.write(lab, space=GRID, trials=1, repeats={"seed": [7], "params.luck": [0, 1]})
     sweeps.run(lab, ONE_EPOCH)
@@ -73,6 +105,7 @@ def test_repeats_over_any_keys_train_every_combination_and_continue(lab):
         ({"repeats": {"train.batch_size": [4, 0]}}, r"sweep.yaml:\d+.*train.batch_size"),
         ({"repeats": {"workers.count": [1, 2]}}, "cannot be swept"),
         ({"repeats": {"params.y": [0, 1]}, "scheduler": "pbt"}, "cannot be 'repeats'"),
+        ({"metric": "val/other"}, r"sweep.yaml:\d+.*ranked by the config's 'validate.metric'"),
         ({"space": {"params.xx": {"uniform": [0, 1]}}}, "params.xx"),
     ],
 )
@@ -83,7 +116,7 @@ def test_check_finds_what_is_wrong_with_a_sweep(lab, keys, message):
 
 
 def test_check_prints_a_sweep_that_means_the_same_and_starts_nothing(lab):
-    sweeps.write(lab, space=GRID, repeats={"params.y": [0, 1, 2]}, scheduler={"kind": "asha", "after": "2ep"})
+    sweeps.write(lab, space=GRID, repeats={"seed": [0, 1, 2]}, scheduler={"kind": "asha", "after": "2ep"})
     text = output(launching.check, "sweep.yaml", "train.length=4ep")
     assert "2 points in 6 trials, ranked by the lowest 'val/loss'" in text and yaml.safe_load(text)["trials"] == 2
     lab.write("printed.yaml", text)

@@ -95,6 +95,15 @@ def test_a_sweep_has_a_sortable_leaderboard_its_curves_and_a_plot_for_each_param
         assert "trial-" in chart.locator(".tip").inner_text()
 
 
+def test_a_repeated_sweep_has_its_means_and_further_metrics(lab, report):
+    sweeps.write(lab, space={"params.y": {"grid": [0]}}, repeats={"params.x": [0.3, 1.3]}, metrics=["val/other"])
+    sweeps.run(lab, "train.length=1ep")
+    page = report("runs/sweep")
+    assert "Best: y=0, val/loss 1 ± 0.71, the mean of 2 repeats." in page.inner_text("main")
+    cells = page.locator("table").first.locator("tbody tr").first.locator("td").all_inner_texts()
+    assert cells[3:] == ["1 ± 0.71", "0.5", "2", "2", "-1 ± 0.71", "-0.5", "0", "0.3"]
+
+
 def test_a_run_with_no_history_has_a_page_with_its_error(lab, report):
     with pytest.raises(runner.RunFailed):
         lab.train("bowl", "name=run params.fate=bug")

@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.common.errors import ConfigError
 from runner.common.nested import dotted, leaves
-from runner.records import history, media
+from runner.records import history, media, ranking
 from runner.records.attempts import Attempt
 from runner.records.run import RunDir
 from runner.records.sweep import SweepDir, leaderboard
@@ -117,7 +117,8 @@ def _origin(attempt: Attempt | None) -> dict[str, Any]:
 
 def _sweep(sweep: SweepDir) -> dict[str, Any]:
     summary = sweep.summary()
-    ranked = [trial for point in leaderboard(summary["trials"], summary["mode"]) for trial in point]
+    points = leaderboard(summary["trials"], summary["mode"])
+    ranked = [trial | {"mean_text": ranking.score_text(point)} for point in points for trial in point]
     for trial in ranked:
         trial["curves"] = _curves(curves.by_key(sweep.store.child(trial["name"]))[0], len(ranked))
         if trial["best"]:

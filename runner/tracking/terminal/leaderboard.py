@@ -46,7 +46,7 @@ def trials_table(points: list[list[Row]], metric: str) -> str:
             is_first = trial is point[0]
             row = [trial["name"], state_text(trial)]
             if has_repeats:
-                row.append(_spread_text(ranking.spread(ranking.scores(point))) if is_first else "")
+                row.append(ranking.score_text(point) if is_first else "")
             row += [number(best["value"]), best["step"]] if best else ["", ""]
             row.append(trial["step"])
             for key in further:
@@ -65,10 +65,12 @@ def best_point(summary: dict[str, Any]) -> str:
     point = [each for each in summary["trials"] if each["point"] == best["point"]]
     if len(point) == 1:
         return f"{best['name']}, {best_text(best['best'])}"
-    scored = len(ranking.scores(point))
-    count = str(scored) if scored == len(point) else f"{scored} of its {len(point)}"
+    scored = [each for each in point if each["best"]]
+    count = str(len(point)) if scored == point else f"{len(scored)} of its {len(point)}"
+    cut_short = [each["state"] for each in scored if each["state"] != "finished"]
+    caveat = f" ({tally(cut_short)})" if cut_short else ""
     name = params_text(best["params"]) or best["name"].rpartition("-")[0]
-    return f"{name}, {summary['metric']} {_spread_text(best)}, the mean of {count} repeats"
+    return f"{name}, {summary['metric']} {_spread_text(best)}, the mean of {count} repeats{caveat}"
 
 
 def describe(summary: dict[str, Any]) -> str:

@@ -109,7 +109,7 @@ function sweepPage(sweep) {
     h("p", {}, `Sweep ${sweep.state} after ${clock(sweep.seconds)}: ${counts.map(([name, count]) => `${count} ${name}`).join(", ")}. ${best}`),
     sweep.error && h("pre", { className: "card" }, sweep.error),
     table(header, trials.map((each, at) =>
-      [at + 1, named(each), state(each), ...means(each), each.best?.value, each.best?.step, each.step,
+      [at + 1, named(each), state(each), ...(repeated ? [each.mean === null ? null : { value: each.mean, shown: each.mean_text }] : []), each.best?.value, each.best?.step, each.step,
         ...further.flatMap((key) => [...means(each.metrics[key]), each.metrics[key].value]),
         ...keys.map((key) => own(each.params, key)), ...repeatedKeys.map((key) => own(each.repeated, key))])),
     section("Importance", shares.length > 0 && table(["parameter", "share"], shares)),
