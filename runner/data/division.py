@@ -114,22 +114,26 @@ class Overlap:
 
 
 def check_indexed(source: Source, group: Group, *, is_new: bool = True) -> None:
-    """Warns of a data set with a length that the user has cut by rank. Samples are read only on a suspicion."""
-    if group.world_size == 1 or source.stated:
-        return
+    """Warns of a data set with a length that the user has cut by rank."""
+    if not source.stated and (evidence := indexed_difference(source, group, is_new=is_new)):
+        warn(
+            f"{source.name} differs between ranks: {evidence}. The runner shards the data itself, so each rank uses "
+            f"only a part of what it has. {REMEDY}"
+        )
+
+
+def indexed_difference(source: Source, group: Group, *, is_new: bool = True) -> str | None:
+    """What shows that the ranks have other data sets, if anything does. Samples are read only on a suspicion."""
+    if group.world_size == 1:
+        return None
     description = contents.description(source.contents["data"]) if is_new else None
     ranks = group.exchange("comparing data sets", (len(source.dataset), description))
     lengths, descriptions = zip(*ranks, strict=True)
     if len(set(lengths)) > 1:
-        evidence = f"it has {min(lengths)} to {max(lengths)} samples"
-    elif len(set(descriptions) - {None}) > 1 and not _samples_agree(source, group):
-        evidence = "one index gives different samples"
-    else:
-        return
-    warn(
-        f"{source.name} differs between ranks: {evidence}. The runner shards the data itself, so each rank uses only "
-        f"a part of what it has. {REMEDY}"
-    )
+        return f"it has {min(lengths)} to {max(lengths)} samples"
+    if len(set(descriptions) - {None}) > 1 and not _samples_agree(source, group):
+        return "one index gives different samples"
+    return None
 
 
 def are_alike(source: Source, group: Group) -> bool:

@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import json
 import math
-from collections.abc import Generator, Iterator
+import zlib
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from runner.common.errors import ConfigError
-from runner.data import contents, loader, ray_batches, shard_items
+from runner.data import contents, division, loader, ray_batches, shard_items
 from runner.data.loader import Loaded
 from runner.data.scoring import Batches, HeldOut
 from runner.data.shard_lap import Position
@@ -16,19 +18,19 @@ from runner.data.shards import Shards
 from runner.device.rng import seed_cpu
 from runner.records.predictions import START_AGAIN
 
-_ONE_WORKER = "Predict on one worker, or give every rank the whole set, as runner.Shards does."
+_ONE_WORKER = "Predict on one worker, or give every rank the whole set, which the runner divides."
 
 
 class Share(NamedTuple):
-    """This rank's batch of one turn, in which each rank has one."""
+    """This rank's batch of one round, in which each rank has one."""
 
     number: int
     loaded: Loaded
-    mark: Any  # plain data, with which to go on after this turn
+    mark: Any  # plain data, with which to go on after this round
     indices: list[int] | None = None
 
 
-Shares = Generator[Share | None, None, None]
+Shares = Generator[Share, None, None]
 
 
 class InOrder:
@@ -43,22 +45,33 @@ class InOrder:
         self.is_batched = source.batched
         self._rank = group.rank if divided else 0
         self._ranks = group.world_size if divided else 1
+        self.is_divided = self._ranks > 1
         if group.world_size > 1 and (source.per_rank or held_out.pipeline):
             kind = "per-rank data" if source.per_rank else "Ray Data"
             raise ConfigError(f"The batches of {kind} would depend on the number of workers. {_ONE_WORKER}")
         self._plan: list[list[int]] | None = None  # of the user's sampler
         self.length: int | None = None
+        self.checksum = 0  # of what has been read of a stream, which the ranks compare before its rows are stored
         if source.iterable:
             return
+        if evidence := division.indexed_difference(source, group):
+            raise self._unlike(f"differs between ranks: {evidence}")
         if source.samplers:
             self._plan = Batches(held_out, batch_size, seed, divide=False).plan or []
             self.length = len(self._plan)
+            drawn = zlib.crc32(json.dumps(self._plan).encode())
+            if len(set(group.exchange("comparing the samplers to predict with", drawn))) > 1:
+                raise self._unlike("has a sampler that draws other indices on each rank")
         else:
-            held_out.check_once()
             self.length = math.ceil(len(source.dataset) / self._batch_size)
 
+    def compare(self, checksums: Sequence[int]) -> None:
+        """Every rank's `checksum`, after the same round."""
+        if len(set(checksums)) > 1:
+            raise self._unlike("yields other samples on each rank")
+
     def shares(self, first: int, mark: Any, limit: int | None) -> Shares:
-        """From batch `first` on. All ranks take a turn together. In the last, some get None or nothing."""
+        """From batch `first` on. Each rank has one in a round. In the last, some may have none."""
         with self._held_out.from_its_beginning():
             if self.length is not None:
                 yield from self._indexed(first, mark, self.length if limit is None else min(limit, self.length))
@@ -99,7 +112,7 @@ class InOrder:
             position = position._replace(starts=[start], skip=mark["skip"], samples=first * self._batch_size)
         options: dict[str, Any] = {"batch_size": self._batch_size, "seed": self.seed, "limit": limit}
         settings = self._held_out.training.settings
-        scoring = ShardScoring(self._source, settings, self._group, divided=self._ranks > 1, start=position, **options)
+        scoring = ShardScoring(self._source, settings, self._group, divided=self.is_divided, start=position, **options)
         with contextlib.closing(scoring):
             for number, loaded in scoring:
                 after = scoring.position
@@ -109,17 +122,17 @@ class InOrder:
         """Every rank reads all of it, and a resume reads it again. A checksum shows that they saw the same."""
         with contextlib.closing(self._chunks()) as read:
             chunks = itertools.islice(read, limit)
-            crc = _checksum(itertools.islice(chunks, first), 0)
-            if first and crc != mark:
+            self.checksum = _checksum(itertools.islice(chunks, first), 0)
+            if first and self.checksum != mark:
                 raise self._changed("yields other samples, or another order,")
             for number in itertools.count(first + self._rank, self._ranks):
-                turn = list(itertools.islice(chunks, self._ranks))
-                crc = _checksum(iter(turn), crc)
-                if len(set(self._group.exchange("comparing the streams to predict on", crc))) > 1:
-                    raise ConfigError(f"{self._source.name} yields other samples on each rank. {_ONE_WORKER}")
-                if not turn:
+                round_ = list(itertools.islice(chunks, self._ranks))
+                self.checksum = _checksum(iter(round_), self.checksum)
+                if not self.is_divided:  # the forward pass may wait for a rank whose stream has ended
+                    self.compare(self._group.exchange("comparing the streams to predict on", self.checksum))
+                if self._rank >= len(round_):
                     return
-                yield Share(number, self._collated(turn[self._rank], number), crc) if self._rank < len(turn) else None
+                yield Share(number, self._collated(round_[self._rank], number), self.checksum)
 
     def _chunks(self) -> Generator[list[Any] | Loaded, None, None]:
         if pipeline := self._held_out.pipeline:
@@ -139,6 +152,9 @@ class InOrder:
             return chunk
         seed_cpu(self.seed, "collate", number)
         return Loaded(self._source.collate(chunk), len(chunk))
+
+    def _unlike(self, how: str) -> ConfigError:
+        return ConfigError(f"{self._source.name} {how}. Rows would be missing. {_ONE_WORKER}")
 
     def _changed(self, how: str) -> ConfigError:
         return ConfigError(f"{self._source.name} {how} than when these predictions began. {START_AGAIN}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import posixpath
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
@@ -16,6 +17,7 @@ from runner.storage import LocalStore, Store, open_store
 from runner.storage.remote import RemoteStore
 
 _RECORDS = (removal.SWEEP_RECORD, removal.RUN_RECORD)
+_ALL_RECORDS = (*_RECORDS, removal.PREDICTION_RECORD)
 
 
 class Removal:
@@ -49,6 +51,9 @@ class Removal:
             facts = ["what an interrupted `runner rm` left"]
         if self.only_checkpoints and isinstance(stored, RunDir) and stored.state != "finished":
             facts.append("would train again from its beginning")
+        if not self.only_checkpoints:
+            predictions = [folder for folder, name in _records_under(self.store) if name == removal.PREDICTION_RECORD]
+            facts += [f"the predictions in {self.store.child(folder).parent.label}" for folder in predictions]
         if isinstance(self.store, LocalStore):
             folders = [run.child("checkpoints") for run in self._runs()] if self.only_checkpoints else [self.store]
             paths = [path for folder in folders for path in _walk(Path(folder.location))]
@@ -106,17 +111,22 @@ class Removal:
                     f"Sweep '{self._sweep.name}' has trials that are not over, and needs its checkpoints to go on. "
                     "Finish it, or remove all of it."
                 )
-        if not self.only_checkpoints and self._stored and isinstance(self.store, LocalStore):
-            self._refuse_other_runs()
+        if not self.only_checkpoints and self._stored:
+            self._refuse_others()
 
-    def _refuse_other_runs(self) -> None:
-        """A run's directory may have been given to others as their `storage`."""
-        own = {self.store.location, self.store.child("journal").location, *(run.location for run in self._runs())}
-        for path in _walk(Path(self.store.location)):
-            if path.name in _RECORDS and str(path.parent) not in own and not path.is_symlink():
-                inner = open_store(path.parent)
-                if "created" in (inner.get_record(path.name) or {}):
-                    raise ConfigError(f"{self.store.label} holds another run, {inner.label}. Remove or move it first.")
+    def _refuse_others(self) -> None:
+        """A run's directory may have been given to other runs as their `storage`, or to predictions."""
+        own = {"", "journal"} if isinstance(self._stored, SweepDir) else {""}
+        own |= {run.name for run in self._runs() if run is not self.store}
+        for folder, name in _records_under(self.store):
+            if folder in own:
+                continue
+            inner = self.store.child(folder)
+            if name == removal.PREDICTION_RECORD:
+                if lease.holder(inner):
+                    raise ConfigError(f"A command is predicting into {inner.parent.label}. Wait for it, or end it.")
+            elif "created" in (inner.get_record(name) or {}):
+                raise ConfigError(f"{self.store.label} holds another run, {inner.label}. Remove or move it first.")
 
     def _remove_checkpoints(self) -> None:
         journal = Journal(self._sweep.store) if self._sweep else None
@@ -191,6 +201,20 @@ def _refuse_linked_claims(store: Store) -> None:
 
 def _is_link(store: Store) -> bool:
     return isinstance(store, LocalStore) and store.root.is_symlink()
+
+
+def _records_under(store: Store) -> list[tuple[str, str]]:
+    """The folder, from the store's own, and the name of each record of a run, a sweep or predictions."""
+    if isinstance(store, RemoteStore):
+        files = store.files()
+    else:
+        files = [os.path.relpath(path, store.location) for path in _walk(Path(store.location)) if _is_record(path)]
+    found = map(posixpath.split, files)
+    return [(folder, name) for folder, name in found if name in _ALL_RECORDS]
+
+
+def _is_record(path: Path) -> bool:
+    return path.name in _ALL_RECORDS and path.is_file() and not path.is_symlink()
 
 
 def _entries(store: Store) -> list[str]:

@@ -24,6 +24,7 @@ class RunDir(Stored):
     def open(cls, location: str | os.PathLike[str]) -> "RunDir":
         run = cls(open_store(location))
         if not run.exists:
+            run.refuse_if_half_removed()
             parent = Path(location).parent if os.sep in str(location) else Path("runs")
             others = [] if is_uri(str(location)) else [str(file.parent) for file in parent.glob("*/status.json")]
             raise ConfigError(f"{run.store.label} is not a run directory.{nearest(str(location), sorted(others))}")

@@ -27,9 +27,12 @@ class Stored:
         """By something else. Raises for what `runner rm` has left, which has a remedy of its own."""
         if self.exists or not removal.has_contents(self.store):
             return False
+        self.refuse_if_half_removed()
+        return not removal.holds_remains(self.store)
+
+    def refuse_if_half_removed(self) -> None:
         if removal.is_cut_short(self.store):
             raise ConfigError(f"{self.store.label} is half removed. Finish that with: runner rm {self.store.quoted}")
-        return not removal.holds_remains(self.store)
 
     def guarded(self) -> contextlib.AbstractContextManager[None]:
         """For the command that runs it: the block ends in RunFailed if the directory is deleted or moved meanwhile."""

@@ -34,6 +34,10 @@ class PartWriter:
         self._mark: Any = self.stored.mark
         self._began = self._flushed = time.monotonic()
 
+    @property
+    def batches(self) -> int:
+        return self.stored.batches + len(self._waiting)
+
     def add(self, batches: list[pa.Table], mark: Any) -> None:
         """The batches of one turn, and the data's mark after them."""
         for rows in batches:
@@ -56,7 +60,7 @@ class PartWriter:
         self._write(stored.parts, rows)
         schema = base64.b64encode(rows.schema.serialize()).decode()
         self._record(
-            batches=stored.batches + len(self._waiting),
+            batches=self.batches,
             rows=self.rows,
             parts=stored.parts + 1,
             mark=self._mark,

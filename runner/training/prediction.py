@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import io
+import itertools
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -19,6 +22,7 @@ from runner.data.scoring import HeldOut
 from runner.data.source import Source
 from runner.device.rng import seed_all
 from runner.device.setup import autocast
+from runner.introspection.walk import Part
 from runner.records.predictions import UNFINISHED, PredictionDir, SetRecord
 from runner.training import modes
 from runner.training.assembly import Parts
@@ -29,6 +33,17 @@ if TYPE_CHECKING:
     from runner.training.parquet import PartWriter
 
 Compute = Callable[[Share], object]  # gives a batch's columns
+_TURN_SECONDS = 1.0
+_MOST_ROUNDS = 32  # in a turn. A request to stop waits for them, even if they have suddenly become slow.
+
+
+class _Turn(NamedTuple):
+    """What a rank tells the others of its batches since they last met."""
+
+    sizes: list[int]  # of each batch's packed rows
+    seconds: float
+    checksum: int
+    is_asked_to_stop: bool
 
 
 class Predictions:
@@ -39,7 +54,8 @@ class Predictions:
         self._context = parts.context
         self._work: dict[str, Callable[[], None]] = {}
         self._written: set[str] = set()
-        self._turns = 0
+        self._generators: dict[str, Part] = {}  # the kept ones
+        self._batches = 0  # that this rank has computed
 
     @property
     def are_wanted(self) -> bool:
@@ -118,6 +134,7 @@ class Predictions:
             return True
         if stored.rows:
             say(f"'{name}' goes on after {plural(stored.rows, 'row')}.")
+        self._generators = own_generators.find({key: each.target for key, each in self._parts.state.kept.items()})
         with contextlib.closing(data.shares(stored.batches, stored.mark, limit)) as shares:
             self._take_turns(name, data, shares, compute, writer)
         with context.heartbeat.during(Phase.SAVING):
@@ -140,42 +157,74 @@ class Predictions:
     def _take_turns(
         self, name: str, data: InOrder, shares: Shares, compute: Compute, writer: "PartWriter | None"
     ) -> None:
+        """The ranks meet after each turn. It has several rounds where batches are cheaper than meeting is."""
         from runner.training import columns
 
-        context, group, heartbeat = self._context, self._context.group, self._context.heartbeat
-        generators = own_generators.find({key: each.target for key, each in self._parts.state.kept.items()})
+        context, group = self._context, self._context.group
+        rounds = 1
         while True:
-            heartbeat.enter(Phase.LOADING_DATA)
-            share = next(shares, None)
-            own = b""
-            if share:
-                heartbeat.enter(Phase.STEP)
-                seed_all(context.device, data.seed, "batch", share.number)
-                for key, part in generators.items():
-                    own_generators.seed(part.value, data.seed, share.number, key)
-                own = _rows_of(name, share, compute, is_counted=not data.is_batched)
-            if self._parts.parallelism.is_sharded and not group.is_main:
-                own = b""
-            news = group.exchange(f"predicting '{name}'", (len(own), context.recorder.stop_requested))
-            sizes, stops = zip(*news, strict=True)
-            if not any(sizes):
+            began = time.monotonic()
+            own, mark = self._compute(name, data, itertools.islice(shares, rounds), compute)
+            mine = _Turn(list(map(len, own)), time.monotonic() - began, data.checksum, context.recorder.stop_requested)
+            turns = group.exchange(f"predicting '{name}'", mine)
+            data.compare([each.checksum for each in turns])
+            if not turns[0].sizes:  # rank 0 has the first batch of each round
                 return
-            turn = group.to_main(own, sizes)
-            self._turns += 1
-            heartbeat.reach(self._turns, warm=True)
-            if writer and share:  # rank 0 has the first batch of each turn
-                heartbeat.enter(Phase.SAVING)
-                writer.add([columns.unpacked(each) for each in turn if each], share.mark)
-                self._publish(name, share.number + sum(map(bool, turn)), data.length, writer.rows)
-            if any(stops):
+            gathered = group.to_main(b"".join(own), [sum(each.sizes) for each in turns])
+            if writer:
+                context.heartbeat.enter(Phase.SAVING)
+                writer.add(list(map(columns.unpacked, _interleaved(gathered, turns))), mark)
+                self._publish(name, writer.batches, data.length, writer.rows)
+            if any(each.is_asked_to_stop for each in turns):
                 if writer:
                     writer.flush()
                 raise Stopped
+            rounds = _next_rounds(rounds, turns)
+
+    def _compute(self, name: str, data: InOrder, shares: Iterator[Share], compute: Compute) -> tuple[list[bytes], Any]:
+        """Each batch's packed rows, and the data's mark after the last."""
+        context, heartbeat = self._context, self._context.heartbeat
+        is_copy = self._parts.parallelism.is_sharded and not context.group.is_main
+        packed = []
+        mark = None
+        heartbeat.enter(Phase.LOADING_DATA)
+        for share in shares:
+            heartbeat.enter(Phase.STEP)
+            seed_all(context.device, data.seed, "batch", share.number)
+            for key, part in self._generators.items():
+                own_generators.seed(part.value, data.seed, share.number, key)
+            rows = _rows_of(name, share, compute, is_counted=not data.is_batched)
+            if not is_copy:
+                packed.append(rows)
+            mark = share.mark
+            self._batches += 1
+            heartbeat.reach(self._batches, warm=True)
+            heartbeat.enter(Phase.LOADING_DATA)
+        return packed, mark
 
     def _publish(self, name: str, done: int, length: int | None, rows: int) -> None:
         fraction = done / length if length else 0.0
         values = {f"rows of '{name}'": rows}
         self._context.recorder.publish({"step": done, "progress": fraction, "values": values, "training": True})
+
+
+def _interleaved(gathered: list[bytes], turns: list[_Turn]) -> Iterator[bytes]:
+    """The ranks' batches in the data's order."""
+    readers = list(map(io.BytesIO, gathered))
+    for sizes in itertools.zip_longest(*(each.sizes for each in turns)):
+        yield from (reader.read(size) for reader, size in zip(readers, sizes, strict=True) if size)
+
+
+def _next_rounds(rounds: int, turns: list[_Turn]) -> int:
+    """The same on every rank. A turn stays short, and smaller than a part."""
+    from runner.training.parquet import PART_BYTES
+
+    if len(turns) == 1:
+        return 1
+    slowest = max(1e-6, *(each.seconds for each in turns))
+    size = sum(sum(each.sizes) for each in turns)
+    growth = min(2, _TURN_SECONDS / slowest, PART_BYTES / size)
+    return max(1, min(_MOST_ROUNDS, int(rounds * growth)))
 
 
 def _rows_of(name: str, share: Share, compute: Compute, *, is_counted: bool) -> bytes:

@@ -14,12 +14,14 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from harness import ForkedLaunch, wait_for, weights
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import runner
 from runner.common.errors import ConfigError, RunFailed
 from runner.driver.predict import Prediction
+from runner.tracking.terminal import replay
 from runner.training import parquet
+from runner.training.prediction import _next_rounds, _Turn
 
 SIZE = 29  # eight batches of four, of which the last is short and leaves one of three ranks idle
 SETS = ["indexed", "loader", "stream", "shards"]
@@ -72,6 +74,9 @@ def experiment(run, cfg):
 
     sets = data_sets(cfg.size, cfg.noisy) | {"own": runner.Stream(kit.Points(8), per_rank=True)}
     sets["unlike"] = runner.Stream(kit.Points(8)[at] for at in range(run.rank, 8, run.world_size))
+    share = range(run.rank, 8, run.world_size)
+    sets["cut"] = runner.Stream(torch.utils.data.Subset(sets["indexed"], share))
+    sets["drawn"] = DataLoader(sets["indexed"], batch_size=4, sampler=share)
     sets["sampled"] = DataLoader(sets["indexed"], batch_size=4, sampler=range(cfg.size - 1, -1, -1), num_workers=2)
     if "ray" in cfg.sets:
         import ray.data
@@ -138,6 +143,15 @@ def test_three_workers_give_one_workers_bits_and_compute_each_batch_once(lab):
     for name in SETS:
         assert pq.read_table(f"three/{name}").equals(pq.read_table(f"one/{name}"))
         assert len(set(pq.read_table(f"one/{name}")["draw"].to_pylist())) == SIZE
+
+
+@pytest.mark.parametrize(
+    ("rounds", "seconds", "size", "following"),
+    [(1, 0.0, 100, 2), (32, 0.01, 100, 32), (8, 4.0, 100, 2), (1, 60.0, 100, 1), (8, 0.01, parquet.PART_BYTES, 4)],
+)
+def test_ranks_meet_less_often_while_their_turns_are_short_and_small(rounds, seconds, size, following):
+    turns = [_Turn([size], 0.0, 0, False), _Turn([size], seconds, 0, False)]
+    assert _next_rounds(rounds, turns) == following
 
 
 def test_a_kill_in_each_set_costs_no_stored_row_and_changes_no_bit(lab):
@@ -212,12 +226,17 @@ def test_data_that_has_changed_since_the_first_rows_is_refused(lab, monkeypatch,
         predict("out")
 
 
-def test_data_whose_order_would_depend_on_the_workers_is_refused_on_several(lab):
+def test_data_whose_rows_would_depend_on_the_workers_is_refused_on_several(lab):
     train(lab, ["own"])
-    with pytest.raises(ConfigError, match=r"per-rank data would depend .* Predict on one worker"):
-        predict("out", ranks=2)
-    with pytest.raises(ConfigError, match="yields other samples on each rank"):
-        predict("out", "params.sets=[unlike]", ranks=2)
+    refusals = {
+        "own": "per-rank data would depend",
+        "unlike": "yields other samples on each rank",
+        "cut": "one index gives different samples",
+        "drawn": "draws other indices on each rank",
+    }
+    for name, words in refusals.items():
+        with pytest.raises(ConfigError, match=f"{words}.* Predict on one worker"):
+            predict("out", f"params.sets=[{name}]", ranks=2)
     with pytest.raises(ConfigError, match="nothing to predict"):
         predict("out", "params.sets=[]")
     predict("out")  # no row was stored, so the folder is free for other settings
@@ -235,11 +254,10 @@ def test_a_samplers_order_holds_with_loader_processes_across_a_resume(lab, monke
     torch.testing.assert_close(logits_in("out"), plain_logits(run).flip(0))
 
 
-@pytest.mark.soak
 def test_sharded_workers_give_the_same_rows(lab):
-    run = train(lab, ["indexed", "shards"], overrides="+train.shard=true")
+    run = train(lab, ["indexed", "stream", "shards"], overrides="+train.shard=true")
     predict("out", ranks=2)
-    for name in ("indexed", "shards"):
+    for name in ("indexed", "stream", "shards"):
         torch.testing.assert_close(logits_in(f"out/{name}"), plain_logits(run))
 
 
@@ -251,13 +269,17 @@ def train_for_a_command(lab, sets):
     return train(lab, sets, overrides=f"main={lab.folder}/copy_of_it.py:experiment")
 
 
-def test_the_command_outlasts_a_hang_refuses_a_second_command_and_continues_after_a_signal(lab):
+@pytest.mark.soak  # CI has a kill here, and hangs in training, which the same code restarts
+def test_the_command_outlasts_a_hang(lab):
     run = train_for_a_command(lab, ["indexed"])
     lab.plan("sleep", step=8, where="indexed")
     output = lab.command("predict", "runs/run", "guards.hang=2s", "-o", "hung")
     assert "Restarting" in output
     assert torch.equal(logits_in("hung"), plain_logits(run))
 
+
+def test_the_command_refuses_a_second_command_and_continues_after_a_signal(lab):
+    run = train_for_a_command(lab, ["indexed"])
     lab.plan("pause until stopped", step=16, where="indexed")
     first = lab.start("predict", "runs/run", "-o", "out")
     wait_for((lab.folder / "paused").exists)
@@ -351,7 +373,9 @@ class Predicted(lit.Data):
             self.sets = [kit.Points(SIZE, seed=3), kit.Points(7, seed=4)]
 
     def predict_dataloader(self):
-        return [DataLoader(each, batch_size=4) for each in self.sets]
+        first, second = self.sets
+        sampler = DistributedSampler(second, self.trainer.world_size, self.trainer.global_rank, shuffle=False)
+        return [DataLoader(first, batch_size=4), DataLoader(second, batch_size=4, sampler=sampler)]
 
 
 def fitted(run, cfg):
@@ -377,12 +401,13 @@ def assert_stock_rows(folder, stock, **tolerance):
 
 
 @pytest.mark.any_device
-def test_lightning_gives_a_stock_trainers_rows_and_hooks(lab):
+def test_lightning_gives_a_stock_trainers_rows_and_hooks(lab, capsys):
     stock = stock_predictions(lab.train(fitted, "train.length=2steps"))
     hooks = lab.notes("hooks")
     predict("out")
     assert_stock_rows("out", stock, rtol=0, atol=1e-6 * lab.gpus)
     assert lab.notes("hooks") == 2 * hooks
+    assert "sees only its own" not in capsys.readouterr().err
 
 
 def test_lightning_on_three_workers_gives_those_rows_after_a_kill(lab):
@@ -392,6 +417,9 @@ def test_lightning_on_three_workers_gives_those_rows_after_a_kill(lab):
     predict("out", ranks=3)
     assert_stock_rows("out", stock, rtol=0, atol=0)
     assert len(os.listdir("out/_runner/attempts")) == 2
+    logs = "\n".join(replay.lines("out", None, follow=False))
+    assert "Predictor.on_predict_end sees only its own worker's batches" in logs
+    assert "After a resume, the hooks at the end" in logs
 
 
 def fitted_with_a_stream(run, cfg):
@@ -406,6 +434,7 @@ def test_fit_takes_a_stream_to_predict_on_and_a_limit(lab):
     assert torch.equal(logits_in("out/predict", "prediction"), torch.cat(stock[0][:3]))
 
 
+@pytest.mark.soak  # CI has a sharded loop, and Lightning on several workers
 def test_a_sharded_lightning_module_gives_those_rows(lab):
     stock = stock_predictions(lab.train(fitted, "train.length=2steps +train.shard=true", ranks=2))
     predict("out", ranks=2)

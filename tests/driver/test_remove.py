@@ -13,6 +13,7 @@ import runner
 from runner.cli import commands
 from runner.common.errors import ConfigError
 from runner.records import lease, manifests
+from runner.records.predictions import PredictionDir
 from runner.storage import LocalStore, open_store
 
 
@@ -74,6 +75,16 @@ def test_anything_that_is_not_a_run_is_refused_and_then_nothing_is_removed(lab, 
     assert contents(lab.folder) == before
     shutil.copytree(lab.undisturbed("raw").dir, "mine/inner")
     assert "holds another run, mine/inner" in rm(run.dir, "--yes", status=2)
+
+
+def test_predictions_inside_a_run_are_named_in_the_question_and_refused_while_they_are_made(lab, run):
+    folder = PredictionDir(run.store.child("out"))
+    folder.begin({})
+    assert "the predictions in runs/run/out" in rm("runs/run", answer="n\n", status=1)
+    with lease.Lease(folder.work).held():
+        assert "is predicting into runs/run/out" in rm("runs/run", "--yes", status=2)
+    rm("runs/run", "--yes")
+    assert os.listdir("runs") == []
 
 
 def test_a_live_run_is_refused_even_if_it_starts_while_the_question_waits(lab, run, monkeypatch):
@@ -151,6 +162,8 @@ def test_a_kill_at_any_deletion_leaves_a_whole_run_or_none_and_rm_goes_on(lab, r
         elif os.listdir("runs/run") != ["claims"]:
             with pytest.raises(ConfigError, match="half removed"):
                 lab.train("raw")
+            with pytest.raises(ConfigError, match="half removed"):
+                runner.RunDir.open("runs/run")
         rm("runs/run", "--yes", *options)
         assert not os.path.exists("runs/run/checkpoints" if options else "runs/run")
         shutil.copytree(lab.undisturbed("raw").dir, "runs/run", dirs_exist_ok=True)

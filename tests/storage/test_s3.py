@@ -655,5 +655,8 @@ def test_the_daily_commands_work_on_a_bucket_and_rm_spares_the_neighbours(lab, d
     command("rm", run.dir, "--checkpoints", "--yes")
     assert run.state == "finished"
     assert not run.store.has_files("checkpoints")
+    run.store.put("inner/run.json", run.store.get("run.json"))
+    assert "holds another run" in CliRunner().invoke(commands, ["rm", run.dir, "--yes"]).output
+    run.store.delete("inner")
     command("rm", run.dir, "--yes")
     assert direct.files() == [f"run2/{name}" for name in output.files()] != []

@@ -1,5 +1,6 @@
 """Putting Lightning 2.6's prediction loop on the runner's batches, with its own hooks and `predict_step`."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +16,6 @@ from runner.data.shards import Shards
 from runner.data.stream import Stream
 from runner.device.private import pytree
 from runner.lifecycle.pipelines import is_ray_dataset
-from runner.lightning.private import api
 from runner.lightning.private.mixins import Mixin, mix_in
 from runner.lightning.stand_in import StandIn
 from runner.training.context import Context
@@ -64,22 +64,41 @@ class _PredictionLoop(Mixin):
     skip = False
 
     def run(self) -> Any:
-        self.context.seed("prediction loaders")
-        with self.context.group.alone():
+        with contextlib.ExitStack() as self._during_run:
             return super().run()
+
+    def setup_data(self) -> None:
+        """The loaders are made in the whole world, as validation's are, where a rank and a world size fit together."""
+        self.context.seed("prediction loaders")
+        super().setup_data()
+        self._during_run.enter_context(self.context.group.alone())
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        has_end_hook = api.is_overridden(self.pl, self.trainer.lightning_module, "on_predict_epoch_end")
+        end_hook = self._end_hook()
+        if end_hook and any(each.in_order.is_divided for each in self._combined_loader.flattened):
+            warn(
+                f"{end_hook} sees only its own worker's batches, and all_gather does not add the others'. The Parquet "
+                "files have every row. If it needs them all, predict on one worker."
+            )
         for at, (each, most) in enumerate(zip(self._combined_loader.flattened, self.max_batches, strict=True)):
             limit = None if most == math.inf else int(most)
             compute = functools.partial(self._columns_of, at, limit)
             was_begun = self.declared.write(each.title, each.in_order, compute, limit)
-            if was_begun and (has_end_hook or self._keeps_outputs()):
+            if was_begun and (end_hook or self._keeps_outputs()):
                 warn(
                     "After a resume, the hooks at the end of prediction have seen only the batches since then. "
                     "The Parquet files have every row."
                 )
+
+    def _end_hook(self) -> str | None:
+        """One of the user's, which may write what it has collected. Lightning's writer expects a rank's share."""
+        for owner in (self.trainer.lightning_module, *self.trainer.callbacks):
+            for name in ("on_predict_epoch_end", "on_predict_end"):
+                package = getattr(getattr(owner, name), "__module__", None) or ""
+                if not package.startswith((f"{self.pl.__name__}.", "runner.")):
+                    return f"{type(owner).__name__}.{name}"
+        return None
 
     def _columns_of(self, at: int, length: int | None, share: Share) -> Mapping[str, Any]:
         self.current_batch_indices = share.indices or []
