@@ -64,8 +64,9 @@ def _warn_of_other_bits(context: Context, before: dict[str, Any], now: dict[str,
         keys = ["backend"]
     if keys:
         changes = "; ".join(f"{key}: {before[key]} -> {now[key]}" for key in keys)
-        message = f"The batches stay the same, but the bits will differ from an undisturbed run's ({changes})."
+        message = f"The bits will differ from an undisturbed run's ({changes})."
         if "workers" in keys:
+            message += " The batches stay the same, except with Ray Data or per-rank data."
             message += " Every rank takes rank 0's own state."
         warn(message)
     elif "backend" not in before and context.device.is_gpu and context.settings.train.deterministic:
