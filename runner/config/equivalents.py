@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from runner.config import calls, trainer_args
+from runner.config import calls, scalars, trainer_args
 
 # At these values, and at null, an argument asks for nothing. LightningCLI prints a config with them all.
 _DEFAULTS: dict[str, tuple[object, ...]] = {
@@ -46,7 +46,7 @@ class NoEquivalent(Exception):
 
 def of(trainer: Block) -> list[Equivalent]:
     """Where two arguments give one setting, both are listed."""
-    block = {name: _number(value) for name, value in trainer.items() if trainer_args.refusal(name)}
+    block = {name: as_meant(value) for name, value in trainer.items() if trainer_args.refusal(name)}
     block = {name: value for name, value in block.items() if not _is_default(name, value)}
     _accumulation(block)
     found = []
@@ -57,9 +57,19 @@ def of(trainer: Block) -> list[Equivalent]:
     return found
 
 
-def _number(value: Any) -> Any:
-    """A number from the environment is text."""
-    return int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
+def as_meant(value: Any) -> Any:
+    """A number or a flag from the environment is text. And `1e4` is a count, where `1.0` is a fraction."""
+    if isinstance(value, str):
+        read = scalars.read(value)
+        value = read if isinstance(read, int | float) else value
+    return int(value) if isinstance(value, float) and value > 1 and value.is_integer() else value
+
+
+def cards(devices: object) -> list[str]:
+    """Those that `devices` names, if it is a list and no count."""
+    if isinstance(devices, str) and "," in devices:
+        return [each.strip() for each in devices.split(",") if each.strip()]
+    return [str(each) for each in devices] if isinstance(devices, list) else []
 
 
 def _is_default(name: str, value: object) -> bool:
@@ -94,9 +104,7 @@ def _devices(block: Block) -> Settings:
     devices = block["devices"]
     if devices == -1:
         raise NoEquivalent("devices", "for all that a machine has. Give their number")
-    if isinstance(devices, str) and "," in devices:
-        devices = [each for each in devices.split(",") if each.strip()]
-    on_a_node = len(devices) if isinstance(devices, list) and devices else _count(block, "devices")
+    on_a_node = len(cards(devices)) or _count(block, "devices")
     yield "workers.count", on_a_node * _count(block, "num_nodes")
 
 

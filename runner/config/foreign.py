@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config import trainer_args
+from runner.config import equivalents, trainer_args
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,11 @@ class Foreign:
         return {name: value for name, value in block.items() if trainer_args.refusal(name)}
 
     def accumulation(self, params: dict[Any, Any]) -> int:
-        return int(self.taken(params).get(trainer_args.ACCUMULATION) or 1)
+        return int(equivalents.as_meant(self.taken(params).get(trainer_args.ACCUMULATION)) or 1)
+
+    def limits_epochs(self, params: dict[Any, Any]) -> bool:
+        """Whether `train.epoch_steps` stands for a limit, which an epoch need not reach."""
+        return type(equivalents.as_meant(self.taken(params).get("limit_train_batches"))) is int
 
     def outside_identity(self, params: dict[Any, Any]) -> list[str]:
         """Their settings count in their place, so that a higher `max_epochs` continues the run."""

@@ -37,6 +37,7 @@ class Cursor:
     columns: list[int] = field(default_factory=list)  # fingerprints of its rows: as the run began, and at those times
     recipe: dict[str, Any] | None = None  # in the place of `drawn`, as `redrawing.py` describes
     table: str | None = None  # the name of the sampler's weights or indices that the run's directory holds
+    loader_size: list[int] | None = None  # Lightning's loader's batch_size, and the workers that it was made for
 
     @property
     def has_first_rules(self) -> bool:

@@ -15,7 +15,7 @@ from runner.data.source import Source
 from runner.data.stream import Stream
 from runner.data.training_data import TrainingData
 from runner.introspection.accessors import has_state
-from runner.lightning import accumulation, held_out
+from runner.lightning import accumulation, held_out, sizes
 from runner.lightning.stand_in import StandIn
 from runner.training.progress import Progress
 
@@ -28,6 +28,7 @@ class Loaders:
         self._state = state
         self._progress = progress
         self._accumulation = data.config.foreign.accumulation(data.config.params)
+        self._is_limited = data.config.foreign.limits_epochs(data.config.params)
         self._is_for_training = False
         self._reloads = False
         self._sources: list[Source] | None = None  # of the training loaders, where there are several
@@ -46,6 +47,8 @@ class Loaders:
     def expect(self, *, several: bool) -> None:
         if several and self._accumulation > 1:
             raise accumulation.refusal(self._accumulation, "several training loaders")
+        if several and self._is_limited:
+            sizes.tell_of_limit(self._data)
         self._sources = [] if several else None
 
     def replace(self, loader: Any) -> Any:
@@ -86,8 +89,14 @@ class Loaders:
         self._keep_state(source, "lightning")
         if self._accumulation > 1:
             data.resize(*accumulation.sizes(source, data.config.train, self._accumulation))
+        # A loader that each epoch makes anew may change its size on purpose.
+        is_kept = not self._reloads and sizes.keep_global_batch(data, source, self._accumulation)
+        if self._accumulation > 1:
+            accumulation.tell_of_last_step(source, data.settings.train)
+        if self._is_limited:
+            sizes.limit_epoch(data, source)
         size = batch_source.batch_size(source, data.settings)
-        if size and data.batches is None:
+        if size and data.batches is None and not is_kept:
             self._announce(size, source)
         steps = batch_source.expected_steps(source, data.settings, data.group)
         if steps is None and data.cursor.has_first_rules and not source.stated:
@@ -112,9 +121,9 @@ class Loaders:
 
     def _announce_several(self, sources: list[Source]) -> None:
         workers = self._data.group.world_size
-        sizes = ", ".join(str(each.batch_size or "its own") for each in sources)
+        listed = ", ".join(str(each.batch_size or "its own") for each in sources)
         plain = f" Plain Lightning would give each of the {workers} devices that many." if workers > 1 else ""
-        say_once(f"Each training loader's batch is a global batch: {sizes}.{plain}")
+        say_once(f"Each training loader's batch is a global batch: {listed}.{plain}")
 
     def _announce(self, size: int, source: Source) -> None:
         workers = self._data.group.world_size
@@ -126,5 +135,6 @@ class Loaders:
             )
             warn(
                 f"train.batch_size is not set, so {origin} is the global batch. "
-                f"Plain Lightning would use {size * workers}."
+                f"Plain Lightning would use {size * workers}. "
+                f"For that, set train.batch_size={size * workers} in a new run."
             )
