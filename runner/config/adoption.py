@@ -6,8 +6,9 @@ from datetime import datetime
 from typing import Any
 
 from runner.common.errors import ConfigError
+from runner.common.log import warn
 from runner.common.nested import Key, fetch, leaves
-from runner.config import calls, equivalents, errors, merge, trainer_args
+from runner.config import calls, equivalents, errors, merge, mounts, trainer_args
 from runner.config.config import as_dict
 from runner.config.equivalents import Equivalent, NoEquivalent
 from runner.config.foreign import Foreign
@@ -59,6 +60,8 @@ def adopt(document: Document, values: dict[str, Any], now: datetime) -> Adoption
         return resolve(values, document.place, now, only=("params", name)).values["params"][name]
 
     trainer = resolved("trainer") or {}
+    if isinstance(trainer, str):
+        mounts.refuse_sub_config(trainer, _TRAINER, document.place(_TRAINER))
     if not isinstance(trainer, dict):
         raise ConfigError(f"{document.place(_TRAINER)}: 'params.trainer' is {trainer!r}: expected keys and values.")
     found = _equivalents(trainer, document)
@@ -121,12 +124,19 @@ def _equivalents(trainer: dict[str, Any], document: Document) -> list[Equivalent
             f"{document.place((*_TRAINER, 'max_steps'))}: the trainer has both 'max_steps' and 'max_epochs', and "
             f"train.length is one of the two. {_how_to_drop('max_epochs')}"
         )
+    cards = equivalents.cards(trainer.get("devices"))
+    if cards and cards != [str(index) for index in range(len(cards))]:
+        warn(
+            f"{document.place((*_TRAINER, 'devices'))}: the trainer's 'devices' only counts the cards here. To have "
+            f"just those, set CUDA_VISIBLE_DEVICES={','.join(cards)} and params.trainer.devices={len(cards)}."
+        )
     return found
 
 
 def _beside_the_trainer(values: dict[str, Any]) -> list[Equivalent]:
     """`seed_everything: true` asks for any seed, and ours will do."""
-    found = [Equivalent(name, "seed", values[name]) for name in SEEDS if type(values[name]) is int]
+    seeds = {name: equivalents.as_meant(values[name]) for name in SEEDS}
+    found = [Equivalent(name, "seed", seed) for name, seed in seeds.items() if type(seed) is int]
     if isinstance(values["ckpt_path"], str):
         found += [
             Equivalent("ckpt_path", "init.from", values["ckpt_path"]),

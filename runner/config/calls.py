@@ -29,6 +29,12 @@ def name_of(node: object) -> Any:
     return node[CLASS_PATH] if has_class_path(node) else node.get(TARGET)
 
 
+def is_clis_optimizer(params: Mapping[Any, Any]) -> bool:
+    """Whether `optimizer` is LightningCLI's, which takes the place of `configure_optimizers`."""
+    written = params["optimizer"] if "optimizer" in params else None  # noqa: SIM401, since `get` may be a key
+    return has_class_path(written) or (isinstance(written, str) and CLASS_PATH in params["model"])
+
+
 def named(params: object) -> Iterator[tuple[Key, Any]]:
     """Each `_target_` and `class_path`, by its key in the config."""
     for key, value in leaves(params, ("params",), lists=True):

@@ -2,19 +2,15 @@
 
 import itertools
 import os
-from typing import Any
 
 from runner.common import secrets
 from runner.common.errors import ConfigError, nearest
 from runner.common.log import warn
 from runner.common.nested import Key, dotted, fetch, leaves, within
-from runner.config import adoption, calls, targets, trainer_args
+from runner.config import calls, lightning_params, targets
 from runner.config.adoption import LIGHTNING_MAIN
 from runner.config.config import Config
 from runner.config.schema import Settings, direction
-
-_LIGHTNING_PARAMS = ("model", "data", "datamodule", "trainer")
-_BESIDE_THE_TRAINER = ("callbacks", "logger", "optimizer", "lr_scheduler", "ckpt_path", *adoption.SEEDS)
 
 
 def check(config: Config) -> None:
@@ -22,7 +18,7 @@ def check(config: Config) -> None:
     _check_code(config)
     _check_combinations(config)
     if config.main == LIGHTNING_MAIN:
-        _check_lightning_params(config)
+        lightning_params.check(config)
     for key, value in leaves(config.params, ("params",), lists=True):
         if config.document.origin(key).is_foreign:  # such trees name many folders that are yet to be made
             continue
@@ -65,81 +61,10 @@ def _class_path_problem(config: Config, key: Key, name: object) -> str | None:
     if not is_model_or_data:  # whose arguments may stand beside their class_path
         if problem := calls.problem(fetch(params, key[1:-1])):
             return problem
-        if str(name).isidentifier() and (key[1] in ("trainer", *_BESIDE_THE_TRAINER) or not is_ours):
-            return None  # as `Adam` or `EarlyStopping`, which LightningCLI finds by itself
+        is_inside = len(key) > 3
+        if str(name).isidentifier() and (is_inside or key[1] in lightning_params.BESIDE_THE_TRAINER or not is_ours):
+            return None  # as `Adam` or `EarlyStopping`, which is found by the place where it stands
     return targets.check_target(name, config.folders, calls.CLASS_PATH)
-
-
-def _check_lightning_params(config: Config) -> None:
-    params = config.settings.params
-    place = config.document.place
-    written = str(config.document.value)
-    for name in params:
-        if name in _LIGHTNING_PARAMS or f"{name}}}" in written or f"{name}." in written:
-            continue  # other keys are welcome as sources for ${...}
-        if config.foreign.lightning and (name in _BESIDE_THE_TRAINER or _is_theirs(config, name)):
-            continue
-        hint = nearest(str(name), {"model", "data", "trainer"} - params.keys(), "params.")
-        if "Did you mean" in hint and isinstance(params[name], dict):  # as each of those three is
-            raise ConfigError(f"{place(('params', name))}: unknown key 'params.{name}'.{hint}")
-        warn(
-            f"{place(('params', name))}: nothing reads 'params.{name}'. "
-            f"{LIGHTNING_MAIN} takes its arguments under params.model, params.data and params.trainer."
-        )
-    model = params.get("model")
-    if not isinstance(model, dict) or not {calls.TARGET, calls.CLASS_PATH} & model.keys():
-        raise ConfigError(
-            f"{place(('params', 'model'))}: {LIGHTNING_MAIN} needs 'params.model' with a '_target_' or a 'class_path'."
-        )
-    if calls.TARGET not in model and (
-        problem := targets.check_target(model[calls.CLASS_PATH], config.folders, calls.CLASS_PATH)
-    ):
-        raise ConfigError(f"{place(('params', 'model', calls.CLASS_PATH))}: {problem}")
-    if config.foreign.lightning:
-        _check_their_trainer(config)
-    else:
-        for name in params.get("trainer") or ():
-            if problem := trainer_args.refusal(name):
-                raise ConfigError(f"{place(('params', 'trainer', name))}: {problem}")
-    if config.settings.stages:
-        raise ConfigError(
-            f"{place(('stages',))}: {LIGHTNING_MAIN} reads its params once, so stages would do nothing. "
-            "Write a main that calls run.on_change and then run.fit."
-        )
-
-
-def _names_a_class(block: dict[Any, Any]) -> bool:
-    return any(key[-1] in (calls.TARGET, calls.CLASS_PATH) for key, _ in leaves(block, lists=True))
-
-
-def _is_theirs(config: Config, name: Any) -> bool:
-    """Such a file has keys for the script that it came with."""
-    return any(origin.is_foreign for key, origin in config.document.origins.items() if key[:2] == ("params", name))
-
-
-def _check_their_trainer(config: Config) -> None:
-    params = config.settings.params
-    place = config.document.place
-    trainer = params.get("trainer") or {}
-    for name, value in trainer.items():
-        at = place(("params", "trainer", name))
-        if name == calls.TARGET and not adoption.is_lightnings_trainer(value):
-            raise ConfigError(f"{at}: the trainer is {value}, and the runner builds only Lightning's own Trainer.")
-        is_known = name in trainer_args.PASSED_ON or trainer_args.refusal(name) or name in calls.OPTIONS
-        if not is_known and value is not None:
-            hint = nearest(str(name), trainer_args.PASSED_ON | trainer_args.OWNED)
-            raise ConfigError(f"{at}: Lightning's Trainer has no argument '{name}'.{hint}")
-    for name in ("data", "datamodule"):
-        data = params.get(name)
-        is_built = name == "datamodule" or "datamodule" not in params
-        if is_built and data and isinstance(data, dict) and not _names_a_class(data):
-            raise ConfigError(
-                f"{place(('params', name))}: 'params.{name}' does not name its class. "
-                f"Add 'params: {{{name}: {{class_path: MODULE.CLASS}}}}' to the runner's config."
-            )
-    for name, doing in (("train", "trains"), ("test", "tests a module that has a test_step")):
-        if params.get(name) is False:
-            warn(f"{place(('params', name))}: '{name}' is false, but {LIGHTNING_MAIN} always {doing}.")
 
 
 def _check_combinations(config: Config) -> None:

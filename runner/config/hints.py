@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from runner.config import scalars
+
 
 def of_parameters(target: Callable[..., object]) -> dict[str, Any]:
     """A class's include those of its bases, which `**kwargs` may reach."""
@@ -40,14 +42,53 @@ def _kinds(hint: Any) -> list[Any]:
     return [typing.get_origin(each) or each for each in _choices(hint)]
 
 
+def _results(hint: Any) -> list[type]:
+    """What a `Callable[[Iterable], Optimizer]` makes."""
+    factories = [each for each in _choices(hint) if typing.get_origin(each) is collections.abc.Callable]
+    results = [typing.get_args(each)[-1] for each in factories if typing.get_args(each)]
+    return [kind for result in results for kind in _kinds(result) if inspect.isclass(kind)]
+
+
 def wants_factory(hint: Any, target: object) -> bool:
     """As `Callable[[Iterable], Optimizer]` does. A bare `Callable` takes an object that can be called."""
-    for each in _choices(hint):
-        if typing.get_origin(each) is collections.abc.Callable and typing.get_args(each):
-            results = [kind for kind in _kinds(typing.get_args(each)[-1]) if inspect.isclass(kind)]
-            if inspect.isclass(target) and any(kind in target.__mro__ or _is_like(target, kind) for kind in results):
-                return True
-    return False
+    return inspect.isclass(target) and any(kind in target.__mro__ or _is_like(target, kind) for kind in _results(hint))
+
+
+def _is_built(kind: object) -> bool:
+    """Whether a config gives such a value by `class_path`. Data and the standard library's types are written out."""
+    if not inspect.isclass(kind) or kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    is_data = issubclass(kind, str | Mapping | tuple | list | enum.Enum) or dataclasses.is_dataclass(kind)
+    return not is_data and not _is_torchs(kind, "dtype") and not _is_torchs(kind, "device")
+
+
+def _is_torchs(kind: type, name: str) -> bool:
+    return (kind.__module__, kind.__name__) == ("torch", name)
+
+
+def wants_object(hint: Any, text: str) -> bool:
+    """Whether a text can only be the name of a class, to build now or later."""
+    kinds = _kinds(hint)
+    if Any in kinds or str in kinds:
+        return False
+    return class_named(text, hint) is not None or ("." in text and all(map(_is_built, kinds)))
+
+
+def only_class(hint: Any) -> type | None:
+    """The class that arguments with no `class_path` are for."""
+    kinds = _kinds(hint)
+    return kinds[0] if len(kinds) == 1 and _is_built(kinds[0]) else None
+
+
+def class_named(name: str, hint: Any) -> type | None:
+    """The class that a bare name means: the annotation's own, or the nearest one below it that is imported."""
+    kinds = list(filter(_is_built, [*_kinds(hint), *_results(hint)])) if name.isidentifier() else []
+    while kinds:
+        found = {kind for kind in kinds if kind.__name__ == name}
+        if found:
+            return found.pop() if len(found) == 1 else None
+        kinds = [below for kind in kinds for below in type.__subclasses__(kind)]
+    return None
 
 
 def _is_like(target: type, kind: type) -> bool:
@@ -96,10 +137,14 @@ def converted(value: Any, hint: Any, locate: Callable[[str], Any]) -> Any:
             return float(value)
         if not isinstance(value, str):
             continue
+        if kind in (bool, int, float):  # quoted, or from the environment
+            number = scalars.read(value)
+            if type(number) is kind or (kind is float and type(number) is int):
+                return kind(number)
         if issubclass(kind, enum.Enum) and value in kind.__members__:
             return kind[value]
         if issubclass(kind, PurePath):
             return kind(value)
-        if kind in (type, collections.abc.Callable) and "." in value:
+        if (kind in (type, collections.abc.Callable) or _is_torchs(kind, "dtype")) and "." in value:
             return locate(value)
     return value

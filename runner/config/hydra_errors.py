@@ -41,7 +41,15 @@ def explain(error: Exception, primary: Path, overrides: dict[str, str], place: s
         reason = f"Could not find '{missing}'."
         if options:
             reason += nearest(option, options) if len(options) > 8 else f" '{group}' has: {', '.join(options)}."
+        if group.startswith("hydra/"):
+            stock = "default" if "default" in options else "basic"
+            reason += (
+                " It may come with a plugin of Hydra's, which the runner would not use. "
+                f"Install that, or add {group}={stock} to hydra.overrides."
+            )
     reason = reason.replace("add --multirun to your command line", "give it a space in `runner sweep`")
+    if re.match(r"Could not override '[\w/]+@", reason):
+        reason += " Hydra reads '# @package' only on a file's first line."
     setting = re.match(r"Could not override '(\w+)\.", reason)
     hint = nearest(setting[1], outline() or {}) if setting else ""
     if "Did you mean" in hint and setting and not (primary.parent / setting[1]).is_dir():

@@ -74,6 +74,7 @@ def compose(request: Request) -> Tree:
             raise hydra_errors.explain(error, request.file, places, request.place) from None
     values = merge.plain(OmegaConf.to_container(composed, enum_to_str=True), "hydra")
     own = values.pop("hydra")
+    _warn_of_what_does_not_run(own, request)
     groups = frozenset(own["runtime"]["choices"])
     layer = Document({"params": values}, {(): Origin(request.place), _PARAMS: Origin(request.place, is_foreign=True)})
     folders = [Path(each["path"]) for each in own["runtime"]["config_sources"] if each["schema"] == "file"]
@@ -87,6 +88,17 @@ def compose(request: Request) -> Tree:
             assign(layer.value, key, _with_hydras_values(value, own, layer.place(key)))
     layer.value = foreign_text.moved(layer.value, _PARAMS)
     return Tree(layer, groups)
+
+
+def _warn_of_what_does_not_run(own: dict[str, Any], request: Request) -> None:
+    if own.get("mode") == "MULTIRUN":
+        log.warn(
+            f"{request.place}: the tree asks for a multirun, but Hydra's sweeper does not run, so this is one run. "
+            "Give its space to `runner sweep`."
+        )
+    for override in request.overrides:
+        if override.key[1:] == ("hydra", "run", "dir"):
+            log.warn(f"{override.place}: this has no effect. Set storage and name, which give the run's folder.")
 
 
 def is_choice(override: Override, groups: frozenset[str]) -> bool:

@@ -1,16 +1,26 @@
 """Building the objects that `_target_` and `class_path` name."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from runner.common.errors import ConfigError, nearest
 from runner.common.nested import leaves
 from runner.config import calls, hints
-from runner.config.params import foreign_of
+from runner.config.params import foreign_of, live_of
+
+
+class BadCall(ConfigError):
+    """Something that a config names cannot be found, or cannot be called with those arguments."""
+
+    def __init__(self, message: str, name: str = "", argument: str | None = None) -> None:
+        super().__init__(message)
+        self.name = name
+        self.argument = argument
 
 
 def instantiate(node: Any, *args: Any, **kwargs: Any) -> Any:
@@ -18,7 +28,25 @@ def instantiate(node: Any, *args: Any, **kwargs: Any) -> Any:
 
     `_args_` gives positional arguments, and `_partial_: true` returns a function to call later.
     """
-    return _build(node, args, kwargs, Any, as_omegaconf=foreign_of(node).hydra)
+    with placing_errors(node):
+        return _build(node, args, kwargs, Any, as_omegaconf=foreign_of(node).hydra)
+
+
+@contextlib.contextmanager
+def placing_errors(cfg: object) -> Iterator[None]:
+    """Begin a BadCall with its file and line. It is looked for by name, since a list's items do not know their keys."""
+    try:
+        yield
+    except BadCall as error:
+        live = live_of(cfg)
+        places = live.places or {}
+        # A bare name has been given its module by now.
+        named = [key for key, name in calls.named(live.values) if f".{error.name}".endswith(f".{name}")]
+        blocks = [(*key[:-1], *part) for key in named for part in ((), *zip(calls.ARGUMENTS))]
+        for key in [(*block, error.argument) for block in blocks] if error.argument else named:
+            if key in places:
+                raise ConfigError(f"{places[key]}: {error}") from None
+        raise
 
 
 def _build(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any], hint: Any, *, as_omegaconf: bool) -> Any:
@@ -58,7 +86,7 @@ def _from_class_path(node: Mapping[Any, Any], args: tuple[Any, ...], kwargs: dic
     name = node[calls.CLASS_PATH]
     if problem := calls.problem(node):
         raise ConfigError(problem)
-    target = _resolve(name, calls.CLASS_PATH)
+    target = hints.class_named(name, hint) or _resolve(name, calls.CLASS_PATH)
     annotations = hints.of_parameters(target)
     values: dict[str, Any] = {}
     for part in calls.ARGUMENTS:
@@ -71,6 +99,11 @@ def _argument(value: Any, hint: Any) -> Any:
     """One of `init_args`, as its parameter's annotation has it."""
     if calls.has_class_path(value) and hints.wants_mapping(hint):
         return _plain(value)
+    if isinstance(value, str) and hints.wants_object(hint, value):  # short for a class with no arguments
+        value = {calls.CLASS_PATH: value}
+    elif isinstance(value, Mapping) and calls.name_of(value) is None and (kind := hints.only_class(hint)):
+        arguments = value if value and set(value) <= set(calls.ARGUMENTS) else {"init_args": value}
+        value = {calls.CLASS_PATH: kind.__name__, **arguments}
     if calls.name_of(value) is not None:
         return _build(value, (), {}, hint, as_omegaconf=False)
     if isinstance(value, Mapping):
@@ -103,6 +136,8 @@ def _call(name: str, target: Any, args: tuple[Any, ...], values: dict[str, Any],
 
 def _resolve(name: str, key: str) -> Any:
     first, *rest = name.replace(":", ".").split(".")
+    if not rest and key == calls.CLASS_PATH:
+        raise BadCall(f"'{key}' is '{name}', and no such class fits its place. Write its module before it.", name)
     found = importlib.import_module(first)
     for part in rest:
         is_package = inspect.ismodule(found) and hasattr(found, "__path__")
@@ -111,7 +146,7 @@ def _resolve(name: str, key: str) -> Any:
         elif is_package and importlib.util.find_spec(f"{found.__name__}.{part}"):
             found = importlib.import_module(f"{found.__name__}.{part}")
         else:
-            raise ConfigError(f"'{key}' is '{name}', but there is no '{part}'.{nearest(part, dir(found))}")
+            raise BadCall(f"'{key}' is '{name}', but there is no '{part}'.{nearest(part, dir(found))}", name)
     return found
 
 
@@ -130,5 +165,5 @@ def _check_arguments(
         open_ended = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
         if unknown and not open_ended:
             hint = nearest(str(unknown[0]), signature.parameters)
-            raise ConfigError(f"'{name}' takes no argument '{unknown[0]}'.{hint}") from None
-        raise ConfigError(f"'{name}' cannot be built from the config: {error}.") from None
+            raise BadCall(f"'{name}' takes no argument '{unknown[0]}'.{hint}", name, unknown[0]) from None
+        raise BadCall(f"'{name}' cannot be built from the config: {error}.", name) from None

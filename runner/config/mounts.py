@@ -14,6 +14,7 @@ from runner.config.yaml_file import Document, Origin
 
 FORM = "{file: theirs.yaml, under: params}"
 _KEYS = ("file", "under")
+_SUBCOMMANDS = {"fit", "validate", "test", "predict", "subcommand"}
 
 
 def entry(written: object, place: str) -> tuple[str, Key]:
@@ -40,6 +41,7 @@ def entry(written: object, place: str) -> tuple[str, Key]:
 
 def mounted(theirs: Document, under: Key) -> Document:
     """The layer that has their values at `under`. Each keeps its own file and line."""
+    theirs = _of_fit(theirs) if under == ("params",) else theirs
     _check(theirs, under)
     value = _as_their_reader_has_it(theirs)
     value = foreign_text.moved({} if value is None else value, under)
@@ -55,6 +57,23 @@ def origins(theirs: Document, under: Key) -> dict[Key, Origin]:
         (*under, *key): dataclasses.replace(origin, word=None, is_foreign=True)
         for key, origin in theirs.origins.items()
     }
+
+
+def refuse_sub_config(value: str, key: Key, place: str) -> None:
+    """LightningCLI reads a file whose name stands in the place of a block."""
+    if value.endswith((".yaml", ".yml", ".json")):
+        raise ConfigError(
+            f"{place}: '{dotted(key)}' names the file {value}, which is not read from here. "
+            f"Add it to 'extends', after this file: {{file: {value}, under: {dotted(key)}}}."
+        )
+
+
+def _of_fit(theirs: Document) -> Document:
+    """A config that is given to LightningCLI before its subcommand has a section for each."""
+    top = theirs.value
+    if not isinstance(top, dict) or not top.keys() <= _SUBCOMMANDS or not isinstance(top.get("fit"), dict):
+        return theirs
+    return theirs.part(("fit",)) if {"model", "trainer"} & top["fit"].keys() else theirs
 
 
 def _check(theirs: Document, under: Key) -> None:

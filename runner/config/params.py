@@ -23,6 +23,7 @@ class Live:
     values: dict[Any, Any]
     reads: set[Key] = dataclasses.field(default_factory=set)
     foreign: Foreign = dataclasses.field(default_factory=Foreign)
+    places: dict[Key, str] | None = None  # of the keys in files that were not written for the runner
 
 
 class Params(MutableMapping[Any, Any]):
@@ -84,9 +85,13 @@ class Params(MutableMapping[Any, Any]):
     __setattr__ = __setitem__ = __delattr__ = __delitem__ = _refuse
 
 
+def live_of(node: object) -> Live:
+    """The config that `cfg`, or a part of it, is from."""
+    return object.__getattribute__(node, "_live") if isinstance(node, Params) else Live({})
+
+
 def foreign_of(node: object) -> Foreign:
-    """What kind of config `cfg`, or a part of it, is from."""
-    return object.__getattribute__(node, "_live").foreign if isinstance(node, Params) else Foreign()
+    return live_of(node).foreign
 
 
 def declared_class(main: Callable[..., Any]) -> type | None:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from runner.config.instantiate import instantiate
+from runner.config.instantiate import instantiate, placing_errors
 from runner.config.params import foreign_of
 
 if TYPE_CHECKING:
@@ -18,7 +18,8 @@ def main(run: "Run", cfg: Any) -> None:
     if foreign.lightning:
         from runner.lightning import from_config
 
-        module, data, arguments = from_config.build(cfg, foreign)
+        with placing_errors(cfg):
+            module, data, arguments = from_config.build(cfg, foreign)
         run.fit(module, data, **arguments)
         return
     names = ("model", "datamodule" if "datamodule" in cfg else "data", "trainer")

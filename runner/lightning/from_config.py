@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping
 from types import MethodType, ModuleType
 from typing import Any
 
-from runner.common.errors import ConfigError
 from runner.common.log import say
 from runner.config import calls
 from runner.config.foreign import Foreign
-from runner.config.instantiate import instantiate
+from runner.config.instantiate import BadCall, instantiate, placing_errors
 from runner.lightning.private import api
 
 _HOMES = {"callbacks": "callbacks", "logger": "loggers", "profiler": "profilers"}
@@ -68,21 +67,20 @@ def _built(node: Any, homes: Iterable[str], *args: Any) -> Any:
     for home in homes:
         if hasattr(importlib.import_module(home), name):
             return instantiate(dict(node) | {calls.CLASS_PATH: f"{home}.{name}"}, *args)
-    raise ConfigError(f"'class_path' is '{name}', which is not in {' or '.join(homes)}. Write its module before it.")
+    raise BadCall(f"'class_path' is '{name}', which is not in {' or '.join(homes)}. Write its module before it.", name)
 
 
 def _give_optimizer(pl: ModuleType, module: Any, cfg: Any) -> None:
     """LightningCLI's `optimizer` and `lr_scheduler` take the place of the module's `configure_optimizers`."""
-    written = _value(cfg, "optimizer")
-    schedule = _value(cfg, "lr_scheduler")
-    is_for_cli = calls.CLASS_PATH in cfg["model"] and isinstance(written, str)
-    if not calls.has_class_path(written) and not is_for_cli:
+    if not calls.is_clis_optimizer(cfg):
         return
+    schedule = _value(cfg, "lr_scheduler")
     if api.is_overridden(pl, module, "configure_optimizers"):
         say(f"params.optimizer takes the place of {type(module).__name__}.configure_optimizers, as in LightningCLI.")
 
+    @placing_errors(cfg)
     def configure_optimizers(self: Any) -> Any:
-        optimizer = _built(written, ["torch.optim"], self.parameters())
+        optimizer = _built(cfg["optimizer"], ["torch.optim"], self.parameters())
         if not schedule:
             return optimizer
         # LightningCLI has a ReduceLROnPlateau that knows its monitor.

@@ -22,7 +22,8 @@ class Stages:
         self._listeners: list[Callable[[], object]] = []
         # Set-up always sees the first values, so that a resumed run builds what the first attempt built.
         self.index = self.reached(Position())
-        self.live = params.Live(self._staged[self.index], foreign=config.foreign)
+        places = {key: origin.place for key, origin in config.document.origins.items() if origin.is_foreign}
+        self.live = params.Live(self._staged[self.index], foreign=config.foreign, places=places)
         self._set_up_reads: set[Key] = set()
         self.cfg: Any = params.Params(self.live)
         if kind:

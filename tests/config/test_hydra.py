@@ -131,6 +131,7 @@ EDITS = {
     "an inner option": ("trainer/ddp", "- default", "- defaults", "configs/trainer/ddp.yaml:2: "),
     "an overridden option": ("experiment/wide", "logger: csv", "logger: cvs", "configs/experiment/wide.yaml:4: "),
     "an overridden group": ("experiment/wide", "/logger", "/loger", "configs/experiment/wide.yaml:4: "),
+    "a late header": ("experiment/wide", "# @package", "---\n# @package", "experiment/wide.yaml.* first line"),
     "an open choice": ("train", "data: blobs", "data: ???", "configs/train.yaml:5: .*must specify 'data'"),
     "a trainer argument": ("trainer/default", "min_epochs", "min_epoch", "default.yaml:4: .*'min_epochs'"),
     "a later file's": ("experiment/wide", "gradient_clip_val: 0.5", "precision: 64", "experiment/wide.yaml:10: "),
@@ -156,6 +157,7 @@ def test_an_error_has_its_own_file_and_line(project, name, old, new, message):
         ("task_name=a(b", r"^override 'task_name=a\(b': "),
         ("+model=linear", r"^override '\+model=linear': .*Multiple values"),
         ("trian.length=3ep", "Did you mean 'train'"),
+        ("hydra/job_logging=colourful", "^override .*plugin.* add hydra/job_logging=default"),
         ("~nothing", "^override '~nothing': .*does not exist"),
         ("hydra.config=configs/trian.yaml", "^override .*Did you mean 'train.yaml'"),
         ("hydra.overrides={a: 1}", "takes a list of texts"),
@@ -167,6 +169,19 @@ def test_an_error_has_its_own_file_and_line(project, name, old, new, message):
 def test_a_bad_override_is_named(project, typed, message):
     with pytest.raises(runner.ConfigError, match=message):
         runner.load("runner.yaml", [typed])
+
+
+@pytest.mark.parametrize(
+    ("typed", "warning"),
+    [
+        ("hydra.mode=MULTIRUN", "this is one run"),
+        ("hydra.run.dir=elsewhere", "Set storage and name"),
+        ("+profiler._target_=torch.nn.Tanh", "builds nothing from 'profiler'"),
+    ],
+)
+def test_what_only_their_own_script_would_do_is_named(project, capsys, typed, warning):
+    runner.load("runner.yaml", [typed])
+    assert warning in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("options", [{}, {"_convert_": "all"}, {"_convert_": "partial"}, {"_recursive_": False}])

@@ -84,6 +84,52 @@ def test_accumulation_passes_the_loaders_size_through_the_model(project):
         runner.train("runner.yaml", [*spying, "train.batch_size=4"])
 
 
+def test_a_limit_does_not_lengthen_an_epoch_and_a_last_step_that_is_dropped_is_named(project, capsys):
+    def train(limit, *overrides):
+        ours = ["workers.gpus=0", "params.trainer.max_epochs=1", "params.trainer.accumulate_grad_batches=5"]
+        return runner.train("runner.yaml", [*ours, f"params.trainer.limit_train_batches={limit}", *overrides])
+
+    assert train(5).step == 1
+    assert "To keep that step, set train.drop_last=false" in capsys.readouterr().out
+    trainer = {"max_epochs": 1, "accumulate_grad_batches": 5, "limit_train_batches": 100}
+    assert train(100, "train.drop_last=false").step == stock(project, trainer=trainer).trainer.global_step == 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("negative_slope", "slope"), ("patience", "patients"), ("amsgrad", "ams"), ("nn.LeakyReLU", "nn.Leaky")],
+)
+def test_what_only_building_can_find_has_its_line_too(project, old, new):
+    text = (project.folder / "config.yaml").read_text()
+    project.write("config.yaml", text.replace(old, new))
+    line = text[: text.index(old)].count("\n") + 1
+    with pytest.raises(runner.ConfigError, match=f"^config.yaml:{line}: .*{new}"):
+        runner.train("runner.yaml", "workers.gpus=0")
+
+
+def test_a_class_may_be_written_in_each_of_lightningclis_short_ways(project):
+    source = """
+        import torch
+        from lightning import LightningModule
+        from torch import nn
+
+        class Parts(LightningModule):
+            def __init__(
+                self, a: nn.Module, b: nn.Module | None, c: nn.Module, d: nn.Dropout, e: nn.Dropout, f: torch.dtype,
+                g: nn.Module | str, h: int, i: float, j: bool,
+            ):
+                super().__init__()
+                self.given = repr([a, b, c, d, e, f, g, h, i, j])
+    """
+    project.write("parts.py", textwrap.dedent(source))
+    given = {"a": "torch.nn.Tanh", "b": "Mish", "c": {"class_path": "Softplus", "init_args": {"beta": 2.0}}}
+    given |= {"d": {"p": 0.1}, "e": {"init_args": {"p": 0.2}}, "f": "torch.float16", "g": "some.text"}
+    given |= {"h": "4", "i": "1e-3", "j": "false"}
+    model = {"class_path": "parts.Parts", "init_args": given}
+    ours = runner.instantiate(runner.load("runner.yaml", {"params.model": model}).params["model"])
+    assert ours.given == LightningCLI(args={"model": model, "seed_everything": False}, run=False).model.given
+
+
 def test_short_names_and_a_plateau_scheduler_mean_what_they_do_there(project):
     plateau = {"monitor": "val_loss", "patience": 0, "threshold": 0.9}
     changes = {"optimizer": "Adam", "lr_scheduler": {"class_path": "ReduceLROnPlateau", "init_args": plateau}}

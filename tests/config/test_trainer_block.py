@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import re
 
 import pytest
 import pytorch_lightning as pl
@@ -45,6 +46,8 @@ def test_a_trainers_own_defaults_ask_for_nothing(load, monkeypatch):
         ("max_epochs: 7", "train.length", "7ep"),
         ("max_epochs: -1, max_steps: 7", "train.length", "7steps"),
         ("max_epochs: '${oc.env:UNSET,4}'", "train.length", "4ep"),
+        ("max_steps: 1e4", "train.length", "10000steps"),
+        ("deterministic: '${oc.env:UNSET,False}'", "train.deterministic", "False"),
         ("devices: 2, num_nodes: 3", "workers.count", "6"),
         ("devices: [0, 2], strategy: ddp_find_unused_parameters_true", "workers.count", "2"),
         ("devices: '0,1,3', strategy: {class_path: DDPStrategy}", "workers.count", "3"),
@@ -116,8 +119,50 @@ def test_an_argument_counts_in_the_identity_as_its_setting_does(load):
 
 def test_their_seed_is_taken_unless_ours_is_set(load):
     assert load("", beside="seed_everything: 42").seed == 42
+    assert load("", beside="seed: ${oc.env:UNSET,42}").seed == 42
     assert load("", beside="seed_everything: true").seed == 0
     assert load("", "seed=1", beside="seed_everything: 42").seed == 1
+
+
+@pytest.mark.parametrize(
+    ("trainer", "beside", "warning"),
+    [
+        ("devices: [2, 3]", "", "theirs.yaml:2: .*CUDA_VISIBLE_DEVICES=2,3 and params.trainer.devices=2"),
+        ("", "early_stopping: {patience: 2}", "theirs.yaml:3: .*builds nothing from 'early_stopping'"),
+        ("", "optimizer: {lr: 0.5}", "theirs.yaml:3: .*Add params.optimizer.class_path"),
+        ("", "lr_scheduler: {class_path: StepLR}", "theirs.yaml:3: .*builds nothing from 'lr_scheduler'"),
+        ("logger: false", "logger: {class_path: CSVLogger}", "theirs.yaml:3: .*builds nothing from 'logger'"),
+        ("devices: [0, 1], default_root_dir: '${paths.root}'", "paths: {root: a}\ntags: [b]", r"\A\Z"),
+        ("", "optimizer: Adam\nlr_scheduler: {class_path: StepLR}\ncallbacks: [Timer]", r"\A\Z"),
+    ],
+)
+def test_what_their_script_would_have_done_is_named(load, capsys, trainer, beside, warning):
+    load(trainer, beside=beside)
+    assert re.search(warning, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("beside", "ours", "message"),
+    [
+        ("trainer.gradient_clip_val: 1", "", "^theirs.yaml:3: .*'gradient_clip_val' under 'trainer'"),
+        ("data: train.Net", "", "^theirs.yaml:3: .*{class_path: train.Net}"),
+        ("data: data.yaml", "", "^theirs.yaml:3: .*{file: data.yaml, under: params.data}"),
+        ("data: {class_path: train.Net, init_args: {n: 1}}", "+params.data.n=2", "^override .* by theirs.yaml:3"),
+    ],
+)
+def test_a_spelling_of_lightningclis_that_would_be_misread_is_refused(load, beside, ours, message):
+    with pytest.raises(runner.ConfigError, match=message):
+        load("", *ours.split(), beside=beside)
+
+
+def test_a_config_may_be_in_a_section_for_fit_and_in_several_files(load, lab):
+    lab.write("whole.yaml", "fit:\n  trainer: trainer.yaml\n  model: {class_path: train.Net}\ntest: {}")
+    lab.write("trainer.yaml", "max_epochs: 4")
+    ours = "main: runner.lightning:main\nextends:\n- {file: whole.yaml, under: params}\n"
+    with pytest.raises(runner.ConfigError, match=r"^whole.yaml:2: ") as refusal:
+        runner.load(lab.write("ours.yaml", ours).name)
+    advice = re.search("{.*}", str(refusal.value))[0]
+    assert str(runner.load(lab.write("ours.yaml", f"{ours}- {advice}")).train.length) == "4ep"
 
 
 def test_a_block_for_some_other_trainer_is_left_alone(load, lab):
