@@ -144,7 +144,7 @@ class BatchSource(ABC):
             )
 
     def _refuse_small(self, size: int) -> None:
-        if size < self.group.world_size and not self.virtual_workers:
+        if size < self.group.smallest_batch and not self.virtual_workers:
             hint = "Set train.drop_last=true" if size < self.batch_size else "Raise train.batch_size"
             raise ConfigError(
                 f"A batch of {size} cannot give each of {self.group.world_size} workers a sample. "

@@ -68,12 +68,12 @@ def _check_sizes(source: Source, number: int, group: Group) -> None:
     if not size:
         raise ConfigError(f"{name} has no batch size. Among several, each must be a DataLoader or yield ready batches.")
     too_few = f"cannot give each of {group.world_size} workers a sample"
-    if size < group.world_size:
+    if size < group.smallest_batch:
         raise ConfigError(f"{name} has a batch of {size}, which {too_few}. Raise its batch_size, or use fewer workers.")
     if source.iterable or source.per_rank or source.drops_last:
         return
     last = (length_of(source.dataset if source.sampler is None else source.sampler) or 0) % size
-    if 0 < last < group.world_size:
+    if 0 < last < group.smallest_batch:
         raise ConfigError(f"{name} ends with a batch of {last}, which {too_few}. Give it drop_last=True.")
 
 

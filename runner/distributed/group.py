@@ -62,12 +62,16 @@ def _cards(store: dist.Store | None, placement: Placement, device: Device) -> li
 class Group:
     """This process among the others: its rank, its device, and the collectives that the watchdog knows of."""
 
-    def __init__(self, placement: Placement, device: Device, heartbeat: Heartbeat, *, shard: bool = False) -> None:
+    def __init__(
+        self, placement: Placement, device: Device, heartbeat: Heartbeat, *, shard: bool = False, predicts: bool = False
+    ) -> None:
         self.placement = placement
         self.device = device
         self.heartbeat = heartbeat
         self.rank = placement.rank
         self.world_size = placement.world_size
+        # Of the training data, from which ranks that only predict take none.
+        self.smallest_batch = 1 if predicts else self.world_size
         self.weight = 1 / self.world_size  # this rank's fraction of the current global batch
         self.mesh: DeviceMesh | None = None  # what modules are split over, under train.shard
         self.is_alone = False  # inside `alone`

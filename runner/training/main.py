@@ -131,7 +131,7 @@ class Worker(Observer):
             stack.enter_context(compile.configured(config.train.deterministic))
 
         device = setup.choose_device(placement, config.workers.gpus)
-        group = Group(placement, device, heartbeat, shard=config.train.shard)
+        group = Group(placement, device, heartbeat, shard=config.train.shard, predicts=bool(job.predicts_from))
         variables = torchrun.variables(group, str(config.name), len(earlier), config.workers.restarts)
         stack.enter_context(processes.environment(variables))
         stack.enter_context(foreign_trainer.refused(self._has_started))

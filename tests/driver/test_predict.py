@@ -135,7 +135,7 @@ def test_each_kind_of_data_gives_a_plain_loops_rows_in_order_and_leaves_the_run_
 
 
 def test_three_workers_give_one_workers_bits_and_compute_each_batch_once(lab):
-    train(lab, noisy=True)
+    train(lab, noisy=True, overrides="train.batch_size=2")  # too small to train on three
     predict("three", ranks=3)
     for name in SETS:
         assert [lab.notes(name, rank) for rank in range(3)] == [[0, 12, 24], [4, 16, 28], [8, 20]]
@@ -243,6 +243,7 @@ def test_data_whose_rows_would_depend_on_the_workers_is_refused_on_several(lab):
     assert pq.read_table("out")["index"].to_pylist() == list(range(8))
 
 
+@pytest.mark.soak  # CI has a resume of each kind of data
 def test_a_samplers_order_holds_with_loader_processes_across_a_resume(lab, monkeypatch):
     run = train(lab, ["sampled"])
     monkeypatch.setattr(parquet, "PART_BYTES", 1)
@@ -411,7 +412,7 @@ def test_lightning_gives_a_stock_trainers_rows_and_hooks(lab, capsys):
 
 
 def test_lightning_on_three_workers_gives_those_rows_after_a_kill(lab):
-    stock = stock_predictions(lab.train(fitted, "train.length=2steps"))
+    stock = stock_predictions(lab.train(fitted, "train.length=2steps train.batch_size=2"))
     lab.write("small parts", "")
     lab.plan("kill", step=7, where="predict")
     predict("out", ranks=3)
