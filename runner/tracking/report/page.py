@@ -118,7 +118,10 @@ def _origin(attempt: Attempt | None) -> dict[str, Any]:
 def _sweep(sweep: SweepDir) -> dict[str, Any]:
     summary = sweep.summary()
     points = leaderboard(summary["trials"], summary["mode"])
-    ranked = [trial | {"mean_text": ranking.score_text(point)} for point in points for trial in point]
+    for point in points:
+        for trial in point:
+            trial["mean_text"] = ranking.score_text(point)
+    ranked = [trial for point in points for trial in point]
     for trial in ranked:
         trial["curves"] = _curves(curves.by_key(sweep.store.child(trial["name"]))[0], len(ranked))
         if trial["best"]:
