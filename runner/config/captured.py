@@ -28,6 +28,7 @@ _SHORTEST_SECRET = 8
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # A variable's name and its checksum after a run in this process, and its checksum before any, if it had a value.
 _originals: dict[tuple[str, str], str | None] = {}
+_in_use: list["Captured"] = []
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,13 +47,18 @@ class Captured:
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            _in_use.append(self)
+            stack.callback(_in_use.remove, self)
+            if self.live is None:
+                stack.enter_context(self._as_the_script())
+            else:
+                stack.callback(self._note_own_changes, self.live)
+            yield
+
+    @contextlib.contextmanager
+    def _as_the_script(self) -> Iterator[None]:
         """The copy stands in for the script's module, where pickle, `_target_` and annotations look names up."""
-        if self.live is not None:
-            try:
-                yield
-            finally:
-                self._note_own_changes(self.live)
-            return
         if self.problem:
             raise ConfigError(self.problem)
         stream = io.BytesIO(self.packed)
@@ -86,6 +92,11 @@ class Captured:
         elif not _is_trial(store):
             store.put(PICKLE, self.packed)
         store.put_record(RECORD, {"checksums": self.checksums, "problem": problem, "python": _PYTHON})
+
+
+def checksums_in_use() -> list[tuple[str, str]]:
+    """Of the function that is running and of its variables, without the weights."""
+    return sorted(each for code in _in_use[-1:] for each in code.checksums.items() if not each[0].startswith(STATE))
 
 
 def stored(store: Store) -> Captured | None:

@@ -9,20 +9,27 @@ import dis
 import functools
 import hashlib
 import inspect
+import os
 import re
 import sys
 import types
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from runner.common import secrets
+from runner.config import targets
 
 SCRIPT = "__main__"  # the module of a script, and of a notebook's cells
 STATE = "the state of "  # before the name of a variable that holds a model or an optimizer
 _SCALARS = (type(None), bool, int, float, complex, type(...))
 _LRU_CACHE = type(functools.cache(print))
 _MEANINGFUL_ATTRIBUTES = ("__annotations__", "__pydantic_fields__")
+_DEEPEST = 50  # what lies deeper is added afterwards, so that Python's stack is enough
+# A torch module's attributes: its hooks, which are kept under a counter's numbers, and those that mere use changes.
+_HOOKS = re.compile(r"_(forward|backward)(_pre)?_hooks")
+_PASSING = re.compile(r"training|_(trainer|fabric|device|compiled_call_impl)|_\w*(_hooks_\w+|state_dict\w*_hooks)")
 
 
 @dataclass
@@ -75,6 +82,9 @@ class _Walk:
         self._name = ""
         self._sum = hashlib.sha256()
         self._state: Any = None  # the checksum of this variable's weights, if it has any
+        self._in_model = False  # where every tensor is a weight
+        self._depth = 0
+        self._deeper: list[tuple[object, bool]] = []
         self._met: dict[int, tuple[int, object]] = {}  # it holds each object, or its id might be used again
 
     def run(self) -> Survey:
@@ -92,8 +102,10 @@ class _Walk:
         self._state = None
         self._met = {}
         self.found.values.setdefault(name, value)
-        with contextlib.suppress(RecursionError):
-            self._add(value)
+        self._deeper = [(value, False)]
+        while self._deeper:
+            part, self._in_model = self._deeper.pop()
+            self._add(part)
         self.found.checksums[name] = self._sum.hexdigest()[:16]
         if self._state:
             self.found.checksums[STATE + name] = self._state.hexdigest()[:16]
@@ -105,6 +117,14 @@ class _Walk:
         self.found.sizes[self._name] = self.found.sizes.get(self._name, 0) + len(data)
 
     def _add(self, value: Any) -> None:
+        if self._depth == _DEEPEST:
+            self._deeper.append((value, self._in_model))
+            return
+        self._depth += 1
+        self._add_value(value)
+        self._depth -= 1
+
+    def _add_value(self, value: Any) -> None:
         kind = type(value)
         if kind in _SCALARS:
             self._write(hex(value) if kind is int else repr(value))
@@ -152,15 +172,16 @@ class _Walk:
             self._add(value.__func__)
         elif kind is property:
             self._add((value.fget, value.fset))
-        elif kind is functools.cached_property:
+        elif kind is functools.cached_property:  # noqa: TID251  the user's own
             self._add(value.func)
         elif torch and issubclass(kind, torch.Tensor):
             self._add_tensor(value, torch)
         elif torch and issubclass(kind, torch.nn.Module):
             self._add_module(value)
         elif torch and issubclass(kind, torch.optim.Optimizer):
-            self._add((kind, value.defaults))
-            self._add_state((value.param_groups, value.state))
+            self._add_optimizer(value)
+        elif torch and kind is torch.utils.hooks.RemovableHandle:  # only a counter's number
+            self._write("handle")
         elif numpy and issubclass(kind, numpy.ndarray) and not value.dtype.hasobject:
             self._add_array(value, numpy)
         else:
@@ -170,15 +191,15 @@ class _Walk:
         self._note_definition(function)
         self.found.files.add(function.__code__.co_filename)
         self._add((function.__code__, function.__defaults__, function.__kwdefaults__, function.__annotations__))
+        self._add({name: value for name, value in vars(function).items() if not name.startswith("_")})
         is_root = any(function is root for root in self._roots.values())
         for name, value in _closure(function):
             if is_root:
                 self._waiting.append((name, value))
             else:
                 self._add(value)
-        if function.__globals__.get("__name__") == function.__module__:  # and so not a library's decorator
-            names = [name for name in _globals_read(function.__code__) if name in function.__globals__]
-            self._waiting += [(name, function.__globals__[name]) for name in names]
+        if function.__globals__.get("__name__") in (SCRIPT, function.__module__):  # and so not a library's decorator
+            self._waiting += _globals_read(function)
 
     def _add_class(self, kind: type) -> None:
         self._note_definition(kind)
@@ -204,34 +225,40 @@ class _Walk:
                     self._waiting.append((name, script[name]))
 
     def _add_module(self, module: Any) -> None:
-        """Its private attributes are left out: they are hooks, and a Trainer that it has met."""
-        attributes = {name: value for name, value in vars(module).items() if name != "training" and name[:1] != "_"}
-        plain = {name: value for name, value in attributes.items() if type(value) in (*_SCALARS, str, tuple)}
-        others = {name: value for name, value in attributes.items() if name not in plain}
-        self._add((type(module), plain, dict(module.named_children()), getattr(module, "hparams", None)))
-        self._add_state(dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False)))
-        self._add_state(sorted(others.items()))
+        """One with no parameters, such as a loss, is no model: its tensors count as any others do."""
+        if type(module).__name__ == "OptimizedModule":  # from torch.compile, with ids of this process
+            self._add(list(module.children()))
+            return
+        attributes = {name: value for name, value in vars(module).items() if not _PASSING.fullmatch(name)}
+        hooks = [list(attributes.pop(name).values()) for name in list(attributes) if _HOOKS.fullmatch(name)]
+        outer = self._in_model
+        self._in_model = outer or next(module.parameters(), None) is not None
+        self._add((type(module), hooks, sorted(attributes.items())))
+        self._in_model = outer
 
-    def _add_state(self, state: object) -> None:
-        """Apart from the rest, since weights are drawn anew whenever their cell runs."""
+    def _add_optimizer(self, optimizer: Any) -> None:
+        self._add((type(optimizer), optimizer.param_groups))
         outer = self._sum
-        self._sum = self._state = self._state or hashlib.sha256()
-        try:
-            self._add(state)
-        finally:
-            self._sum = outer
+        self._sum = self._state_sum()
+        self._add(optimizer.state)
+        self._sum = outer
+
+    def _state_sum(self) -> Any:
+        """Apart from the rest, since weights are drawn anew whenever their cell runs."""
+        self._state = self._state or hashlib.sha256()
+        return self._state
 
     def _add_tensor(self, tensor: Any, torch: Any) -> None:
         with contextlib.suppress(RuntimeError, TypeError, ValueError):  # a lazy or a meta tensor has no values
-            self._write(f"{tensor.dtype}{tuple(tensor.shape)}")
+            self._write(f"{tensor.dtype}{tuple(tensor.shape)}{tensor.requires_grad}")
             flat = tensor.detach().cpu().resolve_conj()
             if flat.layout != torch.strided:
                 entries = flat.to_sparse_coo().coalesce()
                 self._add((entries.indices(), entries.values()))
                 return
             values = flat.contiguous().as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data
-            if isinstance(tensor, torch.nn.Parameter):
-                self._add_state(hashlib.sha256(values).digest())
+            if self._in_model or isinstance(tensor, torch.nn.Parameter):
+                self._state_sum().update(values)
                 self.found.sizes[self._name] += len(values)
             else:
                 self._write(values)
@@ -239,10 +266,16 @@ class _Walk:
     def _add_array(self, array: Any, numpy: Any) -> None:
         self._write(f"{array.dtype}{array.shape}")
         if isinstance(array, numpy.memmap) and array.filename:  # it may be far larger than memory
-            self._write(str(array.filename))
+            whole = array
+            while isinstance(whole.base, numpy.ndarray):
+                whole = whole.base
+            start = array.offset + array.ctypes.data - whole.ctypes.data
+            self._write(f"{array.filename} from {start} by {array.strides}")
             self.found.sizes[self._name] += array.nbytes
-        else:
-            self._write(numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8).data)
+            return
+        self._write(numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8).data)
+        if isinstance(array, numpy.ma.MaskedArray):
+            self._add(numpy.ma.getmaskarray(array))
 
     def _add_reduced(self, value: Any) -> None:
         reducer = copyreg.dispatch_table.get(type(value))
@@ -250,7 +283,7 @@ class _Walk:
         try:
             parts = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:  # such as an open file, whose contents cannot be told
-            self._add((type(value), getattr(value, "__dict__", None)))
+            self._add((type(value), getattr(value, "__dict__", None), _file_name(value)))
             return
         if isinstance(parts, str):
             self._write(parts)
@@ -263,15 +296,43 @@ class _Walk:
             self._add_all("items", items or ())
 
 
+def _file_name(value: object) -> str | None:
+    for attribute in ("filename", "name"):
+        with contextlib.suppress(Exception):  # a property may do anything
+            return os.fsdecode(getattr(value, attribute))
+    return None
+
+
 def _closure(function: types.FunctionType) -> Iterator[tuple[str, object]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it has no value yet
             yield name, cell.cell_contents
 
 
-def _globals_read(code: types.CodeType) -> list[str]:
-    names = [each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+def _names_loaded(code: types.CodeType, *operations: str) -> list[str]:
+    names = [each.argval for each in dis.get_instructions(code) if each.opname in operations]
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            names += _globals_read(inner)
+            names += _names_loaded(inner, *operations)
     return names
+
+
+def _globals_read(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    scope = function.__globals__
+    names = _names_loaded(function.__code__, "LOAD_GLOBAL", "LOAD_NAME")
+    if scope.get("__name__") == SCRIPT and {"globals", "eval"} & set(names):  # as in globals()[cfg.model]
+        classes = {name: each for name, each in scope.items() if isinstance(each, type)}
+        names += [name for name, each in classes.items() if (each.__module__, each.__name__) == (SCRIPT, name)]
+    for name in filter(scope.__contains__, names):
+        yield name, scope[name]
+        if type(scope[name]) is types.ModuleType:
+            yield from _constants_read(function, name, vars(scope[name]))
+
+
+def _constants_read(function: types.FunctionType, name: str, module: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """Of a module of the user's own, in which a cell may have set them."""
+    if not module.get("__file__") or targets.is_library(Path(module["__file__"])):
+        return
+    for attribute in _names_loaded(function.__code__, "LOAD_ATTR"):
+        if attribute in module and type(module[attribute]) in (*_SCALARS, str):
+            yield f"{name}.{attribute}", module[attribute]

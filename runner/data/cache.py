@@ -12,7 +12,7 @@ import torch
 
 from runner.common import arguments
 from runner.common.errors import ConfigError
-from runner.config import imports
+from runner.config import captured, fingerprint, imports
 from runner.config.params import Params
 from runner.device import gpu_in_use
 from runner.device.base import CPU, Device
@@ -68,9 +68,10 @@ def _key(function: Callable[..., object], args: tuple[object, ...], kwargs: dict
         raise ConfigError(
             f"runner.cached needs a function with no closure. Give {function.__name__} arguments instead."
         )
-    return pickle.dumps(
-        pytree.tree_map(lambda each: each.to_dict() if isinstance(each, Params) else each, (args, kwargs))
-    )
+    given = pytree.tree_map(lambda each: each.to_dict() if isinstance(each, Params) else each, (args, kwargs))
+    # A cell has no file whose checksum would change with the variables and the functions that it reads.
+    code = captured.checksums_in_use() if function.__module__ == fingerprint.SCRIPT else ()
+    return pickle.dumps((given, code))
 
 
 def _versions(result: object) -> list[int]:

@@ -3,6 +3,7 @@
 import itertools
 import linecache
 import pickle
+import re
 import sys
 import types
 
@@ -14,6 +15,7 @@ from harness import LAB, ForkedLaunch, assert_close_weights, assert_same_run, we
 import runner
 from runner.common import log
 from runner.config import captured
+from runner.config.fingerprint import STATE
 from runner.driver import actions
 from runner.sweeps.driver import SweepLaunch
 
@@ -149,19 +151,63 @@ def test_the_same_cell_continues_its_run_after_a_restart(cell, train, capsys):
     assert capsys.readouterr().err == ""
 
 
+def checksums(cell, code):
+    found = captured.capture({"main": cell(code, restart=True).main}).checksums
+    return {name: checksum for name, checksum in found.items() if not name.startswith(STATE)}
+
+
 @pytest.mark.parametrize(
-    ("old", "new", "name"),
-    [("1.0", "2.0", "SCALE"), ("/ 32", "/ 16", "x"), ("* SCALE", "+ SCALE", "Net"), ("0.9", "0.5", "loop")],
+    ("old", "new", "name"), [("/ 32", "/ 16", "x"), ("* SCALE", "+ SCALE", "Net"), ("0.9", "0.5", "loop")]
 )
-def test_edited_code_never_gets_the_old_result_in_silence(cell, train, capsys, old, new, name):
+def test_an_edit_changes_the_checksum_of_what_was_edited(cell, old, new, name):
+    before, after = checksums(cell, CELL), checksums(cell, CELL.replace(old, new))
+    assert [each for each in before if before[each] != after[each]] == [name]
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        "held = nn.Linear(1, 1); held.act = [0, torch.relu, torch.tanh][N]",
+        "held = nn.Linear(1, 1); held._scales = [N]",
+        "held = nn.LSTM(1, 1).requires_grad_(bool(N - 1))",
+        "held = nn.Linear(1, 1).to([0, torch.float32, torch.float64][N])",
+        "held = nn.Linear(1, 1); held.noise = torch.randn(N)",
+        "held = nn.LazyLinear(1); held.register_forward_hook(lambda *given: given[2] * N)",
+        "held = nn.CrossEntropyLoss(torch.tensor([1.0, N]))",
+        "held = torch.optim.SGD([{'params': nn.Linear(1, 1).parameters(), 'lr': N}])",
+        "np.save('all.npy', np.arange(9)); held = np.load('all.npy', mmap_mode='r')[N : N + 4]",
+        "held = np.ma.array([1, 2], mask=[0, N - 1])",
+        "with open('N.txt', 'w') as held: pass",
+        "held = [functools.reduce(lambda inner, _: [inner], range(2000)), N]",
+        "scale = N; held = functools.wraps(torch.nn.functional.mse_loss)(lambda: scale)",
+        "held = lambda: 0; held.scale = N",
+        "class Wide: width = N\nheld = lambda name: globals()[name]",
+        "own = types.ModuleType('own'); own.__file__ = '/lab/own.py'; own.lr = N; held = lambda: own.lr",
+    ],
+)
+def test_another_value_has_another_checksum_and_the_same_value_the_same(cell, held):
+    start = "import functools, types, numpy as np, torch\nfrom torch import nn\nmain = lambda run, cfg: held\n"
+    one, again, two = (checksums(cell, start + re.sub(r"\bN\b", each, held)) for each in "112")
+    assert one == again != two
+
+
+def test_a_cached_function_sees_a_variable_that_has_changed(cell, train):
+    cached = CELL.replace("run.batches((x,))", "run.batches(load())")
+    book = cell(f"{cached}\nshift = 0\n@runner.cached\ndef load():\n    return (x + shift,)")
+    train(book.main)
+    plain = CELL.replace("run.batches((x,))", "run.batches((x + 1,))")
+    assert_same_run(train(cell("shift = 1").main), train(cell(plain).main))
+
+
+def test_edited_code_never_gets_the_old_result_in_silence(cell, train, capsys):
     first, named = train(cell(CELL).main), train(cell(CELL).main, {"name": "named"})
-    edited = cell(CELL.replace(old, new)).main
+    edited = cell(CELL.replace("SCALE = 1.0", "SCALE = 2.0")).main
     second = train(edited)
     assert second.name == f"{first.name}-2" and second.metrics() != first.metrics()
-    assert f"but {name} changed since it finished" in capsys.readouterr().out
+    assert "but SCALE changed since it finished" in capsys.readouterr().out
     assert train(edited).dir == second.dir
 
-    warning = f"warning: The code has changed since this run last started: {name}.\n"
+    warning = "warning: The code has changed since this run last started: SCALE.\n"
     assert train(edited, {"name": "named"}).metrics() == named.metrics() == first.metrics()
     assert capsys.readouterr().err == warning
     assert train(edited, {"name": "named", "train.length": "5steps"}).step == 5
