@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from runner.distributed import private
@@ -29,6 +30,7 @@ class DataParallel(Parallelism):
         self._reentrant = reentrant
         self._averagers: dict[str, Averager] = {}
         self._wrappers: weakref.WeakSet[WeightedDDP] = weakref.WeakSet()
+        self._users_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
     def prepare(self, name: str, module: nn.Module) -> None:
         module.to(self.group.device.torch)
@@ -64,11 +66,14 @@ class DataParallel(Parallelism):
         for wrapper in self._wrappers:
             wrapper.skip_next_broadcast()
 
+    def note_wrappers(self, module: nn.Module) -> None:
+        self._users_wrappers.update(each for each in module.modules() if type(each) is DistributedDataParallel)
+
     def without_wrappers(self) -> contextlib.AbstractContextManager[object]:
-        if not self._wrappers:
+        if not self._wrappers and not self._users_wrappers:
             return contextlib.nullcontext()
         stack = contextlib.ExitStack()
-        for wrapper in self._wrappers:
+        for wrapper in (*self._wrappers, *self._users_wrappers):
             stack.enter_context(wrapper.no_sync())
         return stack
 
