@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ from runner.records.manifests import Manifest
 from runner.storage import Store, is_uri
 
 RECORD = "runner-export.json"
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to initialise a LoRA
 
 
 @dataclass(frozen=True)
@@ -141,19 +143,63 @@ def _models_in(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
 def _save_model(model: Any, folder: str, *, merge: bool, adapter: bool) -> None:
     if not _is_peft(model):
         if merge or adapter:
-            raise ConfigError(f"--merge and --adapter are for a peft model, and this is a {type(model).__name__}.")
+            raise ConfigError(
+                f"--merge and --adapter are for a peft model, as from get_peft_model. This is a {type(model).__name__}."
+            )
         model.save_pretrained(folder)
         return
-    is_prompt = model.active_peft_config.is_prompt_learning
+    settings = model.active_peft_config
+    # transformers loads only adapters that lie in the layers, and would take the folder for the plain base model.
+    is_in_layers = not settings.is_prompt_learning and _is_transformers(model.get_base_model())
     if merge:
-        if is_prompt or not _is_transformers(model.get_base_model()):
+        if not is_in_layers:
             raise ConfigError("--merge needs a transformers model with adapters in its layers. Leave it out.")
+        _untie_adapted(model.get_base_model())
         model.merge_and_unload().save_pretrained(folder)
         return
-    model.save_pretrained(folder)
-    # transformers loads only adapters that lie in the layers, and would take the folder for the plain base model.
-    if not adapter and not is_prompt and _is_transformers(model.get_base_model()):
+    with_base = is_in_layers and not adapter
+    start = str(getattr(settings, "init_lora_weights", ""))
+    if with_base and start.startswith(_CHANGING_THE_BASE):
+        raise ConfigError(
+            f"init_lora_weights='{start}' has changed the base model, and loading would change it again. "
+            "Give --merge, or --adapter for the adapters of the original base model."
+        )
+    if with_base and getattr(settings, "use_dora", False):
+        warn("transformers may load DoRA without its magnitudes. Use PeftModel.from_pretrained, or give --merge.")
+    _save_adapters(model, Path(folder))
+    if with_base:
         model.unload().save_pretrained(folder)
+    elif others := _trained_outside_adapters(model):
+        warn(f"The adapters lack {plural(len(others), 'trained tensor')} such as {others[0]}. See modules_to_save.")
+
+
+def _save_adapters(model: Any, folder: Path) -> None:
+    """peft puts one with a name in a folder of that name, where from_pretrained would not look."""
+    model.save_pretrained(folder)
+    active = model.active_adapters
+    if len(model.peft_config) == 1 and active != ["default"]:
+        for file in (folder / active[0]).iterdir():
+            file.replace(folder / file.name)
+    elif active != ["default"]:
+        warn(f"from_pretrained loads only an adapter named 'default'. Load {listing(active)} by its folder inside.")
+
+
+def _trained_outside_adapters(model: Any) -> list[str]:
+    saves_biases = getattr(model.active_peft_config, "bias", "none") == "all"
+    names = [name for name, each in model.named_parameters() if each.requires_grad]
+    others = [name for name in names if model.peft_config.keys().isdisjoint(name.split("."))]
+    return [name for name in others if not name.endswith(".bias" if saves_biases else ".base_layer.bias")]
+
+
+def _untie_adapted(model: Any) -> None:
+    """Merging an adapter into a head would change the embedding that shares its weight."""
+    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    for layer in model.modules():
+        base = layer.get_base_layer() if _is_a(layer, "peft.tuners.tuners_utils", "BaseTunerLayer") else None
+        if base is not None and uses[getattr(base, "weight", None)] > 1:
+            base.weight = nn.Parameter(base.weight.detach().clone())
+            model.config.tie_word_embeddings = False
+            model.config.get_text_config().tie_word_embeddings = False
 
 
 def _preprocessors(modules: dict[str, nn.Module], frames: TracebackType | None) -> list[Any]:

@@ -11,6 +11,7 @@ from harness import assert_same_run
 from torch.utils.data import DataLoader
 
 import runner
+from runner.checkpoint import pretrained
 from runner.driver import actions
 
 TOKENS = torch.randint(20, (24, 6), generator=torch.Generator().manual_seed(0))
@@ -18,7 +19,7 @@ ROWS = [{"input_ids": each, "labels": each} for each in TOKENS]
 NAMES = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT"]
 
 
-def gpt2(lora=False):
+def gpt2(lora=False, adapter_name="default", **changes):
     import peft
     import transformers
 
@@ -28,7 +29,7 @@ def gpt2(lora=False):
     if not lora:
         return net
     options = {"target_modules": ["c_attn"], "fan_in_fan_out": True, "modules_to_save": ["ln_f"]}
-    return peft.get_peft_model(net, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    return peft.get_peft_model(net, peft.LoraConfig(task_type="CAUSAL_LM", **options | changes), adapter_name)
 
 
 def logits(net):
@@ -37,7 +38,7 @@ def logits(net):
 
 
 def raw(run, cfg):
-    net = gpt2(cfg.lora)
+    net = gpt2(cfg.lora, **cfg.get("peft", {}))
     opt = torch.optim.Adam([each for each in net.parameters() if each.requires_grad], 0.05)
     run.keep(net=net, opt=opt, **({"teacher": gpt2()} if cfg.get("teacher") else {}))
     for batch in run.batches(DataLoader(ROWS)):
@@ -64,23 +65,24 @@ def lightning(run, cfg):
     torch.save(logits(module.model), "logits.pt")
 
 
-def assert_loads_as_trained(folder):
+def assert_loads_as_trained(folder, tied=True):
     from transformers import AutoModelForCausalLM
 
     net = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
     torch.testing.assert_close(logits(net), torch.load("logits.pt"))
-    assert net.lm_head.weight is net.transformer.wte.weight
+    if tied:
+        assert net.lm_head.weight is net.transformer.wte.weight
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("main", [raw, lightning])
+@pytest.mark.parametrize("main", [raw, pytest.param(lightning, marks=pytest.mark.soak)])
 def test_an_exported_folder_gives_the_trained_models_logits(lab, main):
     run = lab.train(main, **{"params.lora": False})
     actions.export(str(run.dir), "gpt-2.1")
     assert_loads_as_trained("gpt-2.1")
 
 
-@pytest.mark.parametrize("main", [raw, lightning])
+@pytest.mark.parametrize("main", [pytest.param(raw, marks=pytest.mark.soak), lightning])
 def test_a_peft_model_is_exported_whole_merged_or_as_its_adapters(lab, main):
     import peft
     import transformers
@@ -99,6 +101,25 @@ def test_a_peft_model_is_exported_whole_merged_or_as_its_adapters(lab, main):
     actions.export(str(run.dir), (lab.folder / "adapter").as_uri(), merge=True)
     assert not list(lab.folder.glob("adapter/adapter*"))
     assert_loads_as_trained("adapter")
+
+
+def test_an_adapter_with_a_name_on_a_tied_head_is_loaded_and_merged(lab):
+    options = {"adapter_name": "mine", "target_modules": ["lm_head"], "fan_in_fan_out": False}
+    run = str(lab.train(raw, **{"params.lora": True, "params.peft": options}).dir)
+    for merge in (False, True):
+        actions.export(run, "model", merge=merge)
+        assert_loads_as_trained("model", tied=False)
+
+
+def test_adapters_that_would_load_as_another_model_are_refused_or_warned_of(lab, capsys):
+    net = gpt2(lora=True, init_lora_weights="pissa", r=2)
+    with pytest.raises(runner.ConfigError, match="'pissa' has changed the base model"):
+        pretrained._save_model(net, "model", merge=False, adapter=False)
+    pretrained._save_model(net, "model", merge=False, adapter=True)
+    assert "warning" not in capsys.readouterr().err
+    net.get_input_embeddings().requires_grad_()
+    pretrained._save_model(net, "model", merge=False, adapter=True)
+    assert "lack 1 trained tensor such as base_model.model.transformer.wte.weight" in capsys.readouterr().err
 
 
 def test_an_export_to_a_folder_says_what_it_cannot_do(lab):
@@ -161,13 +182,15 @@ def accelerated(run, cfg):
     torch.manual_seed(0)
     net = torch.nn.Linear(1, 1)
     opt = torch.optim.SGD(net.parameters(), lr=1e-4)
+    if cfg.prepared:
+        net, opt = accelerator.prepare(net, opt)
     run.keep(net=net, opt=opt)
     run.validate("val", loader, lambda batch: {"mean": batch.mean()})
     for batch in run.batches(loader):
         run.update(opt, lambda batch: net(batch).square().mean(), batch)
 
 
-def test_accelerate_finds_the_ranks_and_its_loader_is_not_divided_twice(lab):
+def test_accelerate_finds_the_ranks_and_what_it_prepares_trains_as_without_it(lab):
     run = lab.train(accelerated, "train.batch_size=4", ranks=2, **{"params.prepared": True})
     first, second = (lab.notes("environment", rank)[0] for rank in (0, 1))
     assert first[:-1] == [[0, 1], "0", "0", "2", "2", "0", "127.0.0.1"]
