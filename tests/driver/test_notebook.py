@@ -1,8 +1,10 @@
-"""Real Jupyter kernels, which are reached through files and open no port."""
+"""Real Jupyter kernels, which are reached through sockets in the test's folder."""
 
+import ast
 import contextlib
 import re
 import sys
+import types
 
 import nbformat
 import pytest
@@ -14,7 +16,7 @@ import runner
 
 EXAMPLE = ROOT / "experiments/notebook/spirals.ipynb"
 CELL = """
-import os, time, torch, runner
+import os, pathlib, time, torch, runner
 KINDS = {"a", "b", "c"}
 x = torch.arange(64.0).view(32, 2) / 64
 def main(run, cfg):
@@ -24,7 +26,7 @@ def main(run, cfg):
     for (batch,) in run.batches((x,)):
         run.update(opt, lambda b: net(b).square().mean(), batch)
         if os.path.exists("slow"):
-            open("training", "w").close()
+            pathlib.Path("training").touch()
             time.sleep(0.2)
 SETTINGS = {"train": {"length": "400steps", "batch_size": 4}, "workers.gpus": 0, "log.every": "50steps"}
 """
@@ -65,6 +67,14 @@ def outputs(client, code):
     return [each["content"] for each in messages]
 
 
+def reply_to(client, request):
+    """A kernel that was slow to start has been asked several times whether it is ready, and answers each."""
+    while True:
+        message = client.get_shell_msg(timeout=120)
+        if message["parent_header"]["msg_id"] == request:
+            return message["content"]
+
+
 def html_of(cell):
     return [each["data"]["text/html"] for each in cell.outputs if "text/html" in each.get("data", {})]
 
@@ -93,23 +103,28 @@ def test_the_example_notebook_runs(lab):
 
 
 @pytest.mark.slow
-def test_an_interrupted_cell_saves_and_continues_in_a_new_kernel(lab):
+def test_an_interrupted_cell_saves_and_continues_in_another_process(lab, monkeypatch, capsys):
     lab.write("slow", "")
     with kernel() as (started, client):
-        client.execute(f"{CELL}\nrunner.train(main, SETTINGS)")
+        request = client.execute(f"{CELL}\nrunner.train(main, SETTINGS)", stop_on_error=False)
         wait_for((lab.folder / "training").exists)
         started.interrupt_kernel()
-        assert client.get_shell_msg(timeout=120)["content"]["ename"] == "KeyboardInterrupt"
-    (run,) = map(runner.RunDir.open, lab.folder.glob("runs/*"))
-    assert run.state == "stopped" and 0 < run.checkpoints[-1].step < 400
+        assert reply_to(client, request)["ename"] == "KeyboardInterrupt"
+        (run,) = map(runner.RunDir.open, lab.folder.glob("runs/*"))
+        assert run.state == "stopped" and 0 < run.checkpoints[-1].step < 400
 
-    (lab.folder / "slow").unlink()
-    with kernel() as (_, client):
-        shown = outputs(client, f"# Its lines have moved.\n\n{CELL}\nrunner.train(main, SETTINGS)")
-        assert "changed" not in str(shown)
+        (lab.folder / "slow").unlink()
         quiet = outputs(client, "runner.train(main, SETTINGS | {'name': 'twin'}, quiet=True);")
         assert "progress" not in str(quiet)
         failed = outputs(client, "def bad(run, cfg):\n    return 1 / 0\nrunner.train(bad, SETTINGS)")
-    assert_same_run(run, runner.RunDir.open("runs/twin"))
     (lines,) = (each["traceback"] for each in failed if "traceback" in each)
     assert "    return 1 / 0" in lines and "runner/" not in "".join(lines)
+
+    # This process stands for a new kernel: it has other addresses, and another order of sets.
+    monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))
+    cell = ast.parse(f"# Its lines have moved.\n\n{CELL}\nrunner.train(main, SETTINGS)")
+    for statement in cell.body:  # one at a time, as a kernel compiles them
+        exec(compile(ast.Module([statement], []), "<cell>", "exec"), vars(sys.modules["__main__"]))
+    assert "changed" not in capsys.readouterr().err
+    assert run.summary()["attempts"] == 2
+    assert_same_run(run, runner.RunDir.open("runs/twin"))
