@@ -10,13 +10,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.checkpoint import structure
+from runner.checkpoint import pbt, structure
 from runner.common.errors import ConfigError
 from runner.common.format import plural
 from runner.common.log import warn
 
 # torch has added these over the years, and fills them in as it loads an older state.
 _LATER_OPTIONS = {"maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay"}
+# Options of torch's optimizers that no scheduler puts into a group.
+_OWN_OPTIONS = {"amsgrad", "momentum_decay", "nesterov", "centered", "rho", "lr_decay"}
+_DECOUPLED = "decoupled_weight_decay"
 _MOST_NAMES = 3
 _PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original\d*$")
 
@@ -42,14 +45,21 @@ class Forked:
 
     def check_options(self, what: str, optimizer: Optimizer, state: dict[str, Any]) -> None:
         """For a checkpoint that does not name the class, which then shows only in the names of its options."""
-        theirs = state["param_groups"][0].keys()
-        missing = optimizer.defaults.keys() - theirs - _LATER_OPTIONS
-        if not missing:
+        ours, groups = optimizer.defaults, state["param_groups"]
+        missing = ours.keys() - groups[0].keys() - _LATER_OPTIONS
+        others = groups[0].keys() - ours.keys() - _LATER_OPTIONS - {"params", "initial_lr", "param_names"}
+        there = f"it is {type(optimizer).__name__} here, and the one there had"
+        if missing:
+            instead = f" It had {', '.join(sorted(others))}." if others else ""
+            raise self.refusal(what, f"{there} no {', '.join(sorted(missing))}.{instead}")
+        if not _is_torchs(optimizer):
             return
-        difference = f"it is {type(optimizer).__name__} here, and the one there had no {', '.join(sorted(missing))}."
-        if others := theirs - optimizer.defaults.keys() - _LATER_OPTIONS - {"params", "initial_lr", "param_names"}:
-            difference += f" It had {', '.join(sorted(others))}."
-        raise self.refusal(what, difference)
+        if others & _OWN_OPTIONS:
+            raise self.refusal(what, f"{there} {', '.join(sorted(others & _OWN_OPTIONS))}, which this one has not.")
+        for group in groups:  # all that tells Adam from AdamW
+            is_known = _DECOUPLED in ours and _DECOUPLED in group
+            if is_known and group.get("weight_decay") and ours[_DECOUPLED] != group[_DECOUPLED]:
+                raise self.refusal(what, f"{there} {_DECOUPLED}={group[_DECOUPLED]}.")
 
     def check_groups(
         self,
@@ -70,7 +80,9 @@ class Forked:
         for at, (own, theirs) in enumerate(zip(ours, saved, strict=False)):
             added = _only_in(own, theirs)
             dropped = _only_in(theirs, own)
-            if not added and not self.has_other_params:
+            size_at_first = built.get(f"param_groups.{at}.{pbt.SIZE}")
+            is_meant = self.has_other_params if size_at_first is None else len(own) < size_at_first
+            if not added and not is_meant:
                 continue
             if added or dropped:
                 parts = [
@@ -88,7 +100,7 @@ class Forked:
             for place, (parameter, number) in enumerate(zip(group["params"], saved["params"], strict=True)):
                 moments = state["state"].get(number, {})
                 moment = moments.get("exp_avg", moments.get("momentum_buffer"))
-                is_comparable = torch.is_tensor(moment) and type(optimizer).__module__.startswith("torch.optim")
+                is_comparable = torch.is_tensor(moment) and _is_torchs(optimizer)
                 if is_comparable and moment.shape != parameter.shape:
                     shapes = f"{tuple(parameter.shape)} here, and had {tuple(moment.shape)} there"
                     raise self.refusal(what, f"parameter {place} of its group {at} has the shape {shapes}.")
@@ -99,11 +111,17 @@ class Forked:
         for ours, theirs in zip(optimizer.param_groups, state["param_groups"], strict=True):
             for name in names:
                 if name in ours and name in theirs and not math.isclose(ours[name], theirs[name]):
-                    warn(
-                        f"The optimizer's {name} is {float(theirs[name]):g} in {self.title}. That counts, as under a "
-                        f"stock Trainer, and not the {float(ours[name]):g} that it is built with here. To change it, "
-                        "continue the file with its own value, and fork that run."
-                    )
+                    self.warn_of_unused(f"optimizer's {name}", f"{float(theirs[name]):g}", f"{float(ours[name]):g}")
+
+    def warn_of_unused(self, what: str, theirs: object, ours: object) -> None:
+        warn(
+            f"The {what} is {theirs} in {self.title}. That counts, as under a stock Trainer, and not the {ours} that "
+            "it is built with here. To change it, continue the file with its own value, and fork that run."
+        )
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
 
 
 def _only_in(names: list[str | None], others: list[str | None]) -> list[str | None]:

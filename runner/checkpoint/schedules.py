@@ -127,6 +127,16 @@ def _replay(
     scheduler.load_state_dict(state)
     for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
         _set(group, {"lr": rate})
+    return advance(scheduler, steps, tick)
+
+
+def steps_of(state: dict[str, Any]) -> int:
+    """How many a scheduler has taken. A ChainedScheduler leaves the count to its parts."""
+    return state["last_epoch"] if "last_epoch" in state else steps_of(state[objects.PARTS][0])
+
+
+def advance(scheduler: LRScheduler, steps: int, tick: Callable[[], None]) -> bool:
+    """Returns whether it could take them all."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the optimizer has not stepped
         try:

@@ -1,4 +1,4 @@
-"""Everything that the user has named as state, and its restoration."""
+"""Taking in what the user names as state, and restoring it."""
 
 import re
 from collections.abc import Callable
@@ -9,10 +9,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from runner.checkpoint import files, meta, restoring, structure
+from runner.checkpoint import files, layout, meta, restoring, structure
 from runner.checkpoint.copies import Copies
-from runner.checkpoint.files import WEIGHT_KINDS, Item
+from runner.checkpoint.files import Item
+from runner.checkpoint.inventory import Inventory
 from runner.checkpoint.kept import Kept
+from runner.checkpoint.layout import Layout
 from runner.checkpoint.misfit import Forked
 from runner.checkpoint.module_state import Attributes
 from runner.checkpoint.pbt import Inheritance
@@ -23,14 +25,10 @@ from runner.checkpoint.warm_start import WarmStart
 from runner.common.errors import ConfigError
 from runner.common.log import warn
 from runner.common.periods import Position
-from runner.device import serialization
 from runner.distributed.parallelism import Parallelism
-from runner.introspection import accessors, variables
+from runner.introspection import accessors
 from runner.records.manifests import Manifest
 from runner.storage import Store
-
-_LAYOUT = "_layout"
-_MODULES = "_modules"  # in the layout: how the run treats its modules
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,7 @@ class Beginning:
     items: dict[str, Item]
     warm_start: WarmStart | None
     inheritance: Inheritance
+    forked: Forked | None  # where the checkpoint is that of a fork's parent
     schedules: Schedules | None  # on a resume at another length
     weights_only: bool  # one process scores a sharded run, and may have no room for its optimizers
     from_cpu: bool  # the checkpoint is from a CPU, and this is a GPU
@@ -47,13 +46,8 @@ class Beginning:
 
 def was_on_meta(store: Store, manifest: Manifest) -> bool:
     """Whether the run that saved this checkpoint built a module on the meta device."""
-    items = files.read(store, replace(manifest, state={_LAYOUT: manifest.state[_LAYOUT]}))
-    return items[_LAYOUT].state.get(_MODULES, {}).get("meta", False)
-
-
-def fresh_layout() -> dict[str, Item]:
-    """For state that no run has saved."""
-    return {_LAYOUT: Item("other", {_MODULES: {"narrow": True}})}
+    items = files.read(store, replace(manifest, state={layout.NAME: manifest.state[layout.NAME]}))
+    return Layout(items[layout.NAME]).modules.get("meta", False)
 
 
 class Compiler(Protocol):
@@ -62,61 +56,25 @@ class Compiler(Protocol):
     def __call__(self, module: nn.Module, *, with_children: bool) -> None: ...
 
 
-class State:
-    """All that a run keeps, by name. The user's names are identifiers. Ours have a dot or a leading underscore."""
+class State(Inventory):
+    """All that a run keeps, with the checkpoint that each thing is restored from as it is kept."""
 
     def __init__(self, parallelism: Parallelism, beginning: Beginning, cfg: object, compiler: Compiler | None) -> None:
-        """`cfg` is what `main` is given. A module may hold it, and the stages set it."""
+        super().__init__(parallelism.group.device.torch, cfg)
         self.parallelism = parallelism
-        self.device = parallelism.group.device.torch
-        self.kept: dict[str, Kept] = {}
         self.saved = beginning.items  # a checkpoint's, until the run has caught up with it
         self.warm_start = beginning.warm_start
         self.inheritance = beginning.inheritance
-        self.forked = beginning.inheritance.forked  # until its first batch
+        self.forked = beginning.forked  # until its first batch
         self.schedules = beginning.schedules
         self.weights_only = beginning.weights_only
         self._from_cpu = beginning.from_cpu
-        self._cfg = cfg
         self._compiler = compiler
-        # Each optimizer's class and groups.
-        self._layout: dict[str, Any] = self.saved.pop(_LAYOUT).state if self.saved else {}
-        self._placer = Placer(parallelism, self._layout.get(_MODULES, {}) if self.saved else None)
+        self._layout = Layout(self.saved.pop(layout.NAME, None))
+        self._placer = Placer(parallelism, self._layout.modules if self.saved else None)
         self._resuming = bool(self.saved)
         self._training = False
         self._copies = Copies()
-
-    @property
-    def modules(self) -> dict[str, nn.Module]:
-        return {name: kept.target for name, kept in self.kept.items() if isinstance(kept.target, nn.Module)}
-
-    @property
-    def optimizers(self) -> dict[str, Optimizer]:
-        return {name: kept.target for name, kept in self.kept.items() if isinstance(kept.target, Optimizer)}
-
-    @property
-    def parameters(self) -> dict[str, nn.Parameter]:
-        loose = {name: kept.target for name, kept in self.kept.items() if kept.kind == "parameter"}
-        return loose | {f"{name}.{key}": p for name, each in self.modules.items() for key, p in each.named_parameters()}
-
-    def holds(self, target: object) -> bool:
-        return any(kept.target is target for kept in self.kept.values())
-
-    def saves(self, target: object) -> bool:
-        """Whether it is kept, or belongs to something that has the means to save it."""
-        for kept in self.kept.values():
-            owners = [kept.target]
-            if isinstance(kept.target, Attributes):  # a data module or a callback
-                owners = [each for each in kept.target.managed() if accessors.has_state(each) and each.state_dict()]
-            for owner in owners:
-                if any(target is each for each in (owner, *getattr(owner, "__dict__", {}).values())):
-                    return True
-        return False
-
-    def outside(self) -> list[object]:
-        """What a module may hold without having to save it."""
-        of_cfg = variables.walk([("cfg", self._cfg)], variables.is_users_object)
-        return [*(kept.target for kept in self.kept.values()), *self.parameters.values(), *(v for _, v in of_cfg)]
 
     def keep(self, named: dict[str, Any]) -> None:
         # Weights first: an optimizer's state follows its parameters to their device.
@@ -154,12 +112,6 @@ class State:
         for name, optimizer in self.optimizers.items():
             meta.check_optimizer(name, optimizer)
             restoring.follow_parameters(optimizer)
-
-    def return_to_device(self) -> None:
-        """Lightning moves its module to the CPU whenever a fit or an evaluation ends."""
-        for kept in self.kept.values():
-            if kept.kind == "lightning" and kept.target.device != self.device:
-                kept.target.to(self.device)
 
     def _check_name(self, name: str, target: object) -> None:
         if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
@@ -209,7 +161,7 @@ class State:
         self.parallelism.end_set_up()
         self._move_optimizers()  # run.parallel moves a module too
         if self.forked:
-            self._check_against_parent(self.forked)
+            self._layout.check_fork(self.forked, self, self.saved, self.inheritance.built)
         for name, kept in sorted(self.kept.items(), key=lambda item: item[1].turn):
             if isinstance(kept.target, Attributes):
                 kept.target.mark()
@@ -217,39 +169,15 @@ class State:
                     kept.target.inherit(self.saved[name].state)
             elif kept.has_settings:
                 saved = self.saved[name].state if name in self.saved else None
-                self.inheritance.settle(name, kept.get(), saved, kept.target)
+                self.inheritance.settle(name, kept.target, kept.get(), saved)
         if self.warm_start:
             self.warm_start.finish()
             self.warm_start = None
-
-    def _check_against_parent(self, forked: Forked) -> None:
-        ours = [name for name, kept in self.kept.items() if kept.kind in WEIGHT_KINDS]
-        theirs = [name for name, item in self.saved.items() if item.kind in WEIGHT_KINDS]
-        if theirs and not set(ours) & set(theirs):
-            names = [", ".join(map(_label, each)) or "no module" for each in (ours, theirs)]
-            raise forked.refusal("The model", f"this run keeps {names[0]}, and that one kept {names[1]}.")
-        for name, optimizer in self.optimizers.items():
-            if name in self._layout and not self._is_other(name):  # another class may yet be replaced
-                built = self.inheritance.built.get(name, {})
-                groups = self._layout[name]["groups"]
-                forked.check_groups(f"The optimizer '{name}'", optimizer, self.parameters, groups, built)
 
     def check_copies(self) -> None:
         others = [kept.get() for kept in self.kept.values() if kept.kind in ("optimizer", "other")]
         buffers = [each for module in self.modules.values() for each in module.buffers()]
         self._copies.check(self.modules, [*self._saved_tensors(), *buffers, *restoring.tensors_in(others)])
-
-    def _saved_tensors(self) -> list[torch.Tensor]:
-        targets = [kept.target for kept in self.kept.values()]
-        held = [thing for each in targets if isinstance(each, Attributes) for thing in each.held().values()]
-        inner = [each for module in held if isinstance(module, nn.Module) for each in module.parameters()]
-        return [*self.parameters.values(), *inner, *filter(torch.is_tensor, [*targets, *held])]
-
-    def check_storable(self) -> None:
-        """Better now than at the first save."""
-        for name, kept in self.kept.items():
-            if kept.kind not in WEIGHT_KINDS:
-                serialization.encode(kept.get(), name)
 
     def reload(self, *, reshape: bool) -> None:
         """Undo whatever set-up, or code that ran again, has done to state since it was restored.
@@ -259,7 +187,7 @@ class State:
         self._load(self.saved, reshape)
 
     def go_back_to(self, items: dict[str, Item], from_cpu: bool) -> None:
-        self._layout = items[_LAYOUT].state
+        self._layout = Layout(items[layout.NAME])
         self._from_cpu = from_cpu
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -274,7 +202,7 @@ class State:
         self.saved = {
             name: Item(item.kind, item.copy(self.device))  # its file will not last
             for name, item in self.saved.items()
-            if name not in self.kept or self._is_other(name)
+            if name not in self.kept or self._layout.is_other(name, self.kept[name].target)
         }
 
     def follow_schedules(self, position: Position, tick: Callable[[], None]) -> None:
@@ -288,43 +216,28 @@ class State:
         if not self.forked:
             return
         for name, optimizer in self.optimizers.items():
-            if self._is_other(name):
-                self.forked.check_class(f"The optimizer '{name}'", optimizer, self._layout[name]["class"])
+            if self._layout.is_other(name, optimizer):
+                self.forked.check_class(f"The optimizer '{name}'", optimizer, self._layout.class_of(name))
         self.forked = None
 
     def check_before_batches(self) -> None:
         for name in [name for name in self.saved if "." not in name]:
             if name in self.kept:
                 raise ConfigError(
-                    f"'{name}' was a {self._layout[name]['class']} when it was saved, and is a "
+                    f"'{name}' was a {self._layout.class_of(name)} when it was saved, and is a "
                     f"{type(self.kept[name].target).__name__} now. If the code replaces it at some epoch, it must do "
                     "so after a resume too: write `if epoch >= N`, not `if epoch == N`."
                 )
             warn(f"The checkpoint holds '{name}', which this run has not kept.")
-        parameters = set(self.parameters.values())
-        for name, optimizer in self.optimizers.items():
-            others = {each for group in optimizer.param_groups for each in group["params"]} - parameters
-            # This runs in every epoch, so the modules' attributes are searched only where that is needed.
-            if others and others - set(self._saved_tensors()):
-                warn(f"'{name}' trains parameters that were not given to run.keep, so no checkpoint will have them.")
+        self.warn_of_unsaved_parameters()
 
     def snapshot(self) -> dict[str, Item]:
         items = dict(self.saved)
-        parameters = self.parameters
         for name, kept in self.kept.items():
             state = kept.get()
             if state is not None:
                 items[name] = Item(kept.kind, state, kept.replicated())
-        layout: dict[str, Any] = {
-            name: {"class": type(each).__name__, "groups": structure.group_names(each, parameters)}
-            for name, each in self.optimizers.items()
-        }
-        layout[_MODULES] = self._placer.state_dict()
-        return items | {_LAYOUT: Item("other", self._layout | layout)}
-
-    def _is_other(self, name: str) -> bool:
-        """Whether the optimizer under this name is of another class than the one that was saved."""
-        return name in self._layout and self._layout[name]["class"] != type(self.kept[name].target).__name__
+        return items | {layout.NAME: self._layout.updated(self, self._placer.state_dict())}
 
     def _load(self, items: dict[str, Item], reshape: bool) -> None:
         for name in sorted(self.kept, key=lambda name: self.kept[name].turn):
@@ -334,14 +247,15 @@ class State:
     def _restore(self, name: str, item: Item, reshape: bool) -> bool:
         """Returns False where the thing is not, or not yet, what was saved."""
         kept = self.kept[name]
-        if self._is_other(name) or (kept.kind == "optimizer" and meta.trains_unbuilt(kept.target)):
+        if self._layout.is_other(name, kept.target) or (kept.kind == "optimizer" and meta.trains_unbuilt(kept.target)):
             return False
         if self.inheritance.inherited and not self._training and kept.has_settings:
             return False  # what set-up builds has to be seen first
-        if kept.kind == "optimizer" and name in self._layout:
+        groups = self._layout.groups_of(name)
+        if kept.kind == "optimizer" and groups is not None:
             if reshape:
-                structure.regroup(kept.target, self._layout[name]["groups"], self.parameters)
-            elif not structure.has_groups(kept.target, self._layout[name]["groups"]):
+                structure.regroup(kept.target, groups, self.parameters)
+            elif not structure.has_groups(kept.target, groups):
                 return False
         if kept.kind == "module" and not structure.is_pruned_alike(kept.target, item.state):
             if not reshape:
@@ -356,7 +270,3 @@ class State:
                 raise self.forked.refusal(f"'{name}'", str(error)) from None
             raise ConfigError(f"'{name}' no longer fits its checkpoint. Has its code changed?\n{error}") from None
         return True
-
-
-def _label(name: str) -> str:
-    return "a LightningModule" if name == "lightning" else f"'{name}'"

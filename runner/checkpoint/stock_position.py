@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from runner.common.clock import Clock
 from runner.common.errors import ConfigError
+from runner.config.schema import Train
 
 _BATCHES = "epoch_loop.batch_progress"
 
@@ -19,11 +20,11 @@ class Standing(NamedTuple):
     epoch_steps: int | None
 
 
-def settle(checkpoint: dict[str, Any], label: str, *, counts_steps: bool) -> Standing:
-    """Changes the checkpoint's counters. `counts_steps` where the run's length is in steps."""
+def settle(checkpoint: dict[str, Any], label: str, train: Train) -> Standing:
+    """Changes the checkpoint's counters."""
     try:
         loop = checkpoint["loops"]["fit_loop"]
-        standing = _standing(loop, len(checkpoint["optimizer_states"]), counts_steps)
+        standing = _standing(loop, len(checkpoint["optimizer_states"]), train)
     except (KeyError, TypeError):
         raise ConfigError(
             f"{label} does not say how far its training had come, as a checkpoint of Lightning 1.6 or later does. "
@@ -38,17 +39,20 @@ def settle(checkpoint: dict[str, Any], label: str, *, counts_steps: bool) -> Sta
     return standing
 
 
-def _standing(loop: dict[str, Any], optimizers: int, counts_steps: bool) -> Standing:
+def _standing(loop: dict[str, Any], optimizers: int, train: Train) -> Standing:
     batches = loop[_BATCHES]
     epochs = loop["epoch_progress"]["current"]
     step, in_epoch = _steps(loop, optimizers)
-    has_read_all = batches["is_last_batch"] and batches["current"]["processed"] == batches["current"]["ready"]
+    # Lightning 1 does not mark the last batch where limit_train_batches ends an epoch.
+    is_as_long_as_the_others = epochs["started"] > 1 and in_epoch * epochs["started"] == step
+    is_last = batches["is_last_batch"] or is_as_long_as_the_others or in_epoch == train.epoch_steps
+    has_read_all = is_last and batches["current"]["processed"] == batches["current"]["ready"]
     epoch = epochs["processed"]
     has_ended = epochs["started"] == epoch
     if has_read_all:
         return Standing(Clock(step, epoch if has_ended else epoch + 1), in_epoch or None)
     # max_steps has ended it early. A Trainer that counts steps goes on at that batch, and any other at the first.
-    if not in_epoch or (has_ended and not counts_steps):
+    if not in_epoch or (has_ended and train.length.unit != "steps"):
         return Standing(Clock(step, epoch), None)
     earlier = step - in_epoch
     is_countable = not has_ended and epoch and earlier % epoch == 0

@@ -1,5 +1,6 @@
 """Stored tensors that are read only when they are used, so that a model can be loaded or exported part by part."""
 
+import errno
 import functools
 import pickle
 import weakref
@@ -79,6 +80,8 @@ def in_file(folder: Store, name: str) -> dict[str, Any]:
         cause = str(error)
         if isinstance(error, pickle.UnpicklingError):
             cause = "it is damaged, or holds objects that the safe loader refuses"
+        elif isinstance(error, EOFError) or getattr(error, "errno", None) == errno.EINVAL:  # a seek before its start
+            cause = "it has been cut short"
         raise ConfigError(f"init.from cannot read weights from {folder.child(name).label}: {cause}.") from None
     return content.get("state_dict", content) if isinstance(content, dict) else {}
 

@@ -106,8 +106,9 @@ def _copy(found: Found, source: str, run: Store) -> Found:
         manifests.copy(found.store, found.manifest, folder, found.manifest)
         # The lap under way may have been drawn from weights that the fork's own sampler does not have.
         for name in found.store.names(_SAMPLER):
-            if name.endswith(".npy"):
-                run.put(f"{_SAMPLER}/{name}", found.store.get(f"{_SAMPLER}/{name}") or b"")
+            content = found.store.get(f"{_SAMPLER}/{name}") if name.endswith(".npy") else None
+            if content is not None:
+                run.put(f"{_SAMPLER}/{name}", content)
     else:
         # Not as a link, since another program may write to its file again.
         Store.copy_to(found.store, folder, found.parent.name)

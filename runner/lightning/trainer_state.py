@@ -147,7 +147,7 @@ class TrainerState:
         item = self._state.saved.get(_NAME)
         saved = dict(enumerate(item.state[key])) if item else {}
         for at, thing in enumerate(things):
-            self._state.inheritance.settle(f"{_NAME}.{key}.{at}", thing.state_dict(), saved.get(at), thing)
+            self._state.inheritance.settle(f"{_NAME}.{key}.{at}", thing, thing.state_dict(), saved.get(at))
 
     def _dump(self) -> dict[str, Any]:
         checkpoint = hparams.made_plain(api.dump_checkpoint(self._trainer), self._secrets)

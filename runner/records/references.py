@@ -16,7 +16,14 @@ def find(source: str) -> tuple[Store, Manifest | str]:
         source = hub.download(source)
     names_a_step = is_uri(source) and "@" in source.rpartition("/")[2]
     store = open_store(source.rpartition("@")[0] if names_a_step else source)
-    is_named_as_a_file = store.name.endswith((".pt", ".pth", ".ckpt", ".safetensors", ".bin")) and not store.names()
+    has_a_files_name = store.name.endswith((".pt", ".pth", ".ckpt", ".safetensors", ".bin"))
+    is_named_as_a_file = has_a_files_name and not store.names()
+    is_folder = has_a_files_name and (not is_named_as_a_file or Path(source).expanduser().is_dir())
+    if is_folder and not RunDir(store).exists and not SweepDir(store).exists and not store.exists(manifests.MANIFEST):
+        raise ConfigError(
+            f"{store.label} is a folder, as a Trainer writes under FSDP or DeepSpeed. Make one file of it first, with "
+            "Lightning's consolidate_checkpoint or convert_zero_checkpoint_to_fp32_state_dict."
+        )
     if is_named_as_a_file and store.name not in store.parent.names():
         raise ConfigError(f"There is no file {store.label}.")
     if is_named_as_a_file or Path(source).expanduser().is_file():

@@ -6,10 +6,9 @@ from typing import Any
 
 import yaml
 
-from runner.checkpoint import files, stock_file, stock_position
+from runner.checkpoint import files, layout, stock_file, stock_position
 from runner.checkpoint.files import Item
 from runner.checkpoint.misfit import Forked
-from runner.checkpoint.state import fresh_layout
 from runner.common.clock import Clock
 from runner.common.errors import ConfigError
 from runner.common.log import say, warn
@@ -26,6 +25,7 @@ from runner.records.parents import Parent
 from runner.training.context import Context
 
 OWN_STATE = "_loop"  # a checkpoint's name for what loop_state.py stores
+_SCALERS = {"MixedPrecision", "MixedPrecisionPlugin", "NativeMixedPrecisionPlugin"}  # as Lightning has named it
 _ORDER_KEYS = ("seed:", "train.shuffle:")
 
 
@@ -97,9 +97,11 @@ def _of_stock_trainer(found: Found, config: Config) -> tuple[dict[str, Item], in
     label = found.parent.title
     length = config.train.length
     checkpoint = stock_file.read(found.store, found.parent.name, label)
-    clock, epoch_steps = stock_position.settle(checkpoint, label, counts_steps=length.unit == "steps")
-    if "MixedPrecision" in checkpoint and config.train.precision != "fp16":
+    clock, epoch_steps = stock_position.settle(checkpoint, label, config.train)
+    if checkpoint.keys() & _SCALERS and config.train.precision != "fp16":
         warn(f"{label} was trained in fp16, and has a loss scaler. To go on so, set train.precision=fp16.")
+    for name in checkpoint.keys() & _SCALERS:
+        checkpoint["MixedPrecision"] = checkpoint.pop(name)
     own = {
         "clock": dataclasses.asdict(clock),
         "length": str(length),
@@ -114,7 +116,7 @@ def _of_stock_trainer(found: Found, config: Config) -> tuple[dict[str, Item], in
         "meter": {},
         "boundary": {"validated": -1, "scores": {}, "latest": {}},
     }
-    return fresh_layout() | {"lightning": Item("lightning", checkpoint), OWN_STATE: Item("other", own)}, epoch_steps
+    return layout.of_no_run() | {"lightning": Item("lightning", checkpoint), OWN_STATE: Item("other", own)}, epoch_steps
 
 
 def _check_length(config: Config, parent: Parent, position: Position) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.checkpoint import files, verification
 from runner.checkpoint.files import Item
+from runner.checkpoint.forked_settings import ForkedSettings
 from runner.checkpoint.pbt import Inheritance
 from runner.checkpoint.schedules import Schedules
 from runner.checkpoint.state import Beginning, State
@@ -83,12 +84,15 @@ class Resume:
         saved_length = Period.parse(self.saved["length"]) if self.saved else settings.train.length
         reschedules = context.trains and not self._is_from_donor and saved_length != settings.train.length
         forked = self.fork.state if self.fork else None
-        inheritance = Inheritance(built, inherited=self.is_inherited, forked=forked, reschedules=reschedules)
+        inheritance = Inheritance(built, inherited=self.is_inherited)
+        if forked:
+            inheritance = ForkedSettings(built, forked, reschedules=reschedules)
         schedules = Schedules(inheritance, saved_length, settings.train.length) if reschedules else None
         return Beginning(
             items,
             warm_start=WarmStart(settings.init) if settings.init.source and not self.saved else None,
             inheritance=inheritance,
+            forked=forked,
             schedules=schedules,
             weights_only=context.only_evaluates and settings.train.shard,
             from_cpu=bool(self.saved) and is_from_cpu(context, self.saved),

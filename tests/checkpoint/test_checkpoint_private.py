@@ -67,6 +67,8 @@ def test_a_scheduler_shows_its_parts_and_its_last_rates():
     for outer in (sequence, lr_scheduler.ChainedScheduler(parts)):
         assert objects.inner_schedulers(outer) == parts, f"{type(outer).__name__}._schedulers has changed"
     assert objects.switching_steps(sequence) == [3], "SequentialLR._milestones has changed"
+    state = sequence.state_dict()
+    assert (state[objects.SWITCHES], len(state[objects.PARTS])) == ([3], 2), "SequentialLR's state has changed"
     assert parts[0].state_dict().get(objects.LAST_RATES) == [0.5], "LRScheduler._last_lr has changed"
 
 

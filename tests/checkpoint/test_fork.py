@@ -1,5 +1,6 @@
 """`init.state: all` from a run. The parent itself, or a plain loop, says what is right."""
 
+import functools
 import math
 import shutil
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 import runner
 from runner.common.errors import ConfigError
 from runner.driver import actions, check
+from runner.records import manifests
 from runner.tracking.terminal import tables
 
 KEEP = "checkpoint.keep_every=2steps"
@@ -40,17 +42,16 @@ def build(cfg, steps):
     net[0].requires_grad_(not cfg.frozen)
     groups = {"all": [net], "head": [net[2]], "apart": [net[0], net[2]]}[cfg.part]
     opt = getattr(torch.optim, cfg.optimizer)([{"params": each.parameters()} for each in groups], lr=cfg.lr)
+    linear = functools.partial(lr_scheduler.LinearLR, opt)
     schedules = {
         None: lambda: None,
         "cosine": lambda: lr_scheduler.CosineAnnealingLR(opt, steps, eta_min=1e-4),
         "halving": lambda: lr_scheduler.ExponentialLR(opt, 0.5),
-        "slow": lambda: lr_scheduler.ExponentialLR(opt, 0.9),
-        "cooldown": lambda: lr_scheduler.LinearLR(opt, 1.0, 0.0, total_iters=4),
         "warm-up": lambda: lr_scheduler.LinearLR(opt, 0.25, total_iters=3),
-        "one-cycle": lambda: lr_scheduler.OneCycleLR(opt, 0.1, 4, pct_start=0.5, anneal_strategy="linear"),
-        "chain": lambda: lr_scheduler.ChainedScheduler([lr_scheduler.ExponentialLR(opt, 0.9)]),
-        "early-drop": lambda: lr_scheduler.MultiStepLR(opt, [5]),
-        "late-drop": lambda: lr_scheduler.MultiStepLR(opt, [7]),
+        "stable": lambda: lr_scheduler.SequentialLR(opt, [linear(0.25, 1.0, 2), linear(1.0, 1.0)], [2]),
+        "decay": lambda: lr_scheduler.SequentialLR(
+            opt, [linear(0.25, 1.0, 2), linear(1.0, 1.0), linear(1.0, 0.0, 4)], [2, 6]
+        ),
     }
     return net, opt, schedules[cfg.schedule]()
 
@@ -108,7 +109,7 @@ def test_a_fork_with_no_change_ends_with_its_parents_bits_and_only_its_own_histo
     assert actions.evaluate("runs/fork-6@last") == actions.evaluate("runs/run@last")
 
 
-@pytest.mark.parametrize("trainer", RAW_IN_CI)
+@pytest.mark.soak
 def test_so_does_one_on_two_workers_that_is_killed_before_and_after_its_first_save(lab, trainer):
     parent = lab.train(trainer, KEEP, ranks=2)
     lab.plan("kill", step=7, rank=1)
@@ -164,26 +165,42 @@ def cosine(peak, steps, first):
     return [1e-4 + (peak - 1e-4) * (1 + math.cos(math.pi * at / steps)) / 2 for at in range(first, steps)]
 
 
+# test_forked_settings.py has many more, without a run.
 SCHEDULES = [
     ("halving", "2ep", {"lr": 0.2}, [0.2 * 0.5**at for at in range(4, 8)]),
-    ("halving", "2ep", {"schedule": "slow"}, [0.1 * 0.5**4 * 0.9**at for at in range(4)]),
-    ("halving", "2ep", {"schedule": "cooldown"}, [0.1 * 0.5**4 * share for share in (1, 0.75, 0.5, 0.25)]),
-    ("halving", "2ep", {"schedule": "chain"}, [0.1 * 0.5**4 * 0.9**at for at in range(4)]),
     ("halving", "2ep", {"schedule": "warm-up"}, [0.1 * 0.5**4 * share for share in (0.25, 0.5, 0.75, 1)]),
-    (None, "2ep", {"schedule": "one-cycle"}, [0.004, 0.1, 0.0500002, 4e-7]),
-    (None, "2ep", {"schedule": "cooldown"}, [0.1, 0.075, 0.05, 0.025]),
-    ("early-drop", "2ep", {"schedule": "late-drop"}, [0.1, 0.1, 0.1, 0.01]),
-    ("cosine", "3ep", {}, cosine(0.1, 12, 4)),
+    ("halving", "2ep", {"schedule": None}, [0.1 * 0.5**4] * 4),
+    ("stable", "3ep", {"schedule": "decay"}, [0.1, 0.1, 0.1, 0.075, 0.05, 0.025, 0, 0]),
     ("cosine", "3ep", {"lr": 0.02}, cosine(0.02, 12, 4)),
 ]
 
 
 def test_the_schedule_that_main_builds_wins(lab, trainer):
     for at, (before, length, params, expected) in enumerate(SCHEDULES):
-        train(lab, trainer, f"name=from-{before} checkpoint.keep_every=4steps", schedule=before)  # once for each
+        train(lab, trainer, f"name=from-{before} train.length=1ep", schedule=before)  # once for each
         start = fork_of(4, f"runs/from-{before}", f"fork-{at}")
         fork = train(lab, trainer, f"{start} train.length={length}", **{"schedule": before} | params)
         assert rates(fork) == pytest.approx(expected, rel=1e-6), (before, length, params)
+
+
+def test_a_fork_of_a_fork_goes_on_from_that_ones_rate(lab):
+    train(lab, "raw", "train.length=2steps", schedule="halving")
+    first = train(lab, "raw", f"{fork_of(2)} train.length=4steps", schedule="halving", lr=0.2)
+    second = train(lab, "raw", f"{fork_of(4, first.dir, 'second')} train.length=6steps", schedule="halving", lr=0.8)
+    assert rates(second) == pytest.approx([0.8 * 0.5**4, 0.8 * 0.5**5]) and second.parent["name"] == "fork"
+
+
+def test_a_checkpoint_that_is_pruned_during_the_copy_gives_way_to_the_next(lab, monkeypatch):
+    parent = train(lab, "raw", "train.length=4steps")
+    copy = manifests.copy
+
+    def copy_too_late(store, manifest, *rest):
+        if manifest.step == 4:
+            shutil.rmtree(parent.dir / manifest.folder)
+        copy(store, manifest, *rest)
+
+    monkeypatch.setattr(manifests, "copy", copy_too_late)
+    assert train(lab, "raw", f"{fork_of('last')} train.length=3steps").parent["step"] == 2
 
 
 def by_the_runs_step(run, cfg):
@@ -230,20 +247,35 @@ def test_a_forks_own_stages_count_and_unchanged_ones_undo_no_decay(lab):
     assert with_stages(fork_of(6, name="none")) == [0.1, 0.05]
 
 
+def only_the_head(run, cfg):
+    raw(run, SimpleNamespace(**cfg.to_dict() | {"part": "head"}))
+
+
+def test_an_optimizer_that_other_code_gives_fewer_parameters_is_refused(lab):
+    train(lab, "raw", "train.length=2steps")
+    with pytest.raises(ConfigError, match=r"group 0 trains net\.0\.weight, net\.0\.bias only there"):
+        train(lab, "only_the_head", fork_of(2))
+
+
 def test_a_fork_that_does_not_fit_names_the_difference_and_keeps_its_name(lab, trainer):
     parent = train(lab, trainer)
     other = "raw" if trainer == "lightning" else "lightning"
-    for kind, overrides, params, message in [
+    cases = [
         (trainer, "", {"optimizer": "SGD"}, "does not fit run 'run': it is SGD here, and was Adam there"),
         (trainer, "", {"part": "head"}, "group 0 trains net.0.weight, net.0.bias only there"),
-        (trainer, "", {"part": "apart"}, "it has 2 parameter groups here, and had 1 there"),
         (trainer, "", {"width": 9}, r"(?s)does not fit run 'run'.*size mismatch for (net.)?0.weight"),
-        (trainer, "", {"size": 50}, "had 48 samples in run 'run', and now has 50"),
+        (other, "", {}, "The model does not fit run 'run': this run keeps"),
         (trainer, "train.batch_size=6", {}, "The global batch is 6 here, and was 12 in run 'run'"),
+    ]
+    in_shared_code = [
+        (trainer, "", {"part": "apart"}, "it has 2 parameter groups here, and had 1 there"),
+        (trainer, "", {"size": 50}, "had 48 samples in run 'run', and now has 50"),
         (trainer, "train.epoch_steps=3", {}, "An epoch has 3 steps here, and had 4 in run 'run'"),
         (trainer, "train.length=1ep", {}, r"train.length is 1ep, .* forked at step 6 \(epoch 1.5\)"),
-        (other, "", {}, "The model does not fit run 'run': this run keeps"),
-    ]:
+    ]
+    if trainer == "raw":
+        cases += in_shared_code
+    for kind, overrides, params, message in cases:
         with pytest.raises(ConfigError, match=message):
             train(lab, kind, f"{fork_of(6)} {overrides}", **params)
     assert_same_bits(train(lab, trainer, fork_of(6)), parent)
@@ -323,6 +355,7 @@ def test_a_stream_goes_on_from_its_place(lab):
     assert_same_bits(train(lab, "streamed", fork_of(6)), parent)
 
 
+@pytest.mark.soak
 def test_shards_go_on_from_their_place_at_any_batch_size(lab):
     parent = shard_kit.train(lab, overrides=KEEP)
     samples = shard_kit.flat(shard_kit.steps(lab))
@@ -350,7 +383,7 @@ def test_a_lap_is_finished_from_the_weights_that_the_parent_drew_it_from(lab, ca
     assert "warning" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("setting", ["once", "always"])
+@pytest.mark.parametrize("setting", ["once", pytest.param("always", marks=pytest.mark.soak)])
 def test_frozen_weights_that_the_parent_stored_once_become_the_forks_own(lab, setting):
     parent = train(lab, "raw", "checkpoint.frozen=once", frozen=True, width=512)
     expected = weights(parent)

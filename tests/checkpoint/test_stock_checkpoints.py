@@ -169,7 +169,7 @@ AT_VALIDATION_END = {"save_on_train_epoch_end": False}
     [
         ({}, None, 1),
         ({"package": "lightning.pytorch", "schedule": "step"}, AT_EPOCH_END, 1),
-        ({"optimizer": "RMSprop"}, AT_VALIDATION_END, 1),
+        pytest.param({"optimizer": "RMSprop"}, AT_VALIDATION_END, 1, marks=pytest.mark.soak),
         ({"optimizer": "AdamW"}, {"every_n_train_steps": 8}, 1),
         pytest.param({"schedule": "plateau"}, None, 1, marks=pytest.mark.soak),
         ({"schedule": "plateau"}, AT_EPOCH_END, 1),
@@ -193,6 +193,31 @@ def test_a_file_from_an_epochs_end_continues_as_under_a_stock_trainer(lab, capsy
     torch.testing.assert_close(weights(run), dict(expected), rtol=0, atol=0)
     assert (run.step, run.parent["name"], run.parent["step"]) == (16, "old.ckpt", 8)
     assert "warning" not in capsys.readouterr().err
+
+
+def as_lightning_1_wrote_it(checkpoint):
+    """As in files from 1.6.5 and 1.9.5 that limit_train_batches had cut short."""
+    loop = checkpoint["loops"]["fit_loop"]
+    for old, new in [
+        ("batch_loop.optimizer_loop.optim_progress", "automatic_optimization.optim_progress"),
+        ("batch_loop.optimizer_loop.state_dict", "automatic_optimization.state_dict"),
+        ("batch_loop.manual_loop.optim_step_progress", "manual_optimization.optim_step_progress"),
+        ("batch_loop.manual_loop.state_dict", "manual_optimization.state_dict"),
+    ]:
+        loop[f"epoch_loop.{old}"] = loop.pop(f"epoch_loop.{new}")
+    loop["epoch_loop.batch_loop.optimizer_loop.optim_progress"]["optimizer_position"] = 1
+    loop["epoch_loop.batch_loop.state_dict"] = {}
+    loop["epoch_loop.batch_progress"]["is_last_batch"] = False
+    return checkpoint | {"pytorch-lightning_version": "1.9.5"}
+
+
+@pytest.mark.parametrize(("epochs", "setting"), [(1, "train.epoch_steps=4"), (2, "")])
+def test_a_file_of_lightning_1_continues_at_the_next_epoch(lab, epochs, setting):
+    stock(DEFAULTS, saves=AT_VALIDATION_END, max_epochs=epochs)
+    expected = stock(DEFAULTS, resumes=True, max_epochs=3)
+    torch.save(as_lightning_1_wrote_it(torch.load("old.ckpt")), "old.ckpt")
+    run = lab.train(main, f"{FORK} train.length=3ep {setting}", params=DEFAULTS)
+    torch.testing.assert_close(weights(run), dict(expected), rtol=0, atol=0)
 
 
 def test_the_scaler_continues(lab):
@@ -270,10 +295,18 @@ def test_a_file_that_cannot_be_continued_says_why(lab):
     torch.save(whole, "old.ckpt")
     for params, message in [
         ({"optimizer": "SGD"}, "it is SGD here, and the one there had no dampening, momentum, nesterov"),
+        ({"optimizer": "RAdam"}, "it is RAdam here, and the one there had amsgrad"),
         ({"manual": True}, "it has 2 optimizers here, and had 1 there"),
     ]:
         with pytest.raises(ConfigError, match=message):
             lab.train(main, FORK, params=DEFAULTS | params)
+    whole["optimizer_states"][0]["param_groups"][0]["weight_decay"] = 0.1
+    torch.save(whole, "old.ckpt")
+    with pytest.raises(ConfigError, match="it is AdamW here, and the one there had decoupled_weight_decay=False"):
+        lab.train(main, FORK, params=DEFAULTS | {"optimizer": "AdamW"})
+    lab.write("sharded.ckpt/meta.pt", "")
+    with pytest.raises(ConfigError, match=r"sharded\.ckpt is a folder"):
+        lab.train(main, "name=other init.from=sharded.ckpt init.state=all", params=DEFAULTS)
     with pytest.raises(ConfigError, match="this run keeps 'net', and that one kept a LightningModule"):
         lab.train("raw", FORK)
 

@@ -104,11 +104,11 @@ def test_after_a_mutation_a_schedule_is_where_it_would_be_had_it_begun_with_the_
 
     donor, heir, note = build(0.1, 0.0), build(0.01, 0.5), Inheritance(None, inherited=False)
     for name, part in donor.items():
-        note.settle(name, part.state_dict(), None)
+        note.settle(name, part, part.state_dict(), None)
     settings(donor, 4)
     inheritance = Inheritance(note.built, inherited=True)
     for name, part in heir.items():
-        inheritance.settle(name, part.state_dict(), saved := donor[name].state_dict())
+        inheritance.settle(name, part, part.state_dict(), saved := donor[name].state_dict())
         part.load_state_dict(saved)
     assert settings(heir, 10) == pytest.approx(settings(build(0.01, 0.5), 14)[8:])
 

@@ -11,6 +11,8 @@ from runner.device.private import version_of
 from runner.introspection import variables
 
 LAST_RATES = "_last_lr"  # in a scheduler's state, with one rate for each parameter group
+PARTS = "_schedulers"  # likewise, with the states of its `inner_schedulers`
+SWITCHES = "_milestones"  # likewise, with its `switching_steps`
 # By the names of their classes, since torch.compile's takes seconds to import. WeightedDDP is the runner's own.
 _WRAPPERS = {"DistributedDataParallel": "module", "WeightedDDP": "module", "OptimizedModule": "_orig_mod"}
 
@@ -104,9 +106,9 @@ def is_as_loaded(tensor: torch.Tensor) -> bool:
 
 def inner_schedulers(scheduler: object) -> list[Any]:
     """Of a SequentialLR or a ChainedScheduler."""
-    return getattr(scheduler, "_schedulers", [])
+    return getattr(scheduler, PARTS, [])
 
 
 def switching_steps(scheduler: object) -> list[int]:
     """At which a SequentialLR goes on to its next scheduler."""
-    return getattr(scheduler, "_milestones", [])
+    return getattr(scheduler, SWITCHES, [])
