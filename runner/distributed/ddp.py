@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
@@ -66,16 +67,29 @@ class DataParallel(Parallelism):
         for wrapper in self._wrappers:
             wrapper.skip_next_broadcast()
 
-    def note_wrappers(self, module: nn.Module) -> None:
-        self._users_wrappers.update(each for each in module.modules() if type(each) is DistributedDataParallel)
+    def noticing_wrappers(self) -> contextlib.AbstractContextManager[object]:
+        def notice(owner: nn.Module, name: str, child: nn.Module) -> None:
+            if isinstance(owner, DistributedDataParallel) and not isinstance(owner, WeightedDDP):
+                self._users_wrappers.add(owner)
+
+        if self.group.world_size == 1:
+            return contextlib.nullcontext()
+        return register_module_module_registration_hook(notice)
 
     def without_wrappers(self) -> contextlib.AbstractContextManager[object]:
         if not self._wrappers and not self._users_wrappers:
             return contextlib.nullcontext()
         stack = contextlib.ExitStack()
-        for wrapper in (*self._wrappers, *self._users_wrappers):
+        for wrapper in (*self._wrappers, *self._rival_wrappers()):
             stack.enter_context(wrapper.no_sync())
         return stack
+
+    def _rival_wrappers(self) -> list[DistributedDataParallel]:
+        """The user's own around parameters that we average. With both at work, the ranks' weights would drift apart."""
+        if not self._users_wrappers:
+            return []
+        ours = {parameter for averager in self._averagers.values() for parameter in averager.parameters}
+        return [wrapper for wrapper in self._users_wrappers if not ours.isdisjoint(wrapper.parameters())]
 
     @contextlib.contextmanager
     def training_only(self, parameters: list[nn.Parameter]) -> Iterator[None]:

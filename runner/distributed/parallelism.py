@@ -92,9 +92,9 @@ class Parallelism(ABC):
     def before_evaluation(self) -> None:  # noqa: B027
         """The forward passes that follow may differ in number between the ranks."""
 
-    def note_wrappers(self, module: nn.Module) -> None:
-        """The user's own DDP in a module that is kept, such as the one from Accelerate's `prepare`."""
-        return
+    def noticing_wrappers(self) -> contextlib.AbstractContextManager[object]:
+        """Around the user's code, which may make a DDP of its own, as Accelerate's `prepare` does."""
+        return contextlib.nullcontext()
 
     def without_wrappers(self) -> contextlib.AbstractContextManager[object]:
         """For a forward pass whose gradients an `Averager` sends, so that a module from `wrap` must not."""

@@ -145,6 +145,7 @@ class Worker(Observer):
         context = Context(job, config.settings, group, device, heartbeat, attempt, self.recorder, earlier, older)
         self._parts = assemble(context, params.declared_class(main))
         self._parts.observers.add(self)
+        stack.enter_context(self._parts.parallelism.noticing_wrappers())
         return run_main(main, self._parts, stack)
 
     def _report_edited_code(self) -> None:

@@ -65,9 +65,6 @@ class Run:
         Modules move to the device. Each thing is restored, or warm-started, at once.
         """
         self._parts.state.keep(named)
-        for target in named.values():
-            if isinstance(target, torch.nn.Module):
-                self._parts.state.parallelism.note_wrappers(target)
 
     def epochs(self) -> Iterator[int]:
         """Epoch numbers from 0. An epoch is validated and saved when the next one is requested."""

@@ -3,7 +3,7 @@
 import kit
 import pytest
 import torch
-from harness import assert_close_weights, column, weights
+from harness import assert_close_weights, assert_same_run, column, weights
 from torch.nn import functional as F
 from torchmetrics import MetricCollection
 from torchmetrics.classification import BinaryAUROC, BinaryConfusionMatrix
@@ -229,3 +229,26 @@ def guarded_set_up(run, cfg):
 def test_rank_zero_only_holds_from_the_start_in_a_worker_that_was_forked_with_lightning_imported(lab):
     lab.train(guarded_set_up, ranks=2)
     assert lab.notes("guarded") == [0, 0]
+
+
+def with_its_own_ddp(run, cfg):
+    net, scale = kit.network(), torch.nn.Linear(1, 1)
+    opt, other = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (net, scale))
+    run.keep(net=net, opt=opt)
+    model = torch.nn.parallel.DistributedDataParallel(net) if cfg.wrapped else net
+    stepped_by_hand = torch.nn.parallel.DistributedDataParallel(scale)
+
+    def loss(batch):
+        return kit.loss(model, batch, run.step) + stepped_by_hand(batch[0][:, :1]).square().mean()
+
+    for batch in run.batches(kit.Points(48)):
+        other.zero_grad()
+        run.update(opt, loss, batch)
+        other.step()
+    kit.note("weights", [each.tolist() for each in (*net.parameters(), *scale.parameters())])
+
+
+def test_a_ddp_of_the_users_own_is_off_only_where_the_runner_averages(lab):
+    run = lab.train(with_its_own_ddp, ranks=2, params={"wrapped": True})
+    assert lab.notes("weights", 0) == lab.notes("weights", 1) != []
+    assert_same_run(run, lab.twin().train(with_its_own_ddp, ranks=2, params={"wrapped": False}))
