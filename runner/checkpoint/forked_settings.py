@@ -5,9 +5,9 @@ import inspect
 import math
 from typing import Any
 
-from torch.optim import lr_scheduler
+from torch.optim import Optimizer, lr_scheduler
 
-from runner.checkpoint import pbt, schedules
+from runner.checkpoint import pbt, schedules, structure
 from runner.checkpoint.misfit import Forked
 from runner.checkpoint.pbt import Built, Inheritance
 from runner.checkpoint.private import objects
@@ -45,6 +45,10 @@ class ForkedSettings(Inheritance):
     def settle(self, name: str, thing: Any, built: dict[str, Any], saved: dict[str, Any] | None) -> None:
         theirs = self.built.get(name, {})
         ours = self.built[name] = pbt.note_of(thing, built)
+        inner = structure.inner_key(built)
+        if inner and isinstance(thing, Optimizer):
+            theirs, ours = _under(inner, theirs), _under(inner, ours)
+            built, saved = built[inner], saved.get(inner) if saved else None
         if "param_groups" in built:
             if saved is not None:
                 self._settle_optimizer(theirs, ours, built, saved)

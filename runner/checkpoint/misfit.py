@@ -21,6 +21,7 @@ _LATER_OPTIONS = {"maximize", "foreach", "capturable", "differentiable", "fused"
 _OWN_OPTIONS = {"amsgrad", "momentum_decay", "nesterov", "centered", "rho", "lr_decay"}
 _DECOUPLED = "decoupled_weight_decay"
 _MOST_NAMES = 3
+_GROUP = re.compile(r"param_groups\.(\d+)")
 _PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original\d*$")
 
 
@@ -45,6 +46,8 @@ class Forked:
 
     def check_options(self, what: str, optimizer: Optimizer, state: dict[str, Any]) -> None:
         """For a checkpoint that does not name the class, which then shows only in the names of its options."""
+        if "param_groups" not in state:  # one around another, whose own load compares them
+            return
         ours, groups = optimizer.defaults, state["param_groups"]
         missing = ours.keys() - groups[0].keys() - _LATER_OPTIONS
         others = groups[0].keys() - ours.keys() - _LATER_OPTIONS - {"params", "initial_lr", "param_names"}
@@ -74,7 +77,7 @@ class Forked:
         The parent's training may have added groups, which a restore adds too. It must not undo a change that is meant.
         """
         ours = structure.group_names(optimizer, parameters)
-        began_with = len({label.split(".")[1] for label in built}) or len(ours)
+        began_with = len({found[1] for found in map(_GROUP.search, built) if found}) or len(ours)
         if len(ours) not in (began_with, len(saved)) or len(ours) > len(saved):
             raise self.refusal(what, f"it has {plural(len(ours), 'parameter group')} here, and had {began_with} there.")
         for at, (own, theirs) in enumerate(zip(ours, saved, strict=False)):
@@ -92,6 +95,8 @@ class Forked:
 
     def check_sizes(self, what: str, optimizer: Optimizer, state: dict[str, Any]) -> None:
         """For a stock Trainer's, whose parameters have no names. torch itself compares no shapes."""
+        if "param_groups" not in state:
+            return
         ours = [len(group["params"]) for group in optimizer.param_groups]
         theirs = [len(group["params"]) for group in state["param_groups"]]
         if ours != theirs:
@@ -108,7 +113,8 @@ class Forked:
     def warn_of_unused_options(self, optimizer: Optimizer, state: dict[str, Any], *, is_scheduled: bool) -> None:
         """A stock Trainer does not note what it began with, so a change cannot be told from training's own work."""
         names = ("initial_lr" if is_scheduled else "lr", "weight_decay")
-        for ours, theirs in zip(optimizer.param_groups, state["param_groups"], strict=True):
+        saved = state.get(structure.inner_key(state) or "", state)
+        for ours, theirs in zip(optimizer.param_groups, saved.get("param_groups", []), strict=False):
             for name in names:
                 if name in ours and name in theirs and not math.isclose(ours[name], theirs[name]):
                     self.warn_of_unused(f"optimizer's {name}", f"{float(theirs[name]):g}", f"{float(ours[name]):g}")

@@ -13,6 +13,13 @@ def group_names(optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]) ->
     return [[names.get(each) for each in group["params"]] for group in optimizer.param_groups]
 
 
+def inner_key(state: Mapping[str, Any]) -> str | None:
+    """Where an optimizer around another, such as Lookahead, has that one's state."""
+    if "param_groups" in state:
+        return None
+    return next((key for key, each in state.items() if isinstance(each, dict) and "param_groups" in each), None)
+
+
 def has_groups(optimizer: Optimizer, saved: list[list[str | None]]) -> bool:
     return [len(group["params"]) for group in optimizer.param_groups] == list(map(len, saved))
 

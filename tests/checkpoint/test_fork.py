@@ -3,6 +3,7 @@
 import functools
 import math
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import kit
@@ -12,7 +13,7 @@ import pytorch_lightning as pl
 import shard_kit
 import sweeps
 import torch
-from harness import assert_close_weights, column, weights
+from harness import Lab, assert_close_weights, call_in_a_fork, column, weights
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
@@ -188,6 +189,29 @@ def test_a_fork_of_a_fork_goes_on_from_that_ones_rate(lab):
     first = train(lab, "raw", f"{fork_of(2)} train.length=4steps", schedule="halving", lr=0.2)
     second = train(lab, "raw", f"{fork_of(4, first.dir, 'second')} train.length=6steps", schedule="halving", lr=0.8)
     assert rates(second) == pytest.approx([0.8 * 0.5**4, 0.8 * 0.5**5]) and second.parent["name"] == "fork"
+
+
+def looking_ahead(run, cfg):
+    import pytorch_optimizer
+
+    net, inner, _ = build(cfg, 8)
+    opt = pytorch_optimizer.Lookahead(inner, k=3)
+    run.keep(net=net, opt=opt)
+    for batch in run.batches(kit.Points(48)):
+        run.log(lr=opt.param_groups[0]["lr"])
+        run.update(opt, lambda batch: kit.loss(net, batch, run.step + 1), batch)
+
+
+def _fork_an_optimizer_around_another():
+    lab = Lab(Path.cwd())
+    parent = train(lab, "looking_ahead", "train.length=4steps")
+    assert_same_bits(train(lab, "looking_ahead", f"{fork_of(2)} train.length=4steps"), parent)
+    assert rates(train(lab, "looking_ahead", f"{fork_of(2, name='slow')} train.length=3steps", lr=0.01)) == [0.01]
+
+
+@pytest.mark.soak
+def test_an_optimizer_around_another_is_forked(lab):
+    assert call_in_a_fork(_fork_an_optimizer_around_another).returncode == 0  # which keeps its library out of here
 
 
 def test_a_checkpoint_that_is_pruned_during_the_copy_gives_way_to_the_next(lab, monkeypatch):
