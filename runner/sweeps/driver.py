@@ -12,11 +12,8 @@ from runner.cluster import connection
 from runner.common import arguments, log
 from runner.common.errors import ConfigError, RunFailed, RunnerError, Stopped, StorageError
 from runner.common.log import say
-from runner.common.nested import dotted, leaves
-from runner.config import identity, merge, sources, yaml_file
-from runner.config.load import Config, Draft
+from runner.config import identity, sources, yaml_file
 from runner.config.merge import Overrides
-from runner.config.schema import outline
 from runner.device import torch_version
 from runner.driver import preflight
 from runner.driver.signals import Stopper, ask_to_save
@@ -29,7 +26,7 @@ from runner.records.stored import write_status
 from runner.records.sweep import BEST_CONFIG, COMMAND, SweepDir
 from runner.search import load
 from runner.search.plan import Plan
-from runner.search.schema import SweepSettings
+from runner.sweeps import subject
 from runner.tracking.terminal import leaderboard
 from runner.tracking.terminal.sweep import SweepConsole
 
@@ -38,7 +35,6 @@ if TYPE_CHECKING:
     from runner.search.controller import SweepController
 
 _STATUS_SECONDS = 5.0
-_USUAL_METRIC = "val/loss"
 _ONLY_LAST_VALUES = "# The best trial's last values. It took other trials' weights, so this does not repeat it.\n"
 
 
@@ -81,35 +77,9 @@ def sweep(
         overrides = sources.checked(overrides)
         is_typed = arguments.is_path(config) and isinstance(overrides, list) and given.keys() <= {"name"}
         command = {"file": str(config), "overrides": overrides, "launch": os.getcwd()} if is_typed else None
-        plan = Plan(load.read(*_target(config, overrides), given))
+        plan = Plan(load.read(*subject.split(config, overrides), given))
         torch_version.warn_if_untested()
         return SweepLaunch(plan, retry_failed, command).run(fresh)
-
-
-def _target(config: sources.Source, overrides: Overrides) -> tuple[Config | Draft | str | os.PathLike[str], Overrides]:
-    """The file or the draft to sweep, and the overrides that are left to apply."""
-    settings: Mapping[str, Any] = {}
-    if isinstance(overrides, Mapping):
-        own = outline(SweepSettings) or {}
-        if callable(config):
-            settings = {key: value for key, value in overrides.items() if key.partition(".")[0] not in own}
-        elif callable(overrides.get("main")):
-            settings = {"main": overrides["main"]}
-        overrides = {key: value for key, value in overrides.items() if key not in settings}
-    if isinstance(config, Config | str | os.PathLike) and not settings:
-        return config, overrides
-    draft = sources.draft(config, settings)
-    if draft.in_python and not _has_metric(draft, overrides):
-        say(f"Trials are ranked by {_USUAL_METRIC}. validate.metric names another score.")
-        draft = draft.under(merge.parse_overrides({"validate.metric": _USUAL_METRIC}))
-    return draft, overrides
-
-
-def _has_metric(draft: Draft, overrides: Overrides) -> bool:
-    keys = [dotted(key) for key, _ in leaves(draft.document.value)]
-    for name, layer in merge.parse_overrides(overrides):
-        keys += [dotted(key) for key, _ in leaves(layer.value, (name,))]
-    return "validate.metric" in keys
 
 
 class SweepLaunch:
