@@ -75,6 +75,12 @@ def s3_server():
         machine.close()
 
 
+def pytest_itemcollected(item):
+    for marker in item.iter_markers("soak_with"):
+        if marker.kwargs.items() <= item.callspec.params.items():
+            item.add_marker("soak")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Long files go first, so that no core idles at the end. Those that start Ray have few tests, but slow ones."""

@@ -38,6 +38,7 @@ def module(experiment, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*NAMES[:-1], pytest.param("finetune", marks=pytest.mark.soak)])  # for its imports
+@pytest.mark.soak_with(name="detect")
 def test_it_resumes_exactly(lab, name, capsys, monkeypatch):
     monkeypatch.setattr(fresh_python, "call", call_in_a_fork)
     check.resume(config(lab, name))
@@ -54,6 +55,7 @@ def test_it_draws_no_warning(lab, name, capfd):
 
 @pytest.mark.parametrize("name", ["detect", "depth"])
 @pytest.mark.slow
+@pytest.mark.soak_with(name="depth")
 def test_it_trains_on_two_workers_with_the_score_that_one_gives_its_weights(lab, name, capfd):
     launch = ForkedLaunch(config(lab, name, "workers.count=2", "train.length=20steps", "train.epoch_steps=10"))
     launch.on_ray = True

@@ -51,6 +51,7 @@ def test_resuming_from_every_step_is_exact(lab, trainer, overrides, steps):
 
 @pytest.mark.slow
 @pytest.mark.any_device(soak_on_gpu=True)
+@pytest.mark.soak_with(trainer="lightning")
 def test_resuming_three_ranks_from_every_step_is_exact(lab, trainer):
     killed_at_every_step(lab, trainer, "train.length=9steps train.batch_size=11", steps=9, ranks=3)
 

@@ -141,7 +141,8 @@ def test_python_trains_twice_with_relative_paths_and_calls_no_outside_address(la
     assert addresses and addresses <= {"127.0.0.1", "::1"}
 
 
-@pytest.mark.parametrize("forks", ["1", pytest.param("0", marks=pytest.mark.soak)])
+@pytest.mark.soak  # test_jobs.py sees that workers are forks
+@pytest.mark.parametrize("forks", ["1", "0"])
 def test_workers_are_forks_of_one_warm_process_unless_that_is_turned_off(lab, forks):
     lab.plan("pause", step=2)
     driver = lab.start("train", LAB / "raw.yaml", "workers.launcher=ray", env={"RUNNER_FORK_WORKERS": forks})

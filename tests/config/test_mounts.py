@@ -60,10 +60,10 @@ def test_a_list_an_empty_file_and_a_section_of_settings_can_be_mounted(load):
 
 
 def test_a_secret_of_theirs_is_stored_as_a_reference(load, monkeypatch):
-    monkeypatch.setenv("API_TOKEN", "1234567")
+    monkeypatch.setenv("API_TOKEN", "9081726354")  # it stays masked in later tests, so none of them may have it
     config = load("token: ${oc.env:API_TOKEN}")
-    assert config.params == {"token": "1234567"}
-    assert "1234567" not in str((config.to_record(), config.identity))
+    assert config.params == {"token": "9081726354"}
+    assert "9081726354" not in str((config.to_record(), config.identity))
 
 
 ERRORS = {

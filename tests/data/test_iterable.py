@@ -114,6 +114,7 @@ def test_any_worker_count_gets_the_same_batches_and_the_same_score(lab, main):
         ("Stateless", 2, ""),
     ],
 )
+@pytest.mark.soak_with(kind="Stateless", loaders=0)
 def test_resuming_from_every_step_is_exact(lab, main, kind, loaders, overrides, capfd):
     twin = lab.twin().train(main, overrides, ranks=2, params=params(kind, loaders=loaders))
     for step in range(2, 7):

@@ -85,6 +85,8 @@ def test_preemptions_do_not_use_up_the_restarts(tmp_path):
         ("sleep", "validation", 8, "Rank 1 made no progress .* 'validation', after step 8", "in fault"),
     ],
 )
+@pytest.mark.soak_with(trainer="lightning", where="step")
+@pytest.mark.soak_with(trainer="raw", where="validation")
 def test_a_stuck_rank_is_named_and_replaced(lab, trainer, action, where, step, message, frame):
     lab.plan(action, step=step, rank=1, where=where)
     run = lab.train(trainer, HANG, ranks=3)
@@ -142,6 +144,7 @@ def test_a_rank_that_waits_in_the_users_own_collective_is_not_blamed(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.soak_with(trainer="lightning")
 def test_the_command_replaces_its_worker_after_each_kind_of_hang(lab, trainer):
     for step, action in ((3, "sleep"), (6, "freeze"), (9, "gil")):
         lab.plan(action, step=step)
@@ -164,6 +167,8 @@ def paused(lab, trainer, *options):
 @pytest.mark.parametrize(
     ("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), ("stop", 143)]
 )
+@pytest.mark.soak_with(trainer="lightning", status=143)
+@pytest.mark.soak_with(trainer="lightning", status=129)
 def test_a_stop_saves_at_the_next_step_and_leaves_nothing_behind(lab, trainer, how, status):
     driver = paused(lab, trainer)
     stopper = lab.start("stop", "runs/run") if how == "stop" else None

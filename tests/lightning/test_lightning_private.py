@@ -47,7 +47,7 @@ TARGETS = {
 OUR_OWN = {"_after_step", "_close_loaders", "log_unshared", "samples"}
 OUR_OWN |= {"_score", "_divide", "_owners", "_ignored", "tally", "set_aside", "log_again"}
 OUR_OWN |= {"_transfer", "_make_passes", "record", "recording", "log_recorded", "_log_whole", "_with_idle_passes"}
-OUR_OWN |= {"_columns_of", "_keeps_outputs"}
+OUR_OWN |= {"_columns_of", "_keeps_outputs", "_end_hook"}
 ATTRIBUTES = """
     _run_sanity_check _results _signal_connector.register_signal_handlers _data_connector.prepare_data
     _checkpoint_connector._loaded_checkpoint _checkpoint_connector.dump_checkpoint _checkpoint_connector.restore_model

@@ -206,6 +206,7 @@ def test_retrying_runs_only_the_failures_from_their_checkpoints(lab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("search", ["random", "optuna"])
+@pytest.mark.soak_with(search="random")
 def test_more_trials_extend_a_sweep_as_if_it_had_been_that_long(lab, search):
     for each in (lab, twin := lab.twin()):
         sweeps.write(each, search=search, scheduler="asha", overrides={"train.length": "2ep"})

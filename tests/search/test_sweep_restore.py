@@ -26,6 +26,8 @@ KINDS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.soak_with(kind="median")
+@pytest.mark.soak_with(kind="asynchronous pbt")
 def test_kills_on_both_sides_of_a_journal_entry_change_no_decision(lab, kind):
     for each in (lab, twin := lab.twin()):
         sweeps.write(each, overrides={"train.length": "4ep"})

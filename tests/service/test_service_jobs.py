@@ -161,6 +161,7 @@ def test_a_stuck_job_shows_its_phase_and_stack_and_a_failed_one_its_cause(lab, s
     assert "ValueError: a planted bug" in api.message(job)
 
 
+@pytest.mark.soak
 def test_a_stuck_evaluation_shows_its_stack_and_can_be_cancelled(lab, service):
     api = service.start().client()
     api.ended(job := api.post(model := api.model(spec={"train": {"length": "1ep"}}), "train")[0])

@@ -514,6 +514,7 @@ def test_an_upload_has_only_the_checksum_that_every_server_knows(store, proxy):
 
 
 @pytest.mark.slow
+@pytest.mark.soak_with(trainer="raw")
 def test_every_command_works_on_a_uri(lab, endpoint, trainer):
     storage, run, file = (machines.s3(endpoint, f"{trainer}{path}") for path in ("", "/run", "/out/w.safetensors"))
     train = ["train", LAB / f"{trainer}.yaml", f"storage={storage}"]

@@ -92,10 +92,12 @@ def test_two_workers_train_in_what_tune_reserves_and_save_when_it_stops_them(lab
     """The cluster has no CPU for a second reservation."""
     cluster.add(2)
     lab.plan("pause until stopped", step=6)
-    (stopped,) = results(lab, start(lab, cluster, "stopper", trainer, "workers.count=2", "checkpoint.every=1h"))
+    # Ranks whose steps are shorter than 0.2 s look for a stop only at every few of them.
+    options = ["workers.count=2", "checkpoint.every=1h", "params.delay=0.25"]
+    (stopped,) = results(lab, start(lab, cluster, "stopper", trainer, *options))
     run = stopped["run"]
     assert stopped["steps"] == [4] and {writer for writer in range(3) if lab.notes("batch", writer)} == {0, 1}
-    assert (run.checkpoints[-1].step, run.checkpoints[-1].world_size) in [(6, 2), (7, 2)]
+    assert (run.checkpoints[-1].step, run.checkpoints[-1].world_size) == (6, 2)
     wait_for(lambda: cluster.free_cpus() == 2)
 
 

@@ -40,6 +40,7 @@ def server(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.soak_with(trainer="raw")
 def test_one_wandb_run_has_each_step_once_through_a_dead_worker_and_a_dead_command(lab, server, trainer):
     options = (
         f"{ONLINE} log.wandb.tags=[a,b] log.wandb.artifact=true log.every=1steps checkpoint.every=5steps "

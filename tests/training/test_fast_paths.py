@@ -175,6 +175,7 @@ def features():
 
 
 @pytest.mark.slow
+@pytest.mark.soak_with(trainer="raw")
 def test_a_compiled_run_resumes_exactly_from_its_cache_with_the_usual_names(lab, trainer):
     from torch._dynamo.utils import counters
 

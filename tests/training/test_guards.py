@@ -144,6 +144,8 @@ def test_a_batch_that_cannot_be_loaded_is_skipped_and_schedulers_advance(lab, ra
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.soak_with(trainer="raw", ranks=1)
+@pytest.mark.soak_with(trainer="lightning", ranks=2)
 def test_auto_micro_batches_halve_until_they_fit_and_are_remembered(lab, trainer, ranks):
     """The out-of-memory error is simulated."""
     options = "params.noisy=false params.optimizer=SGD params.memory=4 train.micro_batch=auto workers.restarts=0"
