@@ -19,6 +19,7 @@ import torch
 
 from runner.common.errors import ConfigError, RunnerError, may_pass
 from runner.common.log import alert, say, warn
+from runner.common.private import hold_thread_locals
 from runner.data import own_generators, shards
 from runner.data.shard_samples import Packed, pack
 
@@ -52,6 +53,8 @@ class Lane:
         self._label = ""
         self._next = 0  # the number in its item of the next sample to keep
         self.in_users_code = threading.RLock()
+        # A fork would destroy what libraries keep for the other threads, and PyAV's converter then waits for ever.
+        self._thread_locals = [hold_thread_locals()]
         self._thread = threading.Thread(target=self._run, args=(items, skip), name=_THREAD, daemon=True)
         _lanes.add(self)
 
@@ -109,6 +112,7 @@ class Lane:
 
     def _run(self, items: Iterable[tuple[int, Any]], skip: int) -> None:
         try:
+            self._thread_locals.append(hold_thread_locals())
             for place, item in items:
                 if self._closed.is_set():
                     return
@@ -119,6 +123,7 @@ class Lane:
         except BaseException as error:
             self._error = error
         finally:
+            self._thread_locals.clear()
             with self._changed:
                 self._has_ended = True
                 self._changed.notify_all()

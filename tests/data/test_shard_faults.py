@@ -10,6 +10,7 @@ import threading
 import time
 
 import kit
+import numpy as np
 import pytest
 import shard_kit
 import torch
@@ -284,6 +285,33 @@ def shares_a_lock(run, cfg):
 def test_loader_processes_are_not_forked_while_read_holds_a_lock(lab):
     assert train(lab, shares_a_lock, "train.length=2steps").step == 2
     assert [thread for thread in threading.enumerate() if thread.name == "runner-shards"] == []
+
+
+def frames(item):
+    """PyAV keeps a converter for each thread, and to destroy one is to wait for threads of its own."""
+    import av
+
+    for index in range(*item):
+        frame = av.VideoFrame.from_ndarray(np.full((64, 64, 3), index, np.uint8), format="bgr24")
+        yield int(frame.reformat(32, 32, "rgb24", threads=2).to_ndarray()[0, 0, 0])
+
+
+def of_a_video(run, cfg):
+    for batch in run.batches(DataLoader(runner.Shards([(0, 200)], frames), batch_size=12, num_workers=1)):
+        kit.note("batch", [run.step + 1, batch.tolist(), 0])
+
+
+def forking_after_a_video(run, cfg):
+    list(frames((0, 1)))
+    forking(run, cfg)
+
+
+@pytest.mark.parametrize(
+    ("main", "samples"), [(of_a_video, list(range(12))), (forking_after_a_video, [3] * 6 + [4] * 6)]
+)
+def test_a_fork_does_not_destroy_what_a_library_keeps_for_another_thread(lab, main, samples):
+    train(lab, main, "train.length=1steps guards.hang=30s guards.startup=30s workers.restarts=0", fork=True)
+    assert sorted(flat(steps(lab))) == samples
 
 
 def drawn(generator, item):
