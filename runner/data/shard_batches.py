@@ -9,7 +9,7 @@ from runner.common.clock import Clock
 from runner.common.errors import ConfigError
 from runner.common.log import say, warn
 from runner.config.schema import Settings
-from runner.data import batches, contents, forked, loader, shard_feed, shard_lane, slices
+from runner.data import batches, contents, forked, loader, shard_feed, shard_forks, slices
 from runner.data.batch_source import BatchSource, LocalBatch
 from runner.data.cursor import Cursor
 from runner.data.forked import ParentData
@@ -222,7 +222,7 @@ def _mean_the_same(read: object, other: object) -> bool:
     """A lambda or a partial may be made anew in each epoch."""
     if read == other:
         return True
-    with shard_lane.standing_still():
+    with shard_forks.standing_still():
         return Snapshot(read).change(other) is None
 
 

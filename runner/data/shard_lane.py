@@ -2,14 +2,12 @@
 
 import contextlib
 import itertools
-import os
 import pickle
 import random
 import sys
 import threading
 import time
 import traceback
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -20,14 +18,12 @@ import torch
 from runner.common.errors import ConfigError, RunnerError, may_pass
 from runner.common.log import alert, say, warn
 from runner.common.private import hold_thread_locals
-from runner.data import own_generators, shards
+from runner.data import own_generators, shard_forks, shards
 from runner.data.shard_samples import Packed, pack
 
 _PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # before each new try, after an error from a disk or a network
 _DOUBTFUL_PAUSES = (0.1, 0.5)  # after any other, since a library may report a lost connection as damaged data
 _LOOK_SECONDS = 0.1
-_GATE_SECONDS = 5.0
-_THREAD = "runner-shards"
 
 
 class Lane:
@@ -52,11 +48,10 @@ class Lane:
         self._progress = 0
         self._label = ""
         self._next = 0  # the number in its item of the next sample to keep
-        self.in_users_code = threading.RLock()
+        self._reader = shard_forks.Reader()
         # A fork would destroy what libraries keep for the other threads, and PyAV's converter then waits for ever.
         self._thread_locals = [hold_thread_locals()]
-        self._thread = threading.Thread(target=self._run, args=(items, skip), name=_THREAD, daemon=True)
-        _lanes.add(self)
+        self._thread = threading.Thread(target=self._run, args=(items, skip), name=shard_forks.THREAD, daemon=True)
 
     def allow(self, room: int) -> None:
         """Read until so many samples are ready."""
@@ -156,13 +151,13 @@ class Lane:
             self._closed.wait(_LOOK_SECONDS)
 
     def _read_item(self, place: int, item: Any) -> None:
-        with self._calling_read():
+        with self._reader.calling_read():
             samples = shards.samples_of(self._read, item)
         try:
             for number in itertools.count():
                 if not self._wait_for_room():
                     return
-                with self._calling_read():
+                with self._reader.calling_read():
                     sample = next(samples, _END)
                 self._progress += 1
                 if sample is _END:
@@ -170,7 +165,7 @@ class Lane:
                 if number == self._next:
                     self._keep(pack(sample, place, number, self._label))
         finally:
-            with self._calling_read(), contextlib.suppress(Exception):
+            with self._reader.calling_read(), contextlib.suppress(Exception):
                 getattr(samples, "close", lambda: None)()
         if number < self._next:
             change = f"{self._label} now ends after {number} samples, and it had at least {self._next}."
@@ -183,15 +178,6 @@ class Lane:
             while len(self._ready) >= self._room and not self._closed.is_set():
                 self._changed.wait()
         return not self._closed.is_set()
-
-    @contextlib.contextmanager
-    def _calling_read(self) -> Iterator[None]:
-        with _gate:
-            self.in_users_code.acquire()
-        try:
-            yield
-        finally:
-            self.in_users_code.release()
 
     def _keep(self, packed: Packed) -> None:
         self._next += 1
@@ -232,42 +218,3 @@ def _pauses_after(error: Exception) -> tuple[float, ...]:
 
 
 _END = object()
-_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
-_gate = threading.RLock()
-
-
-@contextlib.contextmanager
-def standing_still() -> Iterator[None]:
-    """Meanwhile no `read` runs in this process, unless one is stuck."""
-    _close_gate()
-    try:
-        yield
-    finally:
-        _gate.release()
-
-
-def _close_gate() -> None:
-    """Each lane ends the sample that it is reading, and begins no other."""
-    _gate.acquire()
-    deadline = time.monotonic() + _GATE_SECONDS
-    for lane in list(_lanes):
-        if lane.in_users_code.acquire(timeout=max(0.0, deadline - time.monotonic())):
-            lane.in_users_code.release()
-
-
-def _in_the_child() -> None:
-    _lanes.clear()
-    _gate.release()
-
-
-def _unless_read_forks(action: Callable[[], None]) -> Callable[[], None]:
-    """Lanes that each start a pool of processes would wait for one another."""
-    return lambda: None if threading.current_thread().name == _THREAD else action()
-
-
-# A lock that `read` held at a fork would stay locked in the loader process.
-os.register_at_fork(
-    before=_unless_read_forks(_close_gate),
-    after_in_parent=_unless_read_forks(_gate.release),
-    after_in_child=_unless_read_forks(_in_the_child),
-)
