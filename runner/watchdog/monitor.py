@@ -243,7 +243,12 @@ class Monitor:
         return False
 
     def _kill(self) -> None:
+        # A loader process that hangs inside its fork has not yet asked to end with the worker.
+        forks = _forks_of(self.worker)
         self.worker.kill()
+        for fork in forks:
+            with contextlib.suppress(psutil.Error):
+                fork.kill()
         self._worker_lives(_INTERVAL)  # or it might still be writing its log
 
     def _alert(self, text: str) -> None:
@@ -251,6 +256,18 @@ class Monitor:
             if sys.stderr.isatty():  # where a progress bar has the line
                 sys.stderr.write(_ERASE_LINE)
             alert(text)
+
+
+def _forks_of(worker: psutil.Process) -> list[psutil.Process]:
+    """Its children that have not started another program."""
+    forks = []
+    with contextlib.suppress(psutil.Error):
+        command = worker.cmdline()
+        for child in worker.children():
+            with contextlib.suppress(psutil.Error):
+                if child.cmdline() == command:
+                    forks.append(child)
+    return forks
 
 
 def main(text: str) -> None:

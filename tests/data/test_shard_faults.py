@@ -2,24 +2,27 @@
 
 import errno
 import functools
+import gc
 import gzip
 import os
 import random
 import re
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import kit
 import numpy as np
 import pytest
 import shard_kit
 import torch
-from harness import assert_same_run
+from harness import assert_same_run, wait_for
 from shard_kit import LENGTHS, counts, flat, steps, train
 from torch.utils.data import DataLoader, IterableDataset
 
 import runner
-from runner.data import shard_lane, shard_samples
+from runner.common.processes import is_running
+from runner.data import shard_forks, shard_lane, shard_samples
 
 
 @pytest.mark.parametrize(
@@ -210,7 +213,7 @@ def forking(run, cfg):
 
 
 def test_reads_that_fork_at_once_do_not_wait_for_each_other(lab, monkeypatch):
-    monkeypatch.setattr(shard_lane, "_GATE_SECONDS", 3600)
+    monkeypatch.setattr(shard_forks, "_GATE_SECONDS", 3600)
     train(lab, forking, "train.length=1ep guards.hang=30s guards.startup=30s workers.restarts=0")
     assert sorted(flat(steps(lab))) == [3] * 6 + [4] * 6
 
@@ -312,6 +315,95 @@ def forking_after_a_video(run, cfg):
 def test_a_fork_does_not_destroy_what_a_library_keeps_for_another_thread(lab, main, samples):
     train(lab, main, "train.length=1steps guards.hang=30s guards.startup=30s workers.restarts=0", fork=True)
     assert sorted(flat(steps(lab))) == samples
+
+
+class Cycle:
+    """As PyAV's containers and filter graphs are. Those wait for their threads when they are destroyed."""
+
+    destroyed = 0
+
+    def __init__(self):
+        self.itself = self
+        self.maker = os.getpid()
+
+    def __del__(self):
+        Cycle.destroyed += self.maker != os.getpid()
+
+
+def leaves_garbage(run, cfg):
+    def read(item):
+        Cycle()
+        return range(*item)
+
+    def decode(index):
+        gc.collect()
+        return [Cycle.destroyed, gc.isenabled()]
+
+    gc.set_threshold(0)  # so that the garbage is still there at the fork
+    gc.enable() if cfg.collects else gc.disable()
+    for destroyed, is_on in run.batches(DataLoader(runner.Shards([(0, 12)], read, decode), 12, num_workers=1)):
+        kit.note("garbage", [int(destroyed.max()), bool(is_on.all()), gc.isenabled()])
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_a_loader_process_leaves_the_garbage_of_read_alone(lab, collects):
+    train(lab, leaves_garbage, "train.length=2ep", fork=True, collects=collects)
+    assert lab.notes("garbage") == [[0, collects, collects]] * 2
+
+
+class Stuck:
+    """A fork that destroys it never begins its work, as with PyAV's converter."""
+
+    is_armed = False
+
+    def __init__(self):
+        self.maker = os.getpid()
+
+    def __del__(self):
+        if Stuck.is_armed and self.maker != os.getpid():
+            kit.note("stuck", os.getpid())
+            time.sleep(120)
+
+
+def with_a_pool(run, cfg):
+    local = threading.local()
+
+    def read(item):
+        with ThreadPoolExecutor(1, initializer=lambda: setattr(local, "value", Stuck())) as pool:
+            yield from pool.map(int, range(*item))
+
+    for _ in run.batches(DataLoader(runner.Shards([(0, 200)], read), batch_size=12, num_workers=1)):
+        Stuck.is_armed = True  # for the second lap, since start-up has a longer limit
+
+
+@pytest.mark.slow
+def test_a_loader_process_that_hangs_in_its_fork_ends_with_the_hung_worker(lab):
+    with pytest.raises(runner.RunnerError, match="made no progress"):
+        train(lab, with_a_pool, "train.length=2ep guards.hang=3s workers.restarts=0", fork=True)
+    (stuck,) = lab.notes("stuck")
+    wait_for(lambda: not is_running(stuck), 10)
+
+
+def frames_from_a_pool(item):
+    with ThreadPoolExecutor(1) as pool:
+        yield from pool.map(lambda index: next(frames((index, index + 1))), range(*item))
+
+
+def converted(index):
+    return next(frames((index, index + 1)))
+
+
+def through_a_fork_server(run, cfg):
+    converted(0)
+    shards = runner.Shards([(0, 200)], frames_from_a_pool, converted)
+    for batch in run.batches(DataLoader(shards, 12, num_workers=1, multiprocessing_context="forkserver")):
+        kit.note("batch", [run.step + 1, batch.tolist(), 0])
+
+
+@pytest.mark.slow
+def test_a_fork_server_serves_the_uses_of_pyav_that_hang_a_fork(lab):
+    train(lab, through_a_fork_server, "train.length=1steps workers.restarts=0", fork=True)
+    assert flat(steps(lab)) == list(range(12))
 
 
 def drawn(generator, item):
