@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runner.common.errors import RunnerError
-from runner.service.api import routes, schemas
+from runner.service.api import page_routes, routes, schemas
 from runner.service.api.auth import Users
 from runner.service.api.routes import reply
 from runner.service.errors import Refused
@@ -55,7 +55,7 @@ def build(users: Users, jobs: Jobs, prefix: str) -> FastAPI:
     async def get_page() -> Response:
         return Response(html, headers={"X-Frame-Options": "DENY"}, media_type="text/html")
 
-    for each in (health, public, routes.router(jobs)):
+    for each in (health, public, routes.router(jobs), page_routes.router(jobs)):
         app.include_router(each, prefix=prefix)
     if prefix:
         app.include_router(health, include_in_schema=False)  # where TAO's probes look

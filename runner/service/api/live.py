@@ -9,7 +9,7 @@ from runner.records.run import RunDir
 from runner.records.stored import Stored
 from runner.records.sweep import COMMAND, SweepDir, open_any
 from runner.service.errors import Refused, missing
-from runner.service.jobs import results
+from runner.service.jobs import activity
 from runner.service.jobs.manager import Jobs
 from runner.service.store.database import JobRecord
 from runner.storage import open_store
@@ -99,7 +99,7 @@ class Live:
         if waiting:
             return "pending", waiting.message
         if isinstance(found, RunDir) and state in ("pending", "running"):
-            return state, results.doing(found, log)
+            return state, activity.doing(found, log)
         resumes = self.records.jobs(user, f"run/{name}")
         if resumes and resumes[-1].status != "Done" and state != "finished":
             return state, resumes[-1].message

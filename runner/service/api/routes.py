@@ -1,4 +1,4 @@
-"""The routes under /api/v1/user/{user_id}: TAO's, and the page's."""
+"""The routes under /api/v1/user/{user_id} that TAO has."""
 
 import asyncio
 import contextlib
@@ -15,12 +15,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 
 from runner.service.api import schemas
-from runner.service.api.live import Live
 from runner.service.api.schemas import Id
 from runner.service.errors import Refused
 from runner.service.jobs.manager import Jobs
 from runner.service.store.database import Resource
-from runner.tracking.terminal.tables import to_json
 
 _FILE = {"type": "object", "required": ["file"], "properties": {"file": {"type": "string", "format": "binary"}}}
 _UPLOAD = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FILE}}}}
@@ -60,7 +58,6 @@ def router(jobs: Jobs) -> APIRouter:
         _add_resources(part, jobs, kind, new, change)
         _add_jobs(part, jobs, kind)
         routes.include_router(part)
-    _add_live(routes, Live(jobs))
     return routes
 
 
@@ -184,21 +181,3 @@ def _add_jobs(routes: APIRouter, jobs: Jobs, kind: str) -> None:
         headers = {"Content-Disposition": f'attachment; filename="{job}.tar.gz"', "Content-Length": str(file.tell())}
         file.seek(0)
         return StreamingResponse(iter(lambda: file.read(1 << 20), b""), 200, headers, "application/gzip")
-
-
-def _add_live(routes: APIRouter, live: Live) -> None:
-    @routes.get("/run", tags=["page"])
-    def list_runs(user: User) -> Response:
-        return reply(live.entries(user))
-
-    @routes.get("/run/{name}", tags=["page"])
-    def get_run(user: User, name: str) -> Response:
-        return Response(to_json(live.detail(user, name)), media_type="application/json")
-
-    @routes.post("/run/{name}/{verb}", tags=["page"])
-    def stop_or_resume_run(user: User, name: str, verb: Literal["stop", "resume"]) -> Response:
-        if verb == "stop":
-            live.stop(user, name)
-        else:
-            live.resume(user, name)
-        return reply({})

@@ -9,7 +9,7 @@ from typing import Any
 from runner.common.errors import RunnerError
 from runner.common.format import plural
 from runner.records import lease
-from runner.service.jobs import results
+from runner.service.jobs import activity, results
 from runner.service.jobs.launchers import Launcher
 from runner.service.store.database import JobRecord, Records
 from runner.service.store.paths import GRACE_MINUTES, ORDER, Folders
@@ -139,9 +139,9 @@ class Queue:
         if excuse:
             doing = excuse
         elif run.exists:
-            doing = results.doing(run, log)
+            doing = activity.doing(run, log)
         else:
-            doing = results.calling(run.store.parent, log)
+            doing = activity.calling(run.store.parent, log)
         before = {"Error": f"{CANCELLED} ", "Pending": "Waiting for its cancelled process to save and end. "}
         job.message = before.get(job.status, "") + doing
         if run.exists and time.monotonic() > self._next_reading.get(job.id, 0):
