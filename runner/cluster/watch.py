@@ -76,8 +76,10 @@ class Lookout:
 
     def may_have_steps_to_save(self) -> bool:
         if self._while_stopping.is_due():
-            attempt = self._live_attempt()
-            self._may_have_trained = bool(attempt and attempt.may_have_trained)
+            attempt = self._attempts.latest()
+            failure = attempt.failure if attempt else None
+            # After a hang that the stop has ended, the run is about to record why it stopped.
+            self._may_have_trained = failure.stopped if failure else bool(attempt and attempt.may_have_trained)
         return self._may_have_trained
 
     def _live_attempt(self) -> Attempt | None:

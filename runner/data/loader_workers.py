@@ -17,6 +17,7 @@ from runner.data import contents, private
 from runner.data.source import Source
 from runner.device import gpu_in_use
 from runner.introspection.change_detection import Snapshot
+from runner.watchdog.loaders import offer_stack
 
 
 def unchanged(value: Any) -> Any:
@@ -154,6 +155,7 @@ class _Start:
         end_with_parent()
         if not is_running(self.worker):  # it died before that took effect
             os._exit(1)
+        offer_stack()
         private.set_worker_dataset(self.dataset)
         if self.then:
             self.then(number)

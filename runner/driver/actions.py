@@ -12,7 +12,7 @@ from runner.common.log import say
 from runner.config.config import Config
 from runner.config.merge import Overrides, parse_overrides
 from runner.device import torch_version
-from runner.lifecycle import admission, recall
+from runner.lifecycle import admission, hangs, recall
 from runner.lifecycle.job import Job
 from runner.lifecycle.trial import LEASE_PREFIX
 from runner.records import lease, references
@@ -138,6 +138,11 @@ def stop(run: RunDir | SweepDir) -> None:
         if time.monotonic() - reminded > _REMINDER_SECONDS:
             reminded = time.monotonic()
             say(f"Waiting for the next step and its save ({_busy(run.summary()) or 'no worker is running'}).")
+    status = run.status
+    if status["state"] == "stopped" and status.get("reason"):
+        saved = f" {hangs.what_is_saved(run.store)}." if isinstance(run, RunDir) else ""
+        say(f"{title} is stopped, because {status['reason']}.{saved}")
+        return
     where = f" at step {run.step}" if isinstance(run, RunDir) else ""
     say(f"{title} is {run.state}{where}.")
 

@@ -80,8 +80,11 @@ class Prediction(Launch):
         except Stopped:
             state = "stopped"
         except AttemptFailed as error:
-            self._check_lease()
-            raise as_error(error.failure) from None
+            if not error.failure.stopped:
+                self._check_lease()
+                raise as_error(error.failure) from None
+            warn(error.failure.message)
+            state = "stopped"
         finally:
             stopper.note(None)  # a signal must not interrupt the last records
         self._check_lease()

@@ -87,6 +87,12 @@ class Stopper:
             self.requested = True
             self.signal = number
 
+    def announce(self) -> None:
+        """Store the request, for the workers, their watchdogs and the page, and say so."""
+        _from_a_handler(lambda: lease.request_stop(self.lease.store, self.lease.id))
+        with contextlib.suppress(OSError):  # not print, which the main thread may be inside
+            os.write(2, b"\nStopping: saving at the next step. Ctrl-C again leaves at once.\n")
+
     def poll(self) -> None:
         """From another thread: turn a request in the run directory into the same stop as a signal's."""
         if not self.requested and not self._asked_by_file and self.lease.is_asked_to_stop:
@@ -133,9 +139,7 @@ class Stopper:
         self.note(number)
         if not self._notify():
             raise Stopped
-        _from_a_handler(lambda: lease.request_stop(self.lease.store, self.lease.id))
-        with contextlib.suppress(OSError):  # not print, which the main thread may be inside
-            os.write(2, b"\nStopping: saving at the next step. Ctrl-C again leaves at once.\n")
+        self.announce()
 
 
 _forking = threading.local()

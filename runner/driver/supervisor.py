@@ -35,6 +35,7 @@ from runner.training.main import begin_attempt
 _VARIABLE = "RUNNER_SUPERVISOR"  # for a new Python: its parent's id, and its end of the channel
 _LOOK_SECONDS = 0.1
 _LEAVE_SECONDS = 2.0  # after a second Ctrl-C, which a worker that is stuck in native code cannot heed
+_HEED_SECONDS = 2.0  # likewise after a first signal, which its watchdog must then hear of from us
 _EXIT_SECONDS = 10.0  # for a failed worker's exit handlers
 
 
@@ -129,6 +130,8 @@ class _Child:
         self._debugging = False
         self._interrupted = False
         self._leave_by: float | None = None
+        self._heed_by: float | None = None
+        self._is_stop_announced = False
 
     def run(self, order: Order, stopper: Stopper) -> Ending | None:
         """Returns None if the child died without a word."""
@@ -137,6 +140,9 @@ class _Child:
             while self.ending is None and self._listen(stopper):
                 if self._leave_by and time.monotonic() > self._leave_by:
                     break
+                if self._heed_by and time.monotonic() > self._heed_by and not self._is_stop_announced:
+                    self._is_stop_announced = True
+                    stopper.announce()
         if self._leave_by:
             self.end(max(0, self._leave_by - time.monotonic()))
         if self.ending is None:
@@ -165,6 +171,7 @@ class _Child:
             return not self._exits_within(_LOOK_SECONDS)
         if isinstance(message, Stopping):
             stopper.note(message.signal)
+            self._is_stop_announced = True
         elif isinstance(message, Debugging):
             self._debugging = True
         else:
@@ -183,6 +190,7 @@ class _Child:
                 self._send("leave")
         if number != signal.SIGUSR1:
             stopper.note(number)
+            self._heed_by = self._heed_by or time.monotonic() + _HEED_SECONDS
         self._signal(number)
 
     def _exits_within(self, seconds: float | None) -> bool:

@@ -21,7 +21,7 @@ from runner.driver import in_process, preflight
 from runner.driver.signals import Stopper, ask_to_save
 from runner.driver.supervisor import Supervisor
 from runner.driver.trackers import TrackerProcess
-from runner.lifecycle import admission, functions, node_checks, predecessors, provenance
+from runner.lifecycle import admission, functions, hangs, node_checks, predecessors, provenance
 from runner.lifecycle.job import Job
 from runner.lifecycle.restarts import Restarts
 from runner.records import lease, manifests
@@ -212,16 +212,22 @@ class Launch:
         except Stopped:
             status = {"state": "stopped"}
         except AttemptFailed as error:
-            status = {"state": "failed", "cause": error.failure.kind, "error": str(error.failure)}
-            raise as_error(error.failure) from None
+            if not error.failure.stopped:
+                status = {"state": "failed", "cause": error.failure.kind, "error": str(error.failure)}
+                raise as_error(error.failure) from None
+            status = {"state": "stopped"}
         except RunnerError as error:
             status = {"state": "failed", "error": str(error)}
             raise
         finally:
             stopper.note(None)  # a signal must not interrupt the last records
-            reason = RunDir(self.store).progress.get("ended") if status["state"] == "finished" else None
-            self._write_status(status | {"reason": reason}, stopper)
+            self._write_status(status | {"reason": self._reason(status["state"])}, stopper)
         self._report(status["state"], time.monotonic() - started, fresh)
+
+    def _reason(self, state: str) -> str | None:
+        if state == "stopped":
+            return hangs.reason_of_stop(self.store, self.lease.id)
+        return RunDir(self.store).progress.get("ended") if state == "finished" else None
 
     def _attempts(self, job: Job, stopper: Stopper) -> dict[str, Any]:
         restarts = Restarts(job.location, self.config.workers.restarts, job.lease)
@@ -259,13 +265,11 @@ class Launch:
 
     def _report(self, state: str, seconds: float, fresh: bool) -> None:
         stored = RunDir(self.store)
+        reason = f", because {stored.status['reason']}" if stored.status.get("reason") else ""
         if state != "finished":
-            checkpoints = stored.checkpoints
-            saved = f"Saved at step {checkpoints[-1].step}" if checkpoints else "Nothing is saved yet"
             command = admission.command_to_continue(stored.name, self.config.document.value.get("name"), fresh)
-            say(f"{state.capitalize()}. {saved}; {command} continues.")
+            say(f"{state.capitalize()}{reason}. {hangs.what_is_saved(self.store)}; {command} continues.")
             return
-        reason = f", because {stored.status['reason']}" if stored.status["reason"] else ""
         best = f" Best: {best_text(stored.best)}." if stored.best else ""
         say(f"Finished at step {stored.step} in {duration(seconds)}{reason}.{best}")
 

@@ -51,6 +51,8 @@ class Restarts:
             if PREEMPTION in (attempt.asked("save") or ""):
                 failure = Failure("preempted", "A node was preempted.")
             failure = attempt.hang or failure
+        if failure.kind == "hang" and (failure.stopped or self._is_asked_to_stop(store)):
+            return _recorded(attempt, dataclasses.replace(failure, final=True, stopped=True))
         self._renew(store)
         self.delay = _DELAYS[min(self.used, len(_DELAYS) - 1)] if failure.kind == "transient" else 0
         if failure.kind not in _FREE:
@@ -59,11 +61,11 @@ class Restarts:
         if final and failure.kind not in _FINAL:
             spent = f"The run is out of restarts: workers.restarts allows {self.budget} with no new checkpoint."
             failure = dataclasses.replace(failure, message=f"{spent} {failure.message}")
-        failure = dataclasses.replace(failure, final=final, delay=self.delay)
-        if attempt:
-            with contextlib.suppress(StorageError):  # a full disk must not hide the cause
-                attempt.record_failure(failure)
+        failure = _recorded(attempt, dataclasses.replace(failure, final=final, delay=self.delay))
         return failure if final else None
+
+    def _is_asked_to_stop(self, store: Store) -> bool:
+        return self.lease is not None and lease.stop_requested(store, self.lease)
 
     def _renew(self, store: Store) -> None:
         saved_step = max((manifest.step for manifest in manifests.catalogue(store)), default=-1)
@@ -72,3 +74,10 @@ class Restarts:
         if saved_step > self.saved_step:
             self.used = 0
         self.saved_step = saved_step
+
+
+def _recorded(attempt: Attempt | None, failure: Failure) -> Failure:
+    if attempt:
+        with contextlib.suppress(StorageError):  # a full disk must not hide the cause
+            attempt.record_failure(failure)
+    return failure

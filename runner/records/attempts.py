@@ -1,5 +1,6 @@
 """The folder of each attempt: one start of the workers, with its logs, heartbeats and ending."""
 
+import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ class Failure:
     micro_batch: int | None = None  # the size to try next, after running out of memory
     final: bool = False  # the run ended with it
     delay: float = 0  # seconds until the next attempt
+    stopped: bool = False  # a hang of a run that was asked to stop, and so neither restarts nor fails
 
     def __post_init__(self) -> None:
         # It is stored and shown, and the user's error may quote a secret.
@@ -164,6 +166,12 @@ class Attempt:
     def _failure(self, name: str) -> Failure | None:
         record = self.store.get_record(name)
         return Failure(**record) if record else None
+
+
+def age_of(heartbeat: dict[str, Any]) -> float:
+    """A rank's seconds without progress. Its watchdog's silence counts once the next report is overdue."""
+    silence = time.time() - heartbeat["time"] - heartbeat.get("every", 0)
+    return round(heartbeat["age"] + max(0.0, silence), 1)
 
 
 class OwnAttempts:

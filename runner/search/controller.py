@@ -12,7 +12,7 @@ from ray import cloudpickle
 
 from runner.common.errors import ConfigError
 from runner.common.log import warn
-from runner.lifecycle import donors
+from runner.lifecycle import donors, hangs
 from runner.lifecycle.restarts import Restarts
 from runner.lifecycle.trial import LEASE_PREFIX, Outcome, TrialSegment
 from runner.records import lease, sweep
@@ -127,7 +127,11 @@ class SweepController:
         lease.revoke(run.store, LEASE_PREFIX)
         allowed = self.active[name].config.workers.restarts
         budget = self._restarts.setdefault(name, Restarts(run.store.location, allowed))
-        if final := budget.judge([Failure("lost", message, 0)]):
+        final = budget.judge([Failure("lost", message, 0)])
+        if final and final.stopped:
+            write_status(run.store, {"state": "stopped", "reason": hangs.reason(final)})
+            self.close(name, Outcome("stopped"))
+        elif final:
             self.close(name, self._conclude(run, "failed", final.kind, str(final)))
         else:
             told = run.summary()["failures"][-1:] if run.exists else []

@@ -19,7 +19,7 @@ from runner.driver import preflight
 from runner.driver.signals import Stopper, ask_to_save
 from runner.driver.trackers import TrackerProcess
 from runner.driver.train import set_aside, take
-from runner.lifecycle import admission, functions, predecessors, provenance
+from runner.lifecycle import admission, functions, hangs, predecessors, provenance
 from runner.records import cadence, lease
 from runner.records.journal import Journal
 from runner.records.stored import write_status
@@ -93,6 +93,7 @@ class SweepLaunch:
         self._started = self._noted = time.monotonic()
         self._earlier_seconds = 0.0
         self._active: Collection[str] = ()  # the trials that are running
+        self._halted: dict[str, str] = {}  # the lease of each that was running when the sweep was to stop
 
     def run(self, fresh: bool = False) -> SweepDir:
         algorithm = self._algorithm()
@@ -262,6 +263,7 @@ class SweepLaunch:
     def _tick(self, controller: "SweepController", console: SweepConsole, stopper: Stopper) -> bool:
         if stopper.requested or self._is_out_of_time:
             controller.halt()
+            self._halted |= {name: segment.lease for name, segment in controller.active.items()}
         if console.refresh(list(controller.active)):
             with contextlib.suppress(StorageError):
                 if stopper.lease.lost:
@@ -288,7 +290,7 @@ class SweepLaunch:
         if controller.hopeless and controller.hopeless.end and controller.hopeless.end["cause"] == "unscored":
             raise ConfigError(controller.hopeless.end["error"])
         if interrupted and not controller.hopeless:
-            return {"state": "stopped"}
+            return {"state": "stopped", "reason": hangs.among_trials(self.store, self._halted)}
         summary = SweepDir(self.store).summary()
         trials = summary["trials"]
         if not summary["best"] or not any(each["state"] == "finished" and each["best"] for each in trials):

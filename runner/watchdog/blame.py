@@ -27,6 +27,11 @@ def is_held_up(me: Sighting, others: list[Sighting], silent: list[int]) -> bool:
     return any(other.collectives < me.collectives for other in others)
 
 
+def is_anyone_at_work(me: Sighting, others: list[Sighting]) -> bool:
+    """Whether there is a rank that this one may be waiting for in some way of the user's own, as through a file."""
+    return any(each.overdue < 0 and not each.waiting and each.collectives <= me.collectives for each in others)
+
+
 def verdict(me: Sighting, others: list[Sighting], silent: list[int]) -> tuple[int | None, str] | None:
     """The rank to blame and what it did, once `me` is overdue. None means that it is too early to tell.
 

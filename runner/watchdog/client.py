@@ -53,6 +53,7 @@ def watched(attempt: Attempt, guards: Guards, placement: Placement, log: Capture
             dump=stack.enter_context(shared.nameless_file(appending=True)),
             memory=stack.enter_context(shared.nameless_file()),
             output=stack.enter_context(log.prepared()),
+            caught=stack.enter_context(shared.nameless_file(appending=True)) if interrupt else None,
             lease=attempt.lease,
         )
         os.ftruncate(orders.heartbeat, SIZE)
@@ -65,6 +66,8 @@ def watched(attempt: Attempt, guards: Guards, placement: Placement, log: Capture
         if interrupt:
             before = signal.signal(signals.INTERRUPT, _raise_hung)
             stack.callback(signal.signal, signals.INTERRUPT, before)
+        if orders.caught is not None:
+            stack.enter_context(signals.noted_in(orders.caught))
         stack.enter_context(debugger.before_breakpoints(lambda: heartbeat.enter(Phase.DEBUGGER)))
         stack.enter_context(_monitor_process(orders, log.stderr))
         yield heartbeat

@@ -13,18 +13,20 @@ import psutil
 from propcache.api import cached_property
 
 from runner.common import processes
-from runner.common.log import alert
+from runner.lifecycle import hangs
 from runner.records import logs
 from runner.records.attempts import Attempt, Failure
 from runner.records.cadence import Timer
 from runner.storage import open_store
-from runner.watchdog import blame, shared, signals, stacks, standby
+from runner.watchdog import blame, places, shared, signals, stacks, standby
 from runner.watchdog.blame import Sighting
+from runner.watchdog.ending import Ending, tell
 from runner.watchdog.heartbeat import Heartbeat, Phase
 from runner.watchdog.orders import Orders
 from runner.watchdog.output import Output
 from runner.watchdog.reports import Reports
 from runner.watchdog.stalls import Pace
+from runner.watchdog.stops import PendingStop
 
 _UNLIMITED = (Phase.DEBUGGER, Phase.ASKING_THE_SCHEDULER)
 _INTERVAL = 0.1
@@ -35,8 +37,6 @@ _STANDBY_SECONDS_AT_START_UP = 60.0  # where loading a library may hold the GIL 
 # From so long before a worker's limit until so long after it, a verdict needs fresh reports from every rank.
 _PRESSING_BEFORE, _PRESSING_AFTER = 10.0, 45.0
 _LEAVE_SECONDS = 2.0
-_INTERRUPT_SECONDS = 8.0  # enough for a DataLoader to give up on a blocked process
-_ERASE_LINE = "\r\x1b[2K"
 
 
 class Monitor:
@@ -48,6 +48,8 @@ class Monitor:
         self.reports = Reports(self.attempt, orders)
         self.heartbeat = Heartbeat(orders.heartbeat)
         self.standby = standby.Standby(orders)
+        self.stop = PendingStop(orders, self.attempt, self.reports)
+        self.ending = Ending(orders, self.reports, self.heartbeat, self._worker_lives)
         self.now = 0.0
         memory = shared.load(orders.memory)  # a dead watchdog's, so that a hang under way keeps its age
         self.ticks: int = memory.get("ticks", -1)
@@ -58,6 +60,8 @@ class Monitor:
         self.warm = self.heartbeat.warm
         self.stacks: str | None = None
         self.frozen = False
+        self.waiting = False  # in a collective of the user's own
+        self._has_explained_the_wait = False
         self._pulses = Timer(self.reports.period)
         self._reported: Sighting | None = None
         self._reported_warm = self.warm
@@ -76,7 +80,7 @@ class Monitor:
         while self._worker_lives(_INTERVAL):
             # A worker that is stuck in native code cannot act on a second Ctrl-C, so we do it.
             if self.orders.interrupt and len(ctrl_c) > 1 and looked > ctrl_c[1] + _LEAVE_SECONDS:
-                self._kill()
+                self.ending.kill(self.worker)
                 break
             if self.orders.stands_in_for and not standby.is_on_duty(self.orders.stands_in_for):
                 sys.exit()
@@ -86,10 +90,11 @@ class Monitor:
             if self.now - reported < max(0.5, self.attempt.store.poll_seconds):
                 continue
             reported = self.now
+            self._weigh_a_stop()
             hang = self._examine() if self.report_if_due() else None
             if hang:
                 self.standby.dismiss()
-                self._end(hang)
+                self.ending.end(self.worker, hang, self.stacks or "")
                 break
             self._look_for_a_stall()
             self._remember()
@@ -120,14 +125,16 @@ class Monitor:
             if not orders.node and not orders.supervised:  # it was the driver too, so nobody else is left to tell
                 failure = Failure("lost", message, 0, detail=stack, final=True)
                 self.reports.attempt_to(lambda: self.attempt.record_failure(failure))
-                self._alert(f"{text}\nThe same command continues the run.")
+                tell(f"{text}\nThe same command continues the run.")
         self.reports.attempt_to(lambda: output.store(final=True))
         if orders.supervised:
-            self.reports.attempt_to(lambda: self.reports.send(self._sighting(), self.heartbeat.step, ended=True))
+            self.reports.attempt_to(
+                lambda: self.reports.send(self._sighting(), self.heartbeat.step, self.ticks, ended=True)
+            )
 
     def announce(self, text: str) -> None:
         if not self.orders.node:  # on Ray the driver shows the stored line
-            self._alert(text)
+            tell(text)
         self.reports.attempt_to(lambda: logs.add_watchdog_warning(self.attempt.store, self.orders.rank, text))
 
     def _worker_lives(self, seconds: float) -> bool:
@@ -150,6 +157,8 @@ class Monitor:
             self.age = 0.0
             self.stacks = None
             self.frozen = False
+            self.waiting = False
+            self.stop.end_pause()
             self.standby.dismiss()
 
     def _has_moved(self) -> bool:
@@ -158,11 +167,18 @@ class Monitor:
     def _remember(self) -> None:
         shared.save(self.orders.memory, {"ticks": self.ticks, "age": self.age, "pace": dataclasses.asdict(self.pace)})
 
+    def _limit(self) -> float | None:
+        is_training = self.heartbeat.warm and self.heartbeat.phase is not Phase.FINISHING
+        return self.orders.hang if is_training else self.orders.startup
+
+    def _past_the_limit(self) -> float:
+        limit = self._limit()
+        return -1e9 if limit is None or self.heartbeat.phase in _UNLIMITED else self.age - limit
+
     def _sighting(self) -> Sighting:
         phase = self.heartbeat.phase
-        limit = self.orders.hang if self.heartbeat.warm and phase is not Phase.FINISHING else self.orders.startup
-        overdue = -1e9 if limit is None or phase in _UNLIMITED else self.age - limit
-        waiting = phase is Phase.COLLECTIVE or stacks.is_waiting(self.stacks or "")
+        overdue = max(self._past_the_limit(), self.stop.overdue(self.now))
+        waiting = phase is Phase.COLLECTIVE or self.waiting
         collectives = self.heartbeat.collectives
         return Sighting(self.orders.rank, str(phase), self.age, overdue, collectives, waiting, self.frozen)
 
@@ -176,11 +192,25 @@ class Monitor:
         return me.age > 1 and -_PRESSING_BEFORE < me.overdue < _PRESSING_AFTER
 
     def _report(self) -> None:
-        self.reports.answer_request(lambda: stacks.take(self.orders, self.worker, wake=False))
+        self.reports.answer_request(self._take_stacks, self.ticks)
         sighting = self._sighting()
-        self.reports.send(sighting, self.heartbeat.step)
+        self.reports.send(sighting, self.heartbeat.step, self.ticks)
         self._reported = sighting
         self._reported_warm = self.warm
+
+    def _take_stacks(self, *, wake: bool = False) -> str:
+        taken = stacks.take(self.orders, self.worker, wake=wake)
+        self.waiting = stacks.is_waiting(taken)
+        return taken
+
+    def _weigh_a_stop(self) -> None:
+        stop = self.stop
+        patience = self.pace.patience_of_a_stop(self.phase, self.heartbeat.steps_taken, self._limit())
+        stop.weigh(self.worker, self.now, self.age, patience)
+        self.pace.note_idle(stop.idleness.seconds)
+        if self.pace.is_named and stop.idleness.is_working and not self._has_explained_the_wait and stop.is_requested():
+            self._has_explained_the_wait = True
+            self.announce(f"Rank {self.orders.rank} is still computing or moving data, so the stop waits for its step.")
 
     def _look_for_a_stall(self) -> None:
         orders = self.orders
@@ -190,12 +220,11 @@ class Monitor:
         self.pace.excuse()
         if self.worker.status() == psutil.STATUS_TRACING_STOP:  # a native debugger has it
             return
-        taken = stacks.take(orders, self.worker, wake=False)
-        me = dataclasses.replace(self._sighting(), waiting=stacks.is_waiting(taken))
-        is_held_up = blame.is_held_up(me, *self.reports.others(self.now))
-        if is_held_up or stacks.is_compiling_or_debugging(taken) or self._has_moved():
+        taken = self._take_stacks()
+        is_held_up = blame.is_held_up(self._sighting(), *self.reports.others(self.now))
+        if is_held_up or places.is_compiling_or_debugging(taken) or self._has_moved():
             return
-        place = stacks.users_place(taken)
+        place = places.users_place(taken)
         self.announce(self.pace.name(orders.rank, self.phase, self.heartbeat.step + 1, steps, place, orders.hang))
 
     def _examine(self) -> Failure | None:
@@ -204,70 +233,29 @@ class Monitor:
         step = self.heartbeat.step
         if me.overdue < 0:
             self.reports.forget_others()
+            self.stacks = None
             return None
         if self.stacks is None:
             self.frozen = self.worker.status() == psutil.STATUS_STOPPED
-            self.stacks = stacks.take(self.orders, self.worker, wake=True)
-            me = dataclasses.replace(me, frozen=self.frozen, waiting=me.waiting or stacks.is_waiting(self.stacks))
+            self.stacks = self._take_stacks(wake=True)
+            me = dataclasses.replace(me, frozen=self.frozen, waiting=me.waiting or self.waiting)
         # Waking a frozen rank for its stacks lets the others move on, and their new phase does not go with the old age.
         if self._has_moved() and not me.frozen:
             return None
-        verdict = blame.verdict(me, *self.reports.others(self.now))
+        others, silent = self.reports.others(self.now)
+        # Before its limit, a rank is ended only where no other may still be on its way to the save.
+        if self._past_the_limit() < 0 and (silent or blame.is_anyone_at_work(me, others)):
+            return None
+        verdict = blame.verdict(me, others, silent)
         if not verdict:
             return None
         rank, deed = verdict
+        stack = places.first_thread(self.stacks) if rank in (me.rank, None) else ""
+        place = places.users_place(stack)
         who = "Every rank" if rank is None else f"Rank {rank}"
-        message = f"{who} {deed}, after step {step}. All stacks are in attempts/{self.orders.attempt:04d}."
-        stack = stacks.training_thread(self.stacks) if rank == me.rank else ""
-        return Failure("hang", message, rank, step, stack)
-
-    def _end(self, hang: Failure) -> None:
-        if self.reports.attempt_to(lambda: self.reports.record_hang(hang, self.stacks or "")):
-            self.reports.attempt_to(self.reports.await_stacks, self.reports.period)
-        else:
-            self._alert(f"{hang}\nThe run's storage does not answer either.")
-        if self.orders.interrupt:
-            if self._interrupt():
-                return
-            self._alert(f"{hang}\nIt could not be interrupted, and was killed. The same command continues.")
-        self._kill()
-
-    def _interrupt(self) -> bool:
-        """Returns whether the attempt has ended."""
-        step = None
-        while step != self.heartbeat.step:  # a finalizer may swallow the exception, and the loop then goes on
-            step = self.heartbeat.step
-            self.worker.send_signal(signals.INTERRUPT)
-            if not self._worker_lives(_INTERRUPT_SECONDS):
-                return True
-        return False
-
-    def _kill(self) -> None:
-        # A loader process that hangs inside its fork has not yet asked to end with the worker.
-        forks = _forks_of(self.worker)
-        self.worker.kill()
-        for fork in forks:
-            with contextlib.suppress(psutil.Error):
-                fork.kill()
-        self._worker_lives(_INTERVAL)  # or it might still be writing its log
-
-    def _alert(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # the terminal may be gone
-            if sys.stderr.isatty():  # where a progress bar has the line
-                sys.stderr.write(_ERASE_LINE)
-            alert(text)
-
-
-def _forks_of(worker: psutil.Process) -> list[psutil.Process]:
-    """Its children that have not started another program."""
-    forks = []
-    with contextlib.suppress(psutil.Error):
-        command = worker.cmdline()
-        for child in worker.children():
-            with contextlib.suppress(psutil.Error):
-                if child.cmdline() == command:
-                    forks.append(child)
-    return forks
+        where = f", at {place}" if place else ""
+        message = f"{who} {deed}, after step {step}{where}{hangs.WHERE_STACKS_ARE}attempts/{self.orders.attempt:04d}."
+        return Failure("hang", message, rank, step, stack, stopped=self.stop.is_requested(afresh=True))
 
 
 def main(text: str) -> None:

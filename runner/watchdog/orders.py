@@ -28,12 +28,19 @@ class Orders:
     dump: int  # where the worker writes its stacks
     memory: int  # what a watchdog leaves for the one that replaces it
     output: OutputFiles
+    caught: int | None = None  # the numbers of the signals that it has caught, where it is the driver too
     lease: str | None = None  # that the attempt was begun under
     answering_thread: int = 0  # the system's id of the worker's thread that serves the watchdog
     stands_in_for: int | None = None  # in a standby, the first watchdog's process
 
+    @property
+    def may_end(self) -> bool:
+        """False for a worker in a thread of the user's own process."""
+        return bool(self.node) or self.supervised or self.interrupt
+
     def descriptors(self) -> list[int]:
-        return [self.heartbeat, self.dump, self.memory, *self.output.descriptors()]
+        caught = [] if self.caught is None else [self.caught]
+        return [self.heartbeat, self.dump, self.memory, *caught, *self.output.descriptors()]
 
     def command(self) -> list[str]:
         return processes.helper("runner.watchdog.monitor", json.dumps(dataclasses.asdict(self)))

@@ -5,7 +5,6 @@ import ctypes
 import io
 import logging
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -15,6 +14,12 @@ from typing import Any
 COLLECTIVE_CODE = ("torch/distributed/", "torch/nn/parallel/")
 # These are on the stack while torch.compile works, but not while its result runs.
 COMPILER_CODE = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py", "torch/utils/cpp_extension.py")
+# The file and the function in which a DataLoader waits for its processes.
+AWAITING_A_BATCH = ("torch/utils/data/dataloader.py", "_get_data")
+# A loader process runs this function, and has nothing to load while that calls into one of these files.
+LOADER_LOOP = ("torch/utils/data/_utils/worker.py", "_worker_loop")
+IDLE_LOADER_CODE = ("multiprocessing/queues.py", LOADER_LOOP[0])
+_PR_SET_NAME = 15
 # DDP's reducer advises, from C++, against an argument that the runner chooses and the user cannot change.
 NOISE = b"Warning: find_unused_parameters=True was specified in DDP constructor"
 
@@ -76,11 +81,19 @@ def handle_by_doing_nothing(number: int) -> None:
     libc.signal(number, libc.getpid)
 
 
-def signal_thread(pid: int, native_id: int, number: signal.Signals) -> None:
+def name_thread(name: str) -> None:
+    """The calling one, as Linux shows it to other processes. It keeps 15 bytes."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+
+
+def can_signal_threads() -> bool:
+    return hasattr(ctypes.CDLL(None), "tgkill")
+
+
+def signal_thread(pid: int, native_id: int, number: int) -> None:
     """Signal one thread of another process, so that no other thread's system call is cut short."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "tgkill"):
-        libc.tgkill(pid, native_id, number)
+    if can_signal_threads():
+        ctypes.CDLL(None).tgkill(pid, native_id, number)
     else:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)

@@ -33,6 +33,7 @@ class Reports:
         self.period = cadence.of(attempt.store).pulse  # the longest between two reports
         self._thread: threading.Thread | None = None
         self._answered: str | None = None  # the last request for stacks
+        self._answered_at: int | None = None  # the worker's count of progress then
         self._silent: list[int] = []
         self._periods: dict[int, float] = {}  # that each other rank has named
         self._heard: dict[int, tuple[float, float]] = {}  # each rank's last report, and when we first saw it
@@ -53,9 +54,10 @@ class Reports:
             self._thread.join(_STORAGE_SECONDS + extra_seconds)
         return done.is_set()
 
-    def send(self, sighting: Sighting, step: int, *, ended: bool = False) -> None:
+    def send(self, sighting: Sighting, step: int, ticks: int, *, ended: bool = False) -> None:
         record = dataclasses.asdict(sighting) | {
             "step": step,
+            "ticks": ticks,
             "time": time.time(),
             "every": self.period,
             "world_size": self._orders.world_size,
@@ -63,15 +65,17 @@ class Reports:
             "node": self._orders.node,
             "pid": self._orders.pid,
             "answered": self._answered,
+            "answered_at": self._answered_at,
             "ended": ended,
         }
         self._attempt.record_heartbeat(self._orders.rank, record)
 
-    def answer_request(self, take_stacks: Callable[[], str]) -> None:
+    def answer_request(self, take_stacks: Callable[[], str], ticks: int) -> None:
         token = self._attempt.asked("stacks")
         if token != self._answered:
             self._attempt.record_stacks(self._orders.rank, take_stacks())
             self._answered = token
+            self._answered_at = ticks
 
     def record_hang(self, hang: Failure, stacks: str) -> None:
         attempt = self._attempt

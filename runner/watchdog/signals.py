@@ -12,6 +12,34 @@ from runner.watchdog import private
 
 DUMP = signal.SIGUSR2
 INTERRUPT = getattr(signal, "SIGRTMIN", signal.SIGPROF)  # one that no scheduler sends
+DUMP_LOADER = INTERRUPT + 1
+_noting: list[int] = []  # the descriptor of `noted_in`, while it is in use
+
+
+@contextlib.contextmanager
+def noted_in(descriptor: int) -> Iterator[None]:
+    """Python writes each signal's number there as it comes, even while native code keeps its handler from running."""
+    os.set_blocking(descriptor, False)
+    before = signal.set_wakeup_fd(descriptor)
+    if before == -1:
+        _noting.append(descriptor)
+    else:  # an event loop depends on it
+        signal.set_wakeup_fd(before)
+    try:
+        yield
+    finally:
+        _stop_noting()
+
+
+def _stop_noting() -> None:
+    if _noting:
+        ours = _noting.pop()
+        current = signal.set_wakeup_fd(-1)
+        if current != ours:
+            signal.set_wakeup_fd(current)
+
+
+os.register_at_fork(after_in_child=_stop_noting)  # a fork's signals are not the worker's
 
 
 def let_children_hear_sigterm() -> None:

@@ -1,17 +1,14 @@
-"""A worker's stacks: how it writes them, how its watchdog gets them, and what they show."""
+"""A worker's stacks: how it writes them, and how its watchdog gets them."""
 
 import os
-import re
 import sys
-import sysconfig
 import threading
 import time
 import traceback
-from pathlib import Path
 
 import psutil
 
-from runner.watchdog import private, signals
+from runner.watchdog import loaders, places, private, signals
 from runner.watchdog.orders import Orders
 
 REQUEST = b"?"
@@ -19,9 +16,6 @@ _END = "(end of stacks)\n"
 _WAITING = "(waiting for other ranks)\n"
 _FATAL = "Fatal Python error"
 _MOST_BYTES = 1 << 20
-_FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
-_DEBUGGER_CODE = ("/bdb.py", "/pydevd.py")
-_OURS = f"{Path(__file__).parents[1]}/"
 
 
 def write(dump: int, training_thread: int) -> None:
@@ -33,28 +27,34 @@ def write(dump: int, training_thread: int) -> None:
         f"Thread {names.get(ident, ident)} (most recent call last):\n{''.join(traceback.format_stack(frames[ident]))}"
         for ident in sorted(frames, key=lambda ident: ident != training_thread)
     ]
-    text = "\n".join(parts)
-    if training_thread in frames and _mentions(frames[training_thread].f_code.co_filename, private.COLLECTIVE_CODE):
-        text += _WAITING
-    os.write(dump, (text + _END).encode(errors="replace"))
+    innermost = frames[training_thread].f_code.co_filename if training_thread in frames else ""
+    if any(file in innermost for file in private.COLLECTIVE_CODE):
+        parts[0] += _WAITING
+    os.write(dump, ("\n".join(parts) + _END).encode(errors="replace"))
 
 
 def take(orders: Orders, worker: psutil.Process, *, wake: bool) -> str:
-    """In the watchdog. A thread in the worker answers if it can. A signal handler does when the GIL is held."""
-    start = os.fstat(orders.dump).st_size
+    """In the watchdog. They begin with the user's own line, and include the loader processes that are at work."""
     if worker.status() == psutil.STATUS_STOPPED:
         if not wake:
             return "The process is stopped.\n"
         worker.resume()
+    threads = _threads(orders)
+    return places.arranged(threads, loaders.busy_stacks(worker, insist=places.waits_for_a_loader(threads[0])))
+
+
+def _threads(orders: Orders) -> list[str]:
+    """A thread in the worker answers if it can. A signal handler does when the GIL is held."""
+    start = os.fstat(orders.dump).st_size
     os.write(sys.stdout.fileno(), REQUEST)
     text = _read(orders.dump, start, 1.5)
     if _END in text:
-        return text.removesuffix(_END)
+        return text.partition(_END)[0].split("\n\n")
     # The last resort, because it can crash a process whose threads are running Python.
     private.signal_thread(orders.pid, orders.answering_thread, signals.DUMP)
     threads = _read(orders.dump, start, 0.4).replace(_END, "").strip().split("\n\n")
     threads.sort(key=lambda thread: f"{orders.thread:016x}" not in thread)
-    return "\n\n".join(threads) + "\n"
+    return [places.as_text(each.partition(" (")[0] or "No answer", places.frames(each)) for each in threads]
 
 
 def of_a_crash(dump: int) -> str:
@@ -69,39 +69,9 @@ def crashed_thread(crash: str) -> str:
     return start + rest.split("\n\n")[0]
 
 
-def training_thread(stacks: str) -> str:
-    return stacks.split("\n\n")[0]
-
-
 def is_waiting(stacks: str) -> bool:
     """For other ranks, in a collective that may be the user's own."""
     return _WAITING in stacks
-
-
-def is_compiling_or_debugging(stacks: str) -> bool:
-    return _mentions(training_thread(stacks), (*private.COMPILER_CODE, *_DEBUGGER_CODE))
-
-
-def users_place(stacks: str) -> str | None:
-    """The innermost frame of the user's own code, or else of a library, where the experiment is an installed one."""
-    thread = training_thread(stacks)
-    frames = _FRAME.findall(thread)
-    if "most recent call last" in thread:
-        frames.reverse()
-    # Further out than the attempt is only what launched it.
-    ours = [index for index, frame in enumerate(frames) if frame[0].startswith(_OURS)]
-    frames = [frame for frame in frames[: max(ours, default=len(frames))] if not frame[0].startswith(_OURS)]
-    python = (sysconfig.get_path("stdlib"), "<frozen")
-    installed = [frame for frame in frames if "-packages/" in frame[0]]
-    own = [frame for frame in frames if frame not in installed and not frame[0].startswith(python)]
-    if not own and not installed:
-        return None
-    file, line, function = (own or installed)[0]
-    return f"{file}:{line} in {function}"
-
-
-def _mentions(text: str, files: tuple[str, ...]) -> bool:
-    return any(file in text for file in files)
 
 
 def _read(dump: int, start: int, seconds: float) -> str:

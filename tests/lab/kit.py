@@ -110,6 +110,12 @@ def _pause():
         time.sleep(0.02)
 
 
+def _compute():
+    (_FOLDER / "paused").write_text(str(os.getpid()))
+    while (_FOLDER / "paused").exists():
+        sum(range(100_000))
+
+
 def _pause_until_stopped():
     """A worker sees a request to stop a moment after it is stored, and a run as short as ours can end by then."""
     (recorder,) = (thread._target.__self__ for thread in threading.enumerate() if thread.name == "runner-recorder")
@@ -126,6 +132,7 @@ _ACTIONS = {
     "gil": _hold_the_gil,
     "crash": lambda: resource.setrlimit(resource.RLIMIT_CORE, (0, 0)) or ctypes.string_at(0),
     "pause": _pause,
+    "compute": _compute,
     "pause until stopped": _pause_until_stopped,
     "bug": lambda: _raise(ValueError("a planted bug")),
     "network": lambda: _raise(ConnectionResetError("a planted outage")),

@@ -12,7 +12,7 @@ import pytest
 from harness import LAB, wait_for
 
 from runner.records.attempts import Attempt
-from runner.watchdog import shared, stacks
+from runner.watchdog import places, shared
 from runner.watchdog.blame import Sighting, verdict
 from runner.watchdog.heartbeat import Phase
 from runner.watchdog.monitor import Monitor
@@ -175,7 +175,7 @@ def test_a_long_first_step_hides_no_stall_and_a_habit_is_named_three_times():
 def test_the_users_place_is_found_in_either_form_of_a_stack():
     frames = [
         ("/venv/lib/site-packages/ray/worker.py", 1, "launch"),
-        (stacks.__file__, 2, "run_attempt"),
+        (places.__file__, 2, "run_attempt"),
         ("/home/me/train.py", 3, "main"),
         ("/home/me/model.py", 4, "forward"),
         ("/venv/lib/site-packages/torch/_dynamo/eval_frame.py", 5, "_fn"),
@@ -187,6 +187,6 @@ def test_the_users_place_is_found_in_either_form_of_a_stack():
         f"Thread A (most recent call last):\n{ours}",
         f"Thread 0x1 (most recent call first):\n{faulthandlers}",
     ):
-        assert stacks.users_place(text) == "/home/me/model.py:4 in forward"
-        assert not stacks.is_compiling_or_debugging(text)
-        assert stacks.is_compiling_or_debugging(text.replace("eval_frame", "convert_frame"))
+        assert places.users_place(text) == "/home/me/model.py:4 in forward"
+        assert not places.is_compiling_or_debugging(text)
+        assert places.is_compiling_or_debugging(text.replace("eval_frame", "convert_frame"))

@@ -15,7 +15,9 @@ from runner.watchdog import private
 TORCH = Path(torch.__file__).parent
 
 
-@pytest.mark.parametrize("path", [*private.COLLECTIVE_CODE, *private.COMPILER_CODE])
+@pytest.mark.parametrize(
+    "path", [*private.COLLECTIVE_CODE, *private.COMPILER_CODE, private.AWAITING_A_BATCH[0], private.LOADER_LOOP[0]]
+)
 def test_torch_has_its_code_where_stacks_are_searched_for_it(path):
     assert (TORCH.parent / path).exists(), f"torch has moved {path}"
 
