@@ -26,8 +26,9 @@ def load(file, size):
 class Labelled(torch.utils.data.Dataset):
     """(pixels, rows of a box and a class, index)"""
 
-    def __init__(self, items, classes, size, zoom=None):
+    def __init__(self, items, classes, size, zoom=None, min_crop=None):
         self.items, self.classes, self.size, self.zoom = items, classes, size, zoom
+        self.min_crop = min_crop
         for file, objects in items:
             if unknown := {name for name, _ in objects} - set(classes):
                 raise runner.ConfigError(f"The labels of {file} have '{min(unknown)}', which params.classes lacks.")
@@ -40,6 +41,8 @@ class Labelled(torch.utils.data.Dataset):
         pixels, scale = load(file, self.size)
         objects = torch.tensor([[*box, self.classes.index(name)] for name, box in named]).view(-1, 5).float()
         objects[:, :4] *= scale
+        if self.min_crop is not None:
+            pixels, objects = cropped(pixels, objects, self.min_crop)
         return *((pixels, objects) if self.zoom is None else self._augmented(pixels, objects)), index
 
     def _augmented(self, pixels, objects):
@@ -52,9 +55,26 @@ class Labelled(torch.utils.data.Dataset):
         corners = (
             (((objects[:, :4].reshape(-1, 2, 2) / extent * 2 - 1) * factor + shift + 1) / 2 * extent).sort(1).values
         )
-        inside = corners.clamp(min=0).minimum(extent)
-        enough = inside.diff(dim=1).prod(2)[:, 0] > 0.4 * corners.diff(dim=1).prod(2)[:, 0]
-        return pixels * (0.9 + 0.2 * torch.rand(3, 1, 1)), torch.cat([inside.flatten(1), objects[:, 4:]], 1)[enough]
+        return pixels * (0.9 + 0.2 * torch.rand(3, 1, 1)), _visible(corners, objects, extent)
+
+
+def cropped(pixels: torch.Tensor, objects: torch.Tensor, min_scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """A random window, enlarged to the image's size. Its sides are from `min_scale` of the image's to all of them."""
+    extent = torch.tensor([pixels.shape[2], pixels.shape[1]])
+    scale = min_scale + (1 - min_scale) * torch.rand(())
+    window = (scale * extent).ceil().long().clamp(min=1)
+    origin = (torch.rand(2) * (extent - window + 1)).long()
+    (left, top), (right, bottom) = origin.tolist(), (origin + window).tolist()
+    enlarged = F.interpolate(pixels[None, :, top:bottom, left:right], pixels.shape[1:], mode="bilinear")[0]
+    corners = (objects[:, :4].reshape(-1, 2, 2) - origin) * extent / window
+    return enlarged, _visible(corners, objects, extent)
+
+
+def _visible(corners: torch.Tensor, objects: torch.Tensor, extent: torch.Tensor) -> torch.Tensor:
+    """The objects at their new corners, cut to the image. Those that have mostly left it are dropped."""
+    inside = corners.clamp(min=0).minimum(extent)
+    enough = inside.diff(dim=1).prod(2)[:, 0] > 0.4 * corners.diff(dim=1).prod(2)[:, 0]
+    return torch.cat([inside.flatten(1), objects[:, 4:]], 1)[enough]
 
 
 def collate(samples):
