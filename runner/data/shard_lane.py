@@ -97,7 +97,7 @@ class Lane:
             self._thread.join(max(0.0, deadline - time.monotonic()))
 
     def _whereabouts(self) -> str:
-        """The watchdog shows the training thread, which only waits."""
+        """The line of `read` that this lane is at."""
         frame = sys._current_frames().get(self._thread.ident or 0)  # noqa: SLF001
         stack = traceback.extract_stack(frame) if frame else []
         for outer, inner in itertools.pairwise(stack):

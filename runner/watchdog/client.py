@@ -16,7 +16,7 @@ from runner.common.log import alert
 from runner.config.schema import Guards
 from runner.lifecycle.placement import Placement
 from runner.records.attempts import Attempt
-from runner.watchdog import shared, signals, stacks
+from runner.watchdog import helpers, shared, signals, stacks
 from runner.watchdog.capture import Capture
 from runner.watchdog.heartbeat import SIZE, Heartbeat, Phase
 from runner.watchdog.orders import Orders
@@ -127,6 +127,7 @@ class _Keeper:
         )
 
     def _keep(self) -> None:
+        helpers.name_this_thread("stacks")
         with self._lock:
             process = self._process
         delay = 0.0

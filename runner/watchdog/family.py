@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import psutil
 
+from runner.watchdog import helpers
+
 _SAMPLE_SECONDS = 2.0
 _FIRST_SAMPLE_SECONDS = 1.0  # into a pause, so that a run with short steps is never sampled
-# Our own threads in the worker stay well below these.
+# A progress bar, Ray's threads and a loop that polls stay below these.
 _IDLE_CORES = 0.1
 _IDLE_BYTES_PER_SECOND = 100_000
 
@@ -51,11 +53,12 @@ def _used(worker: psutil.Process, now: float) -> _Used:
     is_debugged = False
     for process in {worker, *worker.children(recursive=True)} - {watchdog, *watchdog.children()}:
         with contextlib.suppress(psutil.Error), process.oneshot():
-            cpu_seconds += sum(process.cpu_times()[:4])
+            our_seconds, our_bytes = helpers.used(process.pid)
+            cpu_seconds += sum(process.cpu_times()[:4]) - our_seconds
             is_debugged |= process.status() == psutil.STATUS_TRACING_STOP
             if hasattr(process, "io_counters"):  # only Linux counts them
                 counters = process.io_counters()
-                moved_bytes += counters.read_chars + counters.write_chars
+                moved_bytes += counters.read_chars + counters.write_chars - our_bytes
     return _Used(now, cpu_seconds, moved_bytes, is_debugged)
 
 

@@ -20,9 +20,9 @@ from pathlib import Path
 import psutil
 
 from runner.common import processes
-from runner.watchdog import places, private, signals
+from runner.watchdog import helpers, places, private, signals
 
-_NAME = "runner-fd-"
+_ROLE = "fd"
 _END = "(end of stack)\n"
 _ANSWER_SECONDS = 1.5
 _DUMP_SECONDS = 0.4
@@ -42,7 +42,7 @@ def offer_stack() -> None:
 
 def _answer(answers: int, loading_thread: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signals.DUMP_LOADER])
-    private.name_thread(f"{_NAME}{answers}")
+    helpers.name_this_thread(f"{_ROLE}{answers}")
     while True:
         signal.sigwait([signals.INTERRUPT])
         stack = "".join(traceback.format_stack(private.frames_by_thread().get(loading_thread)))
@@ -91,10 +91,10 @@ def busy_stacks(worker: psutil.Process, *, insist: bool) -> list[str]:
 
 def _ask(process: psutil.Process) -> _Asked | None:
     with contextlib.suppress(OSError):
-        for thread in Path(f"/proc/{process.pid}/task").iterdir():
-            if offer := re.fullmatch(rb"%b(\d+)\n" % _NAME.encode(), (thread / "comm").read_bytes()):
-                answers = Path(f"/proc/{process.pid}/fd/{int(offer[1])}")
-                asked = _Asked(process.pid, int(thread.name), answers, answers.stat().st_size)
+        for thread, role in helpers.of(process.pid):
+            if offer := re.fullmatch(rf"{_ROLE}(\d+)", role):
+                answers = Path(f"/proc/{process.pid}/fd/{offer[1]}")
+                asked = _Asked(process.pid, thread, answers, answers.stat().st_size)
                 private.signal_thread(asked.pid, asked.thread, signals.INTERRUPT)
                 return asked
     return None

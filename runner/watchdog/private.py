@@ -83,7 +83,8 @@ def handle_by_doing_nothing(number: int) -> None:
 
 def name_thread(name: str) -> None:
     """The calling one, as Linux shows it to other processes. It keeps 15 bytes."""
-    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
 def can_signal_threads() -> bool:

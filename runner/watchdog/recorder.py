@@ -15,7 +15,7 @@ from runner.lifecycle.job import Job
 from runner.records import cadence, history, lease
 from runner.records.attempts import Attempt
 from runner.records.cadence import Timer
-from runner.watchdog import signals
+from runner.watchdog import helpers, signals
 from runner.watchdog.capture import Capture
 from runner.watchdog.heartbeat import Heartbeat
 from runner.watchdog.sampler import Sampler
@@ -156,6 +156,7 @@ class Recorder:
         return self.attempt.is_replaced(self.job.lease)
 
     def _serve(self, done: threading.Event) -> None:
+        helpers.name_this_thread("recorder")
         while not done.wait(_TICK_SECONDS):
             # A fault here is tried again, and becomes loud at the next save.
             with contextlib.suppress(StorageError):

@@ -12,6 +12,7 @@ import psutil
 from runner.common import processes
 from runner.records import system
 from runner.records.attempts import Attempt
+from runner.watchdog import helpers
 
 _SHORTEST_SECONDS = 1.0  # between two samples, at the start
 _USUAL_SECONDS = 10.0
@@ -66,6 +67,7 @@ class Sampler:
                 self._has_news = False
 
     def _sample_until(self, done: threading.Event) -> None:
+        helpers.name_this_thread("sampler")
         pause = _SHORTEST_SECONDS
         while not done.wait(pause):
             before = time.thread_time()

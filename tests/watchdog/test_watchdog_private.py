@@ -5,12 +5,13 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from runner.watchdog import private
+from runner.watchdog import helpers, private
 
 TORCH = Path(torch.__file__).parent
 
@@ -69,9 +70,30 @@ def test_every_loggers_stream_handlers_are_found(monkeypatch):
 def test_the_c_library_serves_as_a_signal_handler_that_no_program_inherits():
     script = """
 import os, signal, subprocess, threading
-from runner.watchdog import private
+from runner.watchdog import helpers, private
 private.handle_by_doing_nothing(signal.SIGTERM)
 private.signal_thread(os.getpid(), threading.get_native_id(), signal.SIGTERM)
 assert subprocess.run("kill $$; sleep 5", shell=True).returncode == -signal.SIGTERM
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0, "libc's getpid no longer does as a handler"
+
+
+def test_a_named_thread_is_found_from_outside_with_what_it_has_used():
+    worked, done = threading.Event(), threading.Event()
+
+    def work():
+        helpers.name_this_thread("test")
+        Path(os.devnull).write_bytes(bytes(1 << 20))
+        while time.thread_time() < 0.1:
+            pass
+        worked.set()
+        done.wait()
+
+    before = helpers.used(os.getpid())
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    worked.wait()
+    found, after = dict(helpers.of(os.getpid())), helpers.used(os.getpid())
+    done.set()
+    assert found[thread.native_id] == "test" and threading.get_native_id() not in found
+    assert after[0] - before[0] > 0.05 and after[1] - before[1] >= 1 << 20
