@@ -1,13 +1,14 @@
 """A run's logged values, as immutable segments from which readers hide abandoned steps."""
 
 import contextlib
+import itertools
 import json
 import math
 import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from runner.common.log import warn
 from runner.storage import FORMAT, Store
@@ -15,6 +16,7 @@ from runner.storage import FORMAT, Store
 # The name alone says where an attempt began, so that no torn file can bring abandoned steps back.
 _SEGMENT = re.compile(r"attempt-(\d+)-after-(\d+|start)-(\d+)\.jsonl")
 _LATEST = "history/_latest.json"
+T = TypeVar("T")
 
 
 class Segment(NamedTuple):
@@ -40,6 +42,13 @@ class Contents(NamedTuple):
 
     rows: list[dict[str, Any]]
     times: dict[int, float]  # the wall time of each step. Earlier releases stored none.
+    epochs: dict[int, float]  # the epochs done at each epoch's first and last step with values. Likewise.
+
+
+class _Waiting(NamedTuple):
+    row: dict[str, Any]
+    time: float
+    epochs: float | None
 
 
 class Writer:
@@ -48,14 +57,14 @@ class Writer:
     def __init__(self, store: Store, attempt: int, resumed_from: int | None) -> None:
         self._store = store
         self._segment = Segment.numbered(attempt, -1 if resumed_from is None else resumed_from, 0)
-        self._rows: list[tuple[dict[str, Any], float]] = []  # each with its time
+        self._rows: list[_Waiting] = []
         self._lock = threading.Lock()
         self._write([])
         store.put_record(_LATEST, {"attempt": attempt})
 
-    def add(self, step: int, values: dict[str, Any], at: float | None = None) -> None:
-        """`at` is their wall time, if that is not now."""
-        self._rows.append(({"step": step, **values}, at or time.time()))
+    def add(self, step: int, values: dict[str, Any], at: float | None = None, epochs: float | None = None) -> None:
+        """`at` is their wall time, if that is not now. `epochs` are those done at this step, where that is known."""
+        self._rows.append(_Waiting({"step": step, **values}, at or time.time(), epochs))
 
     def flush(self) -> None:
         with self._lock:
@@ -63,17 +72,32 @@ class Writer:
                 self._write(rows)
                 del self._rows[: len(rows)]
 
-    def _write(self, timed: list[tuple[dict[str, Any], float]]) -> None:
+    def _write(self, rows: list[_Waiting]) -> None:
         # The times lie in the header, so that the rows of a step that is done again come out the same.
-        header = {"format": FORMAT, "rows": len(timed), "times": {row["step"]: round(at, 3) for row, at in timed}}
-        lines = "".join(json.dumps(row) + "\n" for row in [header, *(row for row, _ in timed)])
+        times = {each.row["step"]: round(each.time, 3) for each in rows}
+        header = {"format": FORMAT, "rows": len(rows), "times": times, "epochs": _epoch_ends(rows)}
+        lines = "".join(json.dumps(row) + "\n" for row in [header, *(each.row for each in rows)])
         self._store.put(f"history/{self._segment.name}", lines.encode())
         self._segment = self._segment.successor()
 
 
+def _epoch_ends(rows: list[_Waiting]) -> dict[int, float]:
+    """Within an epoch, the steps between these two lie on a line."""
+    known = [(each.row["step"], each.epochs) for each in rows if each.epochs is not None]
+    ends: dict[int, float] = {}
+    for _, group in itertools.groupby(known, lambda pair: math.ceil(pair[1])):
+        steps = list(group)
+        ends.update([steps[0], steps[-1]])
+    return ends
+
+
 def horizon(store: Store) -> Callable[[int], float]:
     """A function from an attempt to its last step that still counts: later attempts redid the rest."""
-    starts = {attempt: start for attempt, start, _, _ in segments(store)}
+    return horizon_of({attempt: start for attempt, start, _, _ in segments(store)})
+
+
+def horizon_of(starts: dict[int, int]) -> Callable[[int], float]:
+    """The same, from the step that each attempt began after."""
     return lambda attempt: min((start for later, start in starts.items() if later > attempt), default=math.inf)
 
 
@@ -116,7 +140,38 @@ def contents(store: Store, segment: str) -> Contents | None:
     if data is None:
         return None
     header, rows = _checked(store, segment, data)
-    return Contents(rows, {int(step): at for step, at in header.get("times", {}).items()})
+    times, epochs = ({int(step): each for step, each in header.get(key, {}).items()} for key in ("times", "epochs"))
+    return Contents(rows, times, epochs)
+
+
+class Tail:
+    """Gives each segment once, in order, at a cost that does not grow with their number."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._last: Segment | None = None
+        self._listed_at: int | None = -1  # the latest attempt, when the folder was last listed
+
+    def new(self, take: Callable[[Segment, Contents], T], *, thorough: bool = False) -> Iterator[T]:
+        """What `take` makes of each. The folder is listed once for each attempt, and for a `thorough` look."""
+        latest = latest_attempt(self._store)
+        if thorough or latest != self._listed_at:
+            for segment in segments(self._store):
+                if not self._last or segment > self._last:  # else given already, or from a replaced worker
+                    yield self._give(take, segment, contents(self._store, segment.name) or Contents([], {}, {}))
+            self._listed_at = latest
+            return
+        while self._last:
+            segment = self._last.successor()
+            found = contents(self._store, segment.name)
+            if found is None:
+                return
+            yield self._give(take, segment, found)
+
+    def _give(self, take: Callable[[Segment, Contents], T], segment: Segment, found: Contents) -> T:
+        taken = take(segment, found)
+        self._last = segment  # only now, since taking may fail and be tried again
+        return taken
 
 
 def _checked(store: Store, segment: str, data: bytes) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -41,7 +41,7 @@ class Journal:
         self.points: list[list[Trial]] = []
         self.unended: dict[str, Trial] = {}
         self._lines: list[str] = []  # of the newest part
-        self._read()
+        self.catch_up()
 
     def append(self, event: Event) -> None:
         lines = [*self._lines[: len(self.events) % PART_EVENTS], json.dumps(event)]
@@ -50,9 +50,10 @@ class Journal:
         self._lines = lines
         self._apply(json.loads(lines[-1]))
 
-    def _read(self) -> None:
+    def catch_up(self) -> None:
+        """Apply the events that have been stored since the last look."""
         count = len([name for name in self.store.names("journal") if name.endswith(".jsonl")])
-        for part in range(count):
+        for part in range(len(self.events) // PART_EVENTS, count):
             header, *events = _parse(self.store.get(_name(part)) or b"") or [{}]
             self.store.check_format(_name(part), header.get("format", FORMAT))
             if part < count - 1 and len(events) != PART_EVENTS:
@@ -62,7 +63,7 @@ class Journal:
             if len(events) != header.get("events"):
                 warn(f"The end of {self.store.label}/{_name(part)} is damaged. The sweep goes by what comes before it.")
             self._lines = list(map(json.dumps, events))
-            for event in events:
+            for event in events[len(self.events) - part * PART_EVENTS :]:
                 self._apply(event)
 
     def _apply(self, event: Event) -> None:

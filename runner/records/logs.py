@@ -14,8 +14,24 @@ _NOTE = "!! "
 _FIRST_PART = re.compile(r"(rank|watchdog)-(\d+)\.log")
 
 
-def _name(stem: str, part: int) -> str:
+def part_name(stem: str, part: int) -> str:
     return f"{stem}.log" if part == 0 else f"{stem}.{part}.log"
+
+
+def part_count(attempt: Store, stem: str) -> int:
+    parts = re.compile(rf"{re.escape(stem)}(\.\d+)?\.log")
+    return sum(bool(parts.fullmatch(name)) for name in attempt.names())
+
+
+def stems(attempt: Store) -> list[str]:
+    """rank-N and watchdog-N, for each that has written anything."""
+    matches = filter(None, map(_FIRST_PART.fullmatch, attempt.names()))
+    return [f"{writer}-{rank}" for writer, rank in sorted((match[1], int(match[2])) for match in matches)]
+
+
+def as_shown(line: str) -> str:
+    """Of a progress bar, its last state."""
+    return line.removeprefix(_NOTE).rstrip("\r").rpartition("\r")[2]
 
 
 def as_note(text: str) -> str:
@@ -29,7 +45,7 @@ def with_rank(rank: int, line: str) -> str:
 
 def add_watchdog_warning(store: Store, rank: int, text: str) -> None:
     """In a file of the watchdog's own, since a worker that is stuck may be unable to write its log."""
-    name = _name(f"watchdog-{rank}", 0)
+    name = part_name(f"watchdog-{rank}", 0)
     earlier = store.get(name) or b""
     store.put(name, earlier + f"{WARNING}{text}\n".encode(errors="replace"), durable=False)
 
@@ -47,7 +63,7 @@ class LogWriter:
 
     def append(self, data: bytes, *, final: bool = False) -> None:
         """`final` ends an unfinished line, which no reader would show."""
-        name = _name(self._stem, self.part)
+        name = part_name(self._stem, self.part)
         if len(self._stored) != self.size:
             self._stored = (self._store.get(name) or b"")[: self.size]
         whole = self._stored + data
@@ -96,8 +112,7 @@ class LogReader:
     def _lines(self, writer: str, rank: int, listed: set[str] | None) -> Iterator[tuple[int, str]]:
         for line in self._read(f"{writer}-{rank}", listed):
             if self._notes or not line.startswith(_NOTE):
-                last_state = line.removeprefix(_NOTE).rstrip("\r").rpartition("\r")[2]  # of a progress bar
-                yield (rank if writer == "rank" else 0), last_state
+                yield (rank if writer == "rank" else 0), as_shown(line)
 
     def _read(self, stem: str, listed: set[str] | None) -> list[str]:
         position = self._positions.setdefault(stem, _Position())
@@ -114,7 +129,7 @@ class LogReader:
 
     def _part(self, stem: str, part: int, listed: set[str] | None) -> tuple[bytes, bool]:
         """Its bytes, and whether they are all that it will ever have. Writers differ in the size of a full part."""
-        name, following = _name(stem, part), _name(stem, part + 1)
+        name, following = part_name(stem, part), part_name(stem, part + 1)
         data = self._store.get(name) or b""
         if len(data) >= PART_BYTES:
             return data, True

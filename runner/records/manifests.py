@@ -86,9 +86,14 @@ def _digest(record: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def catalogue(store: Store, on_damage: Callable[[str], None] = lambda name: None) -> list[Manifest]:
-    """The committed checkpoints that lie on the run's surviving line of attempts, oldest first."""
-    last_step = history.horizon(store)
+def catalogue(
+    store: Store, on_damage: Callable[[str], None] = lambda name: None, horizon: Callable[[int], float] | None = None
+) -> list[Manifest]:
+    """The committed checkpoints that lie on the run's surviving line of attempts, oldest first.
+
+    A caller that has the history's `horizon` spares a listing of it.
+    """
+    last_step = horizon or history.horizon(store)
     found: list[Manifest] = []
     for name, step, attempt in _folders(store):
         if step > last_step(attempt):

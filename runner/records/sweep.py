@@ -50,7 +50,7 @@ class SweepDir(Stored):
     def trials(self) -> list[Row]:
         """In the order in which they were suggested."""
         record = self.record
-        rows = [row(self.store, trial, record["metric"]) for trial in Journal(self.store).trials.values()]
+        rows = [row(self.store, trial, record["metric"]) for trial in self._journal().trials.values()]
         repeated = record.get("repeated")  # which earlier releases did not store
         for point in leaderboard(rows, record["mode"]):
             spread = ranking.spread(ranking.scores(point))
@@ -143,12 +143,27 @@ class SweepDir(Stored):
             "progress": self._progress(status["state"], trials),
             "trials": trials,
             "best": _best(points),
-            "importance": importance.of(points, record["space"], record["mode"]),
+            "importance": self._importance(points),
             "best_config": self.store.child(BEST_CONFIG).location if BEST_CONFIG in self.store.names() else None,
             "seconds": status.get("seconds", 0.0),
             "overhead": statistics.median(overheads) if overheads else None,
             "created": record["created"],
         }
+
+    def _journal(self) -> Journal:
+        return Journal(self.store)
+
+    def _importance(self, points: list[list[Row]]) -> dict[str, float] | None:
+        return importance.of(points, self.record["space"], self.record["mode"])
+
+    def _logged_at_best(self, trial: Row) -> dict[str, float]:
+        """Each logged number as it stood at the trial's best step, where a test's scores are too."""
+        values: dict[str, float] = {}
+        if trial["best"]:
+            for logged in RunDir(self.store.child(trial["name"])).metrics():
+                if logged.pop("step") <= trial["best"]["step"]:
+                    values |= {key: value for key, value in logged.items() if not isinstance(value, dict)}
+        return values
 
     def _progress(self, state: str, trials: list[Row]) -> float:
         planned = max(len(trials), (self.record["trials"] or 0) * self.record["repeats"])
@@ -159,7 +174,7 @@ class SweepDir(Stored):
         """Give each trial its `metrics`: for each key, its own value and its point's mean and deviation."""
         asked = [asked] if isinstance(asked, str) else asked
         keys = [key for key in dict.fromkeys([*self.record.get("metrics", []), *asked]) if key != self.record["metric"]]
-        logged = {each["name"]: _at_best(self.store, each) if keys else {} for point in points for each in point}
+        logged = {each["name"]: self._logged_at_best(each) if keys else {} for point in points for each in point}
         known = {key for values in logged.values() for key in values}
         for key in asked:
             if known and key in keys and key not in known:
@@ -174,16 +189,6 @@ class SweepDir(Stored):
 
 def _best(points: list[list[Row]]) -> Row | None:
     return points[0][0] if points and ranking.tier(points[0]) <= ranking.PARTIAL else None
-
-
-def _at_best(sweep: Store, trial: Row) -> dict[str, float]:
-    """Each logged number as it stood at the trial's best step, where a test's scores are too."""
-    values: dict[str, float] = {}
-    if trial["best"]:
-        for logged in RunDir(sweep.child(trial["name"])).metrics():
-            if logged.pop("step") <= trial["best"]["step"]:
-                values |= {key: value for key, value in logged.items() if not isinstance(value, dict)}
-    return values
 
 
 def _spread_of(key: str, repeats: list[dict[str, float]]) -> dict[str, float | None]:

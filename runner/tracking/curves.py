@@ -1,4 +1,4 @@
-"""A run's history as curves with few enough points to draw, and as lines of text."""
+"""A run's history by key, and a curve as a line of text."""
 
 import math
 from collections import defaultdict

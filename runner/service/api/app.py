@@ -1,10 +1,12 @@
-"""The application: logging in, the page, limits on bodies, and errors in TAO's form."""
+"""The application: logging in, limits on bodies, and errors in TAO's form."""
 
 import re
-from pathlib import Path
+from typing import Annotated
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,10 +17,9 @@ from runner.service.api.auth import Users
 from runner.service.api.routes import reply
 from runner.service.errors import Refused
 from runner.service.jobs.manager import Jobs
-from runner.tracking.report import page
 
 MOST_JSON = 1 << 20
-_PAGE = Path(__file__).with_name("static")
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
 def build(users: Users, jobs: Jobs, prefix: str) -> FastAPI:
@@ -27,39 +28,69 @@ def build(users: Users, jobs: Jobs, prefix: str) -> FastAPI:
         version="1",
         openapi_url=f"{prefix}/api/v1/openapi.json",
         docs_url=f"{prefix}/api/v1/docs",
-        redoc_url=None,
+        redoc_url=f"{prefix}/redoc",
     )
     app.state.users = users
     app.add_middleware(_Bodies, prefix=prefix, most_upload=jobs.resources.limits.packed)
     for kind in (RunnerError, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _error)
+    health = _health()
+    for each in (health, _logins(users), routes.router(jobs), page_routes.router(jobs)):
+        app.include_router(each, prefix=prefix)
+    if prefix:
+        app.include_router(health, include_in_schema=False)  # where TAO's probes look
+
+    # TAO describes its API at these two.
+    @app.get(f"{prefix}/openapi.json", include_in_schema=False)
+    async def describe() -> Response:
+        return reply(app.openapi())
+
+    @app.get(f"{prefix}/swagger", include_in_schema=False)
+    async def show_description() -> Response:
+        return RedirectResponse(f"{prefix}/api/v1/docs")
+
+    return app
+
+
+def _health() -> APIRouter:
     health = APIRouter(prefix="/api/v1/health", tags=["health"])
-    public = APIRouter(tags=["login"])
-    html = page.html([_PAGE / "live.js"], [_PAGE / "live.css"], None, connects=True)
+
+    @health.get("")
+    async def list_checks() -> Response:
+        return reply(["liveness", "readiness"])
 
     @health.get("/liveness", status_code=201)
     @health.get("/readiness", status_code=201)
     async def is_up() -> Response:
         return reply("OK", 201)
 
-    @public.get("/api/v1/login/{key:path}")
-    async def log_in(key: str) -> Response:
-        return reply(users.log_in(key), headers={"Cache-Control": "no-store"})
+    return health
 
-    @public.post("/api/v1/login")
-    async def log_in_with_a_body(body: schemas.Login) -> Response:
+
+def _logins(users: Users) -> APIRouter:
+    logins = APIRouter(prefix="/api/v1", tags=["login"])
+
+    @logins.get("/login/{key:path}")
+    async def log_in(key: str, request: Request) -> Response:
+        address = request.client.host if request.client else ""
+        return reply(users.log_in(key, address), headers={"Cache-Control": "no-store"})
+
+    @logins.post("/login")
+    async def log_in_with_a_body(body: schemas.Login, request: Request) -> Response:
         """This keeps the key out of a proxy's log too."""
-        return await log_in(body.key)
+        return await log_in(body.key, request)
 
-    @public.get("/", include_in_schema=False)
-    async def get_page() -> Response:
-        return Response(html, headers={"X-Frame-Options": "DENY"}, media_type="text/html")
+    @logins.get("/auth")
+    async def check_token(given: Bearer) -> Response:
+        return reply({"user_id": users.holder(given.credentials if given else "")})
 
-    for each in (health, public, routes.router(jobs), page_routes.router(jobs)):
-        app.include_router(each, prefix=prefix)
-    if prefix:
-        app.include_router(health, include_in_schema=False)  # where TAO's probes look
-    return app
+    @logins.post("/logout")
+    def log_out(given: Bearer) -> Response:
+        """The token ends now."""
+        users.log_out(given.credentials if given else "")
+        return reply({})
+
+    return logins
 
 
 async def _error(request: Request, error: Exception) -> Response:
@@ -70,7 +101,9 @@ async def _error(request: Request, error: Exception) -> Response:
         parts = [] if first["type"] == "json_invalid" else first["loc"][1:]
         place = ".".join(str(part) for part in parts if "[" not in str(part))
         return _error_reply(f"{place or 'The body'}: {first['msg']}.", 400)
-    return _error_reply(str(error), error.status if isinstance(error, Refused) else 400)
+    if isinstance(error, Refused):
+        return _error_reply(str(error), error.status, error.headers)
+    return _error_reply(str(error), 400)
 
 
 def _error_reply(message: str, status: int, headers: dict[str, str] | None = None) -> Response:

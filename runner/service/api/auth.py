@@ -7,8 +7,10 @@ import secrets
 import time
 import uuid
 from pathlib import Path
+from typing import Any
 
 import jwt
+import limits
 
 from runner.common.errors import ConfigError
 from runner.service.errors import Refused
@@ -17,10 +19,12 @@ from runner.service.store.database import Records
 KEY_VARIABLE = "RUNNER_API_KEY"
 _NAMES = uuid.UUID("6f1c0e0a-5b0e-4b53-9d53-72756e6e6572")
 _SHORTEST_KEY = 16
+_FAILED_LOGINS = limits.parse("10 per minute")  # from one address
+_TICKET_SECONDS = 60
 
 
 class Users:
-    """Only a keyed hash of each key is held. A token ends when it expires, or when its user's key changes."""
+    """Only a keyed hash of each key is held. A token ends when it expires or logs out, or when its key changes."""
 
     def __init__(self, records: Records, file: Path | None, lifetime: float) -> None:
         self.lifetime = lifetime
@@ -38,18 +42,51 @@ class Users:
         if len(set(hashes.values())) < len(hashes):
             raise ConfigError(f"Two users have the same key, in {file} or {KEY_VARIABLE}.")
         self._hashes = {str(uuid.uuid5(_NAMES, name)): each for name, each in hashes.items()}
-        for user, name in zip(self._hashes, hashes, strict=True):
+        self.names = dict(zip(self._hashes, hashes, strict=True))
+        for user, name in self.names.items():
             records.note_user(user, name)
+        self._records = records
+        self._logged_out = {each["id"] for user in self.names for each in records.all(user, "logout")}
+        self._failures = limits.strategies.MovingWindowRateLimiter(limits.storage.MemoryStorage())
 
-    def log_in(self, key: str) -> dict[str, str]:
+    def log_in(self, key: str, address: str = "") -> dict[str, str]:
+        # The right key is refused too, or guessing could simply go on.
+        if not self._failures.test(_FAILED_LOGINS, address):
+            seconds = max(1, round(self._failures.get_window_stats(_FAILED_LOGINS, address).reset_time - time.time()))
+            raise Refused(f"Too many logins have failed. Try again in {seconds} s.", 429, {"Retry-After": str(seconds)})
         given = self._hash(key)
         for user, known in self._hashes.items():
             if hmac.compare_digest(given, known):
                 claims = {"sub": user, "key": known[:16], "exp": time.time() + self.lifetime}
                 return {"user_id": user, "token": jwt.encode(claims, self._secret, "HS256")}
+        self._failures.hit(_FAILED_LOGINS, address)
         raise Refused("The key is not known.", 401)
 
+    def log_out(self, token: str) -> None:
+        claims = self._claims(token)
+        user = claims["sub"]
+        with self._records.transaction():
+            for each in self._records.all(user, "logout"):
+                if each["expires"] < time.time():
+                    self._records.delete(user, "logout", each["id"])
+            self._records.put(user, "logout", _id_of(claims), {"id": _id_of(claims), "expires": claims["exp"]})
+        self._logged_out.add(_id_of(claims))
+
     def holder(self, token: str) -> str:
+        return self._claims(token)["sub"]
+
+    def ticket(self, user: str, wanted: dict[str, str]) -> str:
+        """For one download, within a minute. It is no token, since it has no `key`."""
+        return jwt.encode({"sub": user, "for": wanted, "exp": time.time() + _TICKET_SECONDS}, self._secret, "HS256")
+
+    def ticket_holder(self, ticket: str) -> tuple[str, dict[str, str]]:
+        try:
+            claims = jwt.decode(ticket, self._secret, ["HS256"], options={"require": ["exp", "sub", "for"]})
+        except (jwt.InvalidTokenError, ValueError):
+            raise Refused("This link is no longer valid. Download it from the page again.", 401) from None
+        return claims["sub"], claims["for"]
+
+    def _claims(self, token: str) -> dict[str, Any]:
         try:
             claims = jwt.decode(token, self._secret, ["HS256"], options={"require": ["exp", "sub", "key"]})
         except jwt.ExpiredSignatureError:
@@ -58,10 +95,17 @@ class Users:
             raise Refused("Send 'Authorization: Bearer TOKEN', with the token from logging in.", 401) from None
         if self._hashes.get(claims["sub"], "")[:16] != claims["key"]:
             raise Refused("The token's key is no longer valid. Log in again.", 401)
-        return claims["sub"]
+        if _id_of(claims) in self._logged_out:
+            raise Refused("The token has logged out. Log in again.", 401)
+        return claims
 
     def _hash(self, key: str) -> str:
         return hmac.new(self._secret.encode(), key.encode(errors="replace"), hashlib.sha256).hexdigest()
+
+
+def _id_of(claims: dict[str, Any]) -> str:
+    """No two logins have the same time."""
+    return f"{claims['sub']} {claims['exp']!r}"
 
 
 def _read(file: Path) -> dict[str, str]:

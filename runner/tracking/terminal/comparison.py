@@ -76,9 +76,8 @@ def telling_keys(briefs: list[dict[str, Any]]) -> tuple[list[str], int]:
     """
     columns: dict[str, dict[int, str]] = {}
     for at, brief in enumerate(briefs):
-        for key, value in _flat(brief.get("config", {})).items():
-            if f"{key}.".startswith(_OF_THE_EXPERIMENT):
-                columns.setdefault(key, {})[at] = _canonical(value)
+        for key, value in of_the_experiment(brief.get("config", {})).items():
+            columns.setdefault(key, {})[at] = _canonical(value)
     differing = [key for key, column in columns.items() if len(set(column.values())) > 1]
     # A value that ${...} copies to other keys is shown once, under the shortest.
     originals: dict[object, str] = {}
@@ -87,6 +86,11 @@ def telling_keys(briefs: list[dict[str, Any]]) -> tuple[list[str], int]:
     keys = [key for key in differing if key in originals.values()]
     chosen = sorted(keys, key=lambda key: (-len(columns[key]), -len(set(columns[key].values()))))[:_MOST_COLUMNS]
     return [key for key in keys if key in chosen], len(keys) - len(chosen)
+
+
+def of_the_experiment(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings that decide a result, by their dotted keys."""
+    return {key: value for key, value in _flat(config).items() if f"{key}.".startswith(_OF_THE_EXPERIMENT)}
 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:

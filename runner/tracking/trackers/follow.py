@@ -17,28 +17,16 @@ class Rows:
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self._tail = history.Tail(store)
         self._read: list[Segment] = []
         self._last_steps: dict[Segment, int] = {}
-        self._listed_at: int | None = -1  # the latest attempt, when the folder was last listed
         self._earlier: dict[tuple[int, str], str] = {}
         self._started: dict[int, float] = {}
         self._reached: dict[int, float] = {}  # the runtime of each attempt's last row
 
     def new(self, *, thorough: bool = False) -> Iterator[list[Start | Row]]:
-        """A segment at a time. The folder is listed once for each attempt, and for a `thorough` look."""
-        latest = history.latest_attempt(self.store)
-        if thorough or latest != self._listed_at:
-            for segment in history.segments(self.store):
-                if not self._read or segment > self._read[-1]:  # else read already, or from a replaced worker
-                    yield self._take(segment, history.contents(self.store, segment.name) or Contents([], {}))
-            self._listed_at = latest
-            return
-        while self._read:
-            segment = self._read[-1].successor()
-            contents = history.contents(self.store, segment.name)
-            if contents is None:
-                return
-            yield self._take(segment, contents)
+        """A segment at a time."""
+        return self._tail.new(self._take, thorough=thorough)
 
     def origin(self, attempt: int) -> float:
         """The wall time at which the run would have begun, if there had been no gap before this attempt."""

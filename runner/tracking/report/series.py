@@ -1,0 +1,131 @@
+"""A run's history in memory, by key. Each look reads only the segments that are new."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from runner.records import history
+from runner.records.attempts import Attempt
+from runner.records.history import Contents, Segment
+from runner.storage import Store
+from runner.tracking.report.column import Column, Points
+
+Curve = dict[str, Any]
+
+
+class Series:
+    """Pictures, text and histograms stay in the storage: it keeps only which segment has each."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.numbers: dict[str, Column] = defaultdict(Column)
+        self.starts: dict[int, int] = {}  # the step that each attempt began after
+        self._media: dict[str, Column] = defaultdict(Column)
+        self._segments: list[str] = []
+        self._runtimes = Column()  # without the gaps between attempts
+        self._epochs = Column()
+        self._origin = 0.0  # the wall time at which the run would have begun, had there been no gaps
+        self._tail = history.Tail(store)
+        self._id = secrets.token_hex(4)  # a cursor that another server gave out means nothing here
+
+    def catch_up(self) -> "Series":
+        for _ in self._tail.new(self._take):
+            pass
+        return self
+
+    @property
+    def size(self) -> int:
+        return sum(column.size for column in self._columns())
+
+    def index(self) -> dict[str, Any]:
+        """The keys that have a curve, the values of those that were logged once, and each other key's count."""
+        return {
+            "curves": sorted(key for key, column in self.numbers.items() if column.size > 1),
+            "once": {key: column.values[0] for key, column in sorted(self.numbers.items()) if column.size == 1},
+            "media": {key: column.size for key, column in sorted(self._media.items()) if column.size},
+        }
+
+    def curve(self, key: str, most: int, cursor: str | None = None) -> Curve | None:
+        """What has come since the `cursor` that an earlier answer had, if anything, or else the `whole`."""
+        column = self.numbers.get(key) or Column()
+        # With the first epoch that is counted, the points that were sent get their epochs too.
+        edition = f"{self._id}.{column.revision}.{min(self._epochs.size, 1)}"
+        known, _, count = (cursor or "").rpartition(":")
+        is_whole = known != edition or not count.isdecimal()
+        seen = 0 if is_whole else int(count)
+        if not is_whole and seen >= column.size:
+            return None
+        return self._described(column.after(seen, most)) | {"whole": is_whole, "cursor": f"{edition}:{column.size}"}
+
+    def detail(self, key: str, most: int, span: Sequence[float]) -> Curve:
+        """The part of a curve between two steps."""
+        return self._described((self.numbers.get(key) or Column()).between(span, most))
+
+    def medium(self, key: str, at: int) -> dict[str, Any] | None:
+        """A key's picture, video, text or histogram, by its place among that key's."""
+        column = self._media.get(key)
+        if column is None or not 0 <= at < column.size:
+            return None
+        step = int(column.steps[at])
+        rows = history.segment_rows(self.store, self._segments[int(column.values[at])])
+        found = [row[key] for row in rows if row["step"] == step and isinstance(row.get(key), dict)]
+        return found[-1] | {"step": step} if found else None
+
+    def _described(self, points: Points) -> Curve:
+        curve: Curve = {"step": points.steps.astype(int).tolist(), "value": points.values.tolist()}
+        if points.means is not points.values:
+            curve["mean"] = points.means.tolist()
+        if self._runtimes.size:
+            curve["time"] = np.interp(points.steps, self._runtimes.steps, self._runtimes.values).round(3).tolist()
+        if (epochs := self._epochs_at(points.steps)) is not None:
+            curve["epoch"] = epochs.round(6).tolist()
+        return curve
+
+    def _epochs_at(self, steps: np.ndarray) -> np.ndarray | None:
+        known = self._epochs
+        if not known.size:
+            return self._even_epochs(steps)
+        first_step, first = known.steps[0], known.values[0]
+        earlier = steps * first / max(first_step, 1)  # a stream's first epoch is counted only once it has ended
+        return np.where(steps < first_step, earlier, np.interp(steps, known.steps, known.values))
+
+    def _even_epochs(self, steps: np.ndarray) -> np.ndarray | None:
+        """Earlier releases stored only how many epochs the latest step has come to."""
+        progress = next(filter(None, (attempt.progress for attempt in reversed(Attempt.all(self.store)))), {})
+        epochs = float(Fraction(progress.get("epochs", 0)))
+        return steps * epochs / progress["step"] if epochs and progress["step"] else None
+
+    def _take(self, segment: Segment, contents: Contents) -> None:
+        if segment.attempt not in self.starts:
+            self._begin(segment)
+        numbers: dict[str, dict[int, float]] = defaultdict(dict)
+        media: dict[str, dict[int, float]] = defaultdict(dict)
+        for row in contents.rows:
+            step = row.pop("step")
+            for key, value in row.items():
+                if isinstance(value, dict):
+                    media[key][step] = len(self._segments)
+                elif isinstance(value, int | float):
+                    numbers[key][step] = value
+        for columns, found in ((self.numbers, numbers), (self._media, media)):
+            for key, by_step in found.items():
+                columns[key].add(by_step)
+        self._segments.append(segment.name)
+        # A test's scores lie at the best step, whose time stays the one at which it was trained.
+        last = self._runtimes.steps[-1] if self._runtimes.size else -1
+        self._runtimes.add({step: max(0, at - self._origin) for step, at in contents.times.items() if step > last})
+        self._epochs.add(contents.epochs)
+
+    def _begin(self, segment: Segment) -> None:
+        started = Attempt(self.store, segment.attempt).record.get("started", 0.0)
+        for column in self._columns():
+            column.drop_after(segment.start)
+        self._origin = started - (self._runtimes.values[-1] if self._runtimes.size else 0.0)
+        self.starts[segment.attempt] = segment.start
+
+    def _columns(self) -> list[Column]:
+        return [*self.numbers.values(), *self._media.values(), self._runtimes, self._epochs]
