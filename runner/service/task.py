@@ -16,6 +16,7 @@ from typing import Any
 
 from runner.common import secrets
 from runner.common.errors import ConfigError, RunnerError
+from runner.common.format import plural
 from runner.common.masking import MaskedStream, masked
 from runner.driver import actions, supervisor
 from runner.driver.supervisor import Supervisor
@@ -24,12 +25,11 @@ from runner.lifecycle import recall
 from runner.records.lease import Lease
 from runner.records.run import RunDir
 from runner.records.sweep import COMMAND, SweepDir, open_any
-from runner.service.store.paths import GRACE_MINUTES, LOG, ORDER, OUTPUT, STACK
+from runner.service.store.paths import GRACE_MINUTES, LOG, ORDER, OUTPUT, STACK, STOPPED
 from runner.storage import Store, open_store
 
 Order = dict[str, Any]
 Outcome = dict[str, Any]
-_STOPPED = "It was asked to stop. Resume it to go on."
 
 
 def main(folder: Path, launch: str) -> int:
@@ -42,7 +42,7 @@ def main(folder: Path, launch: str) -> int:
     sys.stdout = MaskedStream(sys.stdout)
     sys.stderr = MaskedStream(sys.stderr)
     order = store.get_record(ORDER) or {}
-    trains = order["action"] in ("train", "resume")
+    trains = order["action"] in ("train", "resume") and "automl" not in order  # a sweep's trials run on Ray
     with supervisor.start() if trains else contextlib.nullcontext() as parent:
         return _work(folder, launch, order, parent)
 
@@ -52,7 +52,7 @@ def _work(folder: Path, launch: str, order: Order, parent: Supervisor | None) ->
     # A server that was killed while it started us may have started another since.
     with contextlib.suppress(ConfigError), Lease(store).held():
         threading.Thread(target=_heed, args=(store, f"cancel-{launch}"), daemon=True).start()
-        if parent is None:
+        if parent is None and "automl" not in order:
             threading.Thread(target=_note_stacks, args=(store,), daemon=True).start()
         outcome = _outcome(folder, order, parent)
         outcome["message"] = masked(outcome["message"])
@@ -91,7 +91,7 @@ def _outcome(folder: Path, order: Order, parent: Supervisor | None) -> Outcome:
     try:
         return {"status": "Done"} | _act(order, output, parent)
     except SystemExit as error:
-        return {"status": "Error", "message": error.code if isinstance(error.code, str) else _STOPPED}
+        return {"status": "Error", "message": error.code if isinstance(error.code, str) else STOPPED}
     except RunnerError as error:
         return {"status": "Error", "message": str(error)}
     except Exception:
@@ -99,12 +99,48 @@ def _outcome(folder: Path, order: Order, parent: Supervisor | None) -> Outcome:
 
 
 def _act(order: Order, output: Path, parent: Supervisor | None) -> Outcome:
+    if "automl" in order:
+        return _search(order)
     if order["action"] == "train":
         return _ended(train_under(parent, order["config"], order["overrides"]))
     if order["action"] == "resume":
         return _resume(order, parent)
     action = {"evaluate": _evaluate, "export": _export, "inference": _infer}[order["action"]]
     return action(order, output)
+
+
+def _search(order: Order) -> Outcome:
+    """One trial at a time, since the queue has given the job the workers of one."""
+    from runner.search.hyperband import HyperBand
+    from runner.sweeps.driver import sweep
+
+    search = order["automl"]
+    overrides = dict(order["overrides"])
+    name = overrides.pop("name")
+    earlier = SweepDir(open_store(overrides["storage"]).child(name))
+    is_hyperband = search["algorithm"] == "HyperBand"
+    found = sweep(
+        order["config"],
+        {f"overrides.{key}": value for key, value in overrides.items()},
+        name=name,
+        space=search["space"],
+        trials=sum(rungs[0][0] for rungs in search["brackets"]),
+        search="random" if is_hyperband else "optuna",
+        scheduler=HyperBand(search["brackets"]) if is_hyperband else None,
+        seed=overrides["seed"],
+        concurrency=1,
+        keep_best=search["keep_best"],
+        retry_failed=earlier.exists and earlier.state == "failed",
+    )
+    best = found.best
+    if found.state != "finished" or not best:
+        return _ended(found)
+    message = f"Finished. The best is experiment_{best['point']}."
+    failed = [trial for trial in found.trials if trial["state"] == "failed"]
+    if failed:
+        cause = failed[0]["error"].strip().splitlines()[-1]
+        message += f" {plural(len(failed), 'experiment')} failed, first experiment_{failed[0]['point']}: {cause}"
+    return {"message": message}
 
 
 def _evaluate(order: Order, output: Path) -> Outcome:
@@ -144,7 +180,7 @@ def _resume(order: Order, parent: Supervisor | None) -> Outcome:
 
 
 def _ended(found: RunDir | SweepDir) -> Outcome:
-    return {"message": "Finished."} if found.state == "finished" else {"status": "Error", "message": _STOPPED}
+    return {"message": "Finished."} if found.state == "finished" else {"status": "Error", "message": STOPPED}
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+import subprocess
 import tarfile
 
 import machines
@@ -107,11 +108,24 @@ class Client:
         with tarfile.open(fileobj=io.BytesIO(self.send("GET", f"{job}/download").content)) as archive:
             return {each.name: archive.extractfile(each).read() for each in archive if each.isfile()}
 
+    def download(self, job):
+        """Unpacked by tar, as a notebook does it. Returns the folder."""
+        target = self.service.lab.folder / "downloads"
+        target.mkdir(exist_ok=True)
+        reply = self.send("GET", f"{job}/download")
+        reply.raise_for_status()
+        subprocess.run(["tar", "-xz", "-C", target], input=reply.content, check=True)
+        return target / job.rpartition("/")[2]
+
+    def place(self, job):
+        """Of its run or sweep."""
+        name = job.rpartition("/")[2]
+        return self.service.lab.folder / "runs/.service" / self.user / "jobs" / name / name
+
     def run(self, job):
         import runner
 
-        name = job.rpartition("/")[2]
-        return runner.RunDir.open(self.service.lab.folder / "runs/.service" / self.user / "jobs" / name / name)
+        return runner.RunDir.open(self.place(job))
 
 
 def packed(members):

@@ -1,22 +1,20 @@
 """What a request does to jobs: post, cancel, resume, delete and download them."""
 
 import shutil
-import tarfile
 import uuid
-from pathlib import Path
 from typing import IO, Any
 
 from runner.service.errors import Refused
+from runner.service.jobs import download
 from runner.service.jobs.planner import Planner
 from runner.service.jobs.queue import CANCELLED, Queue, orphaned
 from runner.service.store.database import JobRecord, Resource
-from runner.service.store.paths import LOG, OUTPUT
 from runner.service.store.resources import Resources
+from runner.service.tao import datasets
 from runner.service.tao.specs import Form
 
 _WORKING = ("train", "evaluate", "export", "inference")
 _MOST_NAMED = 20
-_CONVERT = Form({}, is_open=True)  # the experiments read labels as they are
 
 
 class Jobs:
@@ -31,9 +29,7 @@ class Jobs:
     def form(self, kind: str, resource: Resource, action: str) -> Form:
         if kind == "model":
             return self.resources.experiment(resource).form(action)
-        if action != "convert":
-            raise Refused(f"A data set has no action {action[:40]!r}. It has: convert.")
-        return _CONVERT
+        return datasets.form(action)
 
     def put_spec(self, user: str, kind: str, id: str, action: str, spec: dict[str, Any]) -> None:
         resource = self.resources.own(user, kind, id)
@@ -57,7 +53,10 @@ class Jobs:
                     job.notes.append(_idle_note(idle))
                 trained = self._training(job)
                 if kind == "model" and action in _WORKING:
-                    Planner(self.resources, job, resource).plan(overrides, trained, self.queue.launcher.workers)
+                    planner = Planner(self.resources, job, resource)
+                    planner.plan(overrides, trained, self.queue.launcher.workers)
+                    if action == "train" and resource["automl_enabled"]:
+                        planner.plan_search(spec, is_alone=len(actions) == 1)
                 self.records.put_job(job)
                 jobs.append(job)
                 parent_id = job.id
@@ -105,19 +104,7 @@ class Jobs:
         return job
 
     def pack(self, job: JobRecord, file: IO[bytes]) -> None:
-        if job.status in ("Pending", "Running"):
-            raise Refused(f"The job is {job.status}. Download it when it has ended.")
-        folder = self.folders.job(job)
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / LOG).exists():
-            (folder / LOG).write_text(f"{job.message}\n")
-        parts = {folder / LOG: LOG, folder / job.id: "run"} | {each: each.name for each in (folder / OUTPUT).glob("*")}
-        try:
-            with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1) as archive:
-                for path in filter(Path.exists, parts):
-                    archive.add(path, f"{job.id}/{parts[path]}")
-        except FileNotFoundError:
-            raise Refused("The job's files are changing. Download it when it has saved.") from None
+        download.pack(job, self.folders, file)
 
     def _check_data(self, job: JobRecord) -> None:
         for id, digest in job.order.get("datasets", {}).items():

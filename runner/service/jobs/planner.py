@@ -1,11 +1,13 @@
 """Turning a model's action into the order that its job's process carries out."""
 
 from pathlib import Path
+from typing import Any
 
 from runner.service.errors import Refused
+from runner.service.jobs import searches
 from runner.service.store.database import JobRecord, Resource
 from runner.service.store.resources import Resources
-from runner.service.tao import ssd
+from runner.service.tao import automl, ssd
 from runner.service.tao.specs import Values
 
 
@@ -38,6 +40,20 @@ class Planner:
             if source:
                 overrides = overrides | {"params.data": str(source)}
         job.order["overrides"] = overrides
+
+    def plan_search(self, spec: dict[str, Any], *, is_alone: bool) -> None:
+        """Turns a planned train job into AutoML. As in TAO, that is only for one that was posted alone."""
+        job = self._job
+        if not is_alone:
+            job.notes.append("This is not AutoML, because other actions were posted with it.")
+            return
+        values = self._experiment.form("train").values(spec)
+        search, overrides = automl.plan(self._model, values, job.order["overrides"])
+        self._experiment.checked(overrides)
+        job.order |= {"automl": search, "overrides": overrides}
+        job.result = searches.result(self._folders.sweep(job), search)
+        if search["algorithm"] == "HyperBand":
+            job.notes.append("automl_R and epoch_multiplier take the place of the spec's epochs and validation period.")
 
     def _plan_training(self, overrides: Values, trained: JobRecord | None, room: int | None) -> Values:
         job = self._job

@@ -9,10 +9,10 @@ from typing import Any
 from runner.common.errors import RunnerError
 from runner.common.format import plural
 from runner.records import lease
-from runner.service.jobs import activity, results
+from runner.service.jobs import activity, results, searches
 from runner.service.jobs.launchers import Launcher
 from runner.service.store.database import JobRecord, Records
-from runner.service.store.paths import GRACE_MINUTES, ORDER, Folders
+from runner.service.store.paths import GRACE_MINUTES, ORDER, STOPPED, Folders
 from runner.storage import open_store
 
 CANCELLED = f"Cancelled. It has up to {GRACE_MINUTES} min to save."
@@ -135,30 +135,28 @@ class Queue:
 
     def _describe(self, job: JobRecord, excuse: str | None) -> None:
         run = self.folders.run(job)
+        sweep = self.folders.sweep(job)
         log = self.folders.log_tail(job)
         if excuse:
             doing = excuse
+        elif job.search and sweep.exists:
+            doing = searches.doing(sweep, job.search, log)
         elif run.exists:
             doing = activity.doing(run, log)
         else:
             doing = activity.calling(run.store.parent, log)
         before = {"Error": f"{CANCELLED} ", "Pending": "Waiting for its cancelled process to save and end. "}
         job.message = before.get(job.status, "") + doing
-        if run.exists and time.monotonic() > self._next_reading.get(job.id, 0):
+        if (run.exists or job.search) and time.monotonic() > self._next_reading.get(job.id, 0):
             began = time.monotonic()
-            job.result = results.of_run(run)
+            job.result = self._result(job, None)
             # Reading a long history is slow, so it gets at most a fiftieth of the time.
             self._next_reading[job.id] = time.monotonic() + 1 + 50 * (time.monotonic() - began)
 
     def _conclude(self, job: JobRecord, outcome: dict[str, Any] | None) -> None:
-        run = self.folders.run(job)
         cancelled = job.status != "Running"
-        job.launched = None
-        job.gpus = []
-        self._next_reading.pop(job.id, None)
         if job.status == "Error":
-            saved = [f"It was saved at step {each.step}." for each in run.checkpoints[-1:]]
-            job.message = " ".join(["Cancelled.", *saved])
+            job.message = self._after_cancel(job, outcome)
         elif outcome and not cancelled:
             job.set_status(outcome["status"], outcome["message"])
         elif not cancelled:
@@ -166,5 +164,28 @@ class Queue:
             job.status = "Pending" if job.losses <= _MOST_LOSSES else "Error"
             words = self.folders.log_tail(job, 500) or self.launcher.last_words(job)
             job.message = f"Its process was lost, {job.losses} times so far. Its log ends: {words}"
+        job.launched = None
+        job.gpus = []
+        self._next_reading.pop(job.id, None)
         with contextlib.suppress(Exception):  # its ending matters more than its curves
-            job.result = results.of_run(run) if run.exists else results.of_values((outcome or {}).get("values", {}))
+            job.result = self._result(job, outcome)
+
+    def _after_cancel(self, job: JobRecord, outcome: dict[str, Any] | None) -> str:
+        """What has been kept, and any hang or failure that the job met before it could stop."""
+        sweep = self.folders.sweep(job)
+        if job.search and sweep.exists:
+            words = [searches.saved(sweep, job.search)]
+        else:
+            words = [f"It was saved at step {each.step}." for each in self.folders.run(job).checkpoints[-1:]]
+        status = sweep.store.get_record("status.json") or {}  # or the run's, which has the same place
+        if outcome and outcome["status"] == "Error" and outcome["message"] != STOPPED:
+            words.append(outcome["message"])
+        elif status.get("state") == "stopped" and status.get("reason") and status["time"] >= (job.launched or 0):
+            words.append(f"It stopped because {status['reason']}.")
+        return " ".join(["Cancelled.", *words])
+
+    def _result(self, job: JobRecord, outcome: dict[str, Any] | None) -> dict[str, Any]:
+        if job.search:
+            return searches.result(self.folders.sweep(job), job.search)
+        run = self.folders.run(job)
+        return results.of_run(run) if run.exists else results.of_values((outcome or {}).get("values", {}))

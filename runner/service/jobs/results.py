@@ -23,16 +23,25 @@ def of_run(run: RunDir) -> dict[str, Any]:
     per_step = epochs / progress["step"]
     graphical = []
     for key, curve in curves.by_key(run.store)[0].items():
-        points = zip(*curves.thinned(curve, _POINTS), strict=True)
-        graphical.append({"metric": key, "values": {f"{step * per_step:.6g}": value for step, value in points}})
+        graphical.append({"metric": key, "values": by_epoch(curve, per_step)})
     return {
         "epoch": summary["epoch"],
         "max_epoch": math.ceil(round(epochs / done, 6)),
-        "eta": str(timedelta(seconds=round(min(seconds * (1 - done) / done, _LONGEST_ETA)))),
+        "eta": eta(seconds * (1 - done) / done),
         "time_per_epoch": str(timedelta(seconds=seconds / epochs)),
         "kpi": [each for each in graphical if each["metric"] == run.goal[0]],
         "graphical": graphical,
     }
+
+
+def by_epoch(curve: dict[int, float], per_step: float) -> dict[str, float]:
+    """TAO's keys are whole epochs, counted from 1. Each has the last finite value that was logged in it."""
+    last = {math.ceil(round(step * per_step, 9)): curve[step] for step in sorted(curve) if math.isfinite(curve[step])}
+    return {str(epoch): value for epoch, value in zip(*curves.thinned(last, _POINTS), strict=True)}
+
+
+def eta(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, _LONGEST_ETA))))
 
 
 def of_values(values: dict[str, float]) -> dict[str, Any]:

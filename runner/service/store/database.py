@@ -62,6 +62,11 @@ class JobRecord:
     def is_open(self) -> bool:
         return self.status in ("Pending", "Running") or self.launched is not None
 
+    @property
+    def search(self) -> dict[str, Any]:
+        """What an AutoML job is to search. It is empty for any other job."""
+        return self.order.get("automl", {})
+
     def set_status(self, status: str, message: str) -> None:
         self.status = status
         self.message = message

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.records.run import RunDir
+from runner.records.sweep import SweepDir
 from runner.service.store.database import JobRecord
 from runner.storage import open_store
 
@@ -14,6 +15,7 @@ ORDER = "order.json"
 OUTPUT = "output"
 STACK = "stack.json"
 
+STOPPED = "It was asked to stop. Resume it to go on."  # the outcome of a process that did as it was told
 GRACE_MINUTES = 5  # from a request to cancel, until the job's process ends whether or not it has saved
 
 
@@ -35,6 +37,10 @@ class Folders:
 
     def run(self, job: JobRecord) -> RunDir:
         return RunDir(open_store(self.job(job) / job.id))
+
+    def sweep(self, job: JobRecord) -> SweepDir:
+        """An AutoML job has this in the place of a run."""
+        return SweepDir(open_store(self.job(job) / job.id))
 
     def log_tail(self, job: JobRecord, size: int = 2000) -> str:
         try:

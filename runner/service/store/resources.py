@@ -10,13 +10,23 @@ from runner.service.errors import Refused
 from runner.service.store import uploads
 from runner.service.store.database import Records, Resource, now
 from runner.service.store.paths import Folders
-from runner.service.tao import ssd
+from runner.service.tao import automl, datasets, ssd
 from runner.service.tao.experiments import Experiment
 
 DATA_FIELDS = ("train_datasets", "eval_dataset", "inference_dataset", "calibration_dataset")
 _SAVE_SECONDS = 20.0
 _TEXTS = {"name": "", "version": "1.0.0", "description": ""}
-_BLANK_MODEL = _TEXTS | dict.fromkeys(DATA_FIELDS) | {"train_datasets": [], "ptm": [], "ngc_path": ""}
+_BLANK_MODEL = {
+    **_TEXTS,
+    **dict.fromkeys(DATA_FIELDS),
+    **automl.DEFAULTS,
+    "train_datasets": [],
+    "ptm": [],
+    "ngc_path": "",
+    "additional_id_info": None,
+    "encryption_key": "tlt_encode",  # TAO's default. It is only shown, since nothing is encrypted.
+}
+_NEVER_NULL = (*automl.DEFAULTS, "encryption_key")  # null stands for the default
 
 
 class Resources:
@@ -33,7 +43,9 @@ class Resources:
         if ssd.ARCH in experiments and experiments[ssd.ARCH].config.init.source:
             facts = {"id": ssd.PRETRAINED_ID, "name": "ResNet-18", "network_arch": ssd.ARCH, "ngc_path": ssd.NGC_PATH}
             since = records.setting("since", now())
-            self.public[ssd.PRETRAINED_ID] = _BLANK_MODEL | facts | {"created_on": since, "last_modified": since}
+            model = _BLANK_MODEL | facts | {"created_on": since, "last_modified": since}
+            del model["encryption_key"]  # which is how notebooks tell a pretrained model
+            self.public[ssd.PRETRAINED_ID] = model
 
     def experiment(self, model: Resource) -> Experiment:
         arch = model["network_arch"]
@@ -42,17 +54,17 @@ class Resources:
         return self.experiments[arch]
 
     def get(self, user: str, kind: str, id: str) -> Resource:
-        return self.public[id] if kind == "model" and id in self.public else self.records.get(user, kind, id)
+        return self.public[id] if kind == "model" and id in self.public else self.own(user, kind, id)
 
     def own(self, user: str, kind: str, id: str) -> Resource:
         if kind == "model" and id in self.public:
             raise Refused(
                 "This model is public, and cannot be changed, run or deleted. Name it as your own model's ptm."
             )
-        return self.records.get(user, kind, id)
+        return _with_defaults(kind, self.records.get(user, kind, id))
 
     def all(self, user: str, kind: str) -> list[Resource]:
-        found = self.records.all(user, kind)
+        found = [_with_defaults(kind, each) for each in self.records.all(user, kind)]
         if kind == "model":
             found += self.public.values()
         return found
@@ -60,7 +72,7 @@ class Resources:
     def shown(self, user: str, kind: str, resource: Resource) -> Resource:
         is_public = resource in self.public.values()
         if kind == "dataset":
-            actions = ["convert"]
+            actions = list(datasets.FORMS)
         else:
             experiment = self.experiments.get(resource["network_arch"])
             actions = list(experiment.forms) if experiment else []
@@ -133,6 +145,7 @@ class Resources:
         }
         if kind == "model":
             resource |= {key: _listed(resource[key]) for key in ("ptm", "train_datasets")}
+            resource |= {key: _BLANK_MODEL[key] for key in _NEVER_NULL if resource[key] is None}
             self._check_model(user, resource)
         resource["last_modified"] = now()
         self.records.put(user, kind, resource["id"], resource)
@@ -140,6 +153,7 @@ class Resources:
 
     def _check_model(self, user: str, model: Resource) -> None:
         experiment = self.experiment(model)
+        automl.check(model)
         if model["ptm"] and (experiment.name != ssd.ARCH or not set(model["ptm"]) <= self.public.keys()):
             raise Refused(f"ptm: {model['ptm'][0]} is not a pretrained model for {experiment.name}.")
         for key in DATA_FIELDS:
@@ -153,10 +167,15 @@ class Resources:
                     _check_ssd_data(key, dataset)
 
 
+def _with_defaults(kind: str, resource: Resource) -> Resource:
+    """A model that an earlier release stored lacks the newer fields."""
+    return _BLANK_MODEL | resource if kind == "model" else resource
+
+
 def _check_ssd_data(key: str, dataset: Resource) -> None:
     wanted = ["kitti", "coco"]
     if key in ("inference_dataset", "calibration_dataset"):  # these need no labels
-        wanted.append("raw")
+        wanted += ["raw", "coco_raw"]
     if dataset["type"] != "object_detection" or dataset["format"] not in wanted:
         raise Refused(f"{key}: ssd needs an object_detection data set in {' or '.join(wanted)} format.")
 

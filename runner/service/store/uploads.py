@@ -14,7 +14,7 @@ from typing import IO
 
 from runner.service.errors import Refused
 
-NEEDED = {"kitti": ("images", "labels"), "coco": ("images", "annotations.json"), "raw": ()}
+NEEDED = {"kitti": ("images", "labels"), "coco": ("images", "annotations.json")}  # any other is taken as it is
 _HEADER_BYTES = 1 << 20
 _DEEPEST = 32
 
@@ -66,11 +66,12 @@ def unpacked(archive: IO[bytes], target: Path, form: str, limits: Limits) -> Ite
         inside = list(root.iterdir())
         if len(inside) == 1 and inside[0].is_dir() and inside[0].name != "images":  # packed from one level up
             root = inside[0]
-        lacking = [name for name in NEEDED[form] if not (root / name).exists()]
+        needed = NEEDED.get(form, ())
+        lacking = [name for name in needed if not (root / name).exists()]
         if not count:
             lacking.append("files")
         if lacking:
-            raise Refused(f"A {form} archive needs {' and '.join(NEEDED[form]) or 'files'}, and has no {lacking[0]}.")
+            raise Refused(f"A {form} archive needs {' and '.join(needed) or 'files'}, and has no {lacking[0]}.")
 
         def swap() -> None:
             if target.exists():

@@ -35,6 +35,7 @@ class Form:
     fields: dict[str, Field]
     overrides: Callable[[Values], Values] = dict
     is_open: bool = False
+    searched: tuple[str, ...] = ()  # the fields that AutoML searches by default
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -42,14 +43,12 @@ class Form:
         for key, each in self.fields.items():
             *path, last = key.split(".")
             node = root
-            default = root.setdefault("default", {})
             for part in path:
                 node = node["properties"].setdefault(part, self._node())
-                default = default.setdefault(part, {})
             note = {} if each.used else {"description": "It has no effect here."}
             node["properties"][last] = kind_of(each.default) | each.rules | note | {"default": each.default}
-            default[last] = each.default
-        return {"default": {}, **root, "required": [], "automl_default_parameters": []}
+        default = nested({key: each.default for key, each in self.fields.items()})
+        return {"default": default, **root, "required": [], "automl_default_parameters": list(self.searched)}
 
     def read(self, spec: dict[str, Any]) -> tuple[Values, list[str]]:
         """The overrides, and the fields that were set to no effect."""
@@ -61,14 +60,19 @@ class Form:
                 message += " A client sets only what the schema lists."
             raise Refused(message)
         given = {dotted(key): value for key, value in leaves(spec) if key and value != {}}
-        known = {dotted(key): value for key, value in self._known(spec)}
-        values = {key: _whole(known.get(key, each.default), each) for key, each in self.fields.items()}
+        known = {dotted(key) for key, _ in self._known(spec)}
+        values = self.values(spec)
         idle = [
             key
             for key in given
             if key not in known or (not self.fields[key].used and values[key] != self.fields[key].default)
         ]
         return self.overrides(values), idle
+
+    def values(self, spec: dict[str, Any]) -> Values:
+        """Every field's, for a spec that `read` takes."""
+        known = {dotted(key): value for key, value in self._known(spec)}
+        return {key: _whole(known.get(key, each.default), each) for key, each in self.fields.items()}
 
     def _known(self, spec: dict[str, Any]) -> Iterator[tuple[Key, Any]]:
         # A key with a dot in it has passed the schema unchecked.
@@ -80,6 +84,18 @@ class Form:
 
     def _node(self) -> dict[str, Any]:
         return {"type": "object", "properties": {}, "additionalProperties": self.is_open}
+
+
+def nested(values: Values) -> dict[str, Any]:
+    """The spec that has these values."""
+    spec: dict[str, Any] = {}
+    for key, value in values.items():
+        *path, last = key.split(".")
+        node = spec
+        for part in path:
+            node = node.setdefault(part, {})
+        node[last] = value
+    return spec
 
 
 def kind_of(value: object) -> dict[str, Any]:

@@ -1,13 +1,28 @@
 """TAO's SSD specs, mapped onto the config of `experiments/detect`."""
 
 from runner.config.config import Config
+from runner.service.errors import Refused
 from runner.service.tao.specs import Field, Form, Values
 
 ARCH = "ssd"
 EXPERIMENT = "detect"
 PRETRAINED_ID = "00e8bc75-c346-489d-ac31-e6f0e30389db"
 NGC_PATH = "nvidia/tao/pretrained_object_detection:resnet18"
+KPI = "mean average precision"
 _RATE = "training_config.learning_rate.soft_start_annealing_schedule"
+MIN_RATE = f"{_RATE}.min_learning_rate"
+MAX_RATE = f"{_RATE}.max_learning_rate"
+SOFT_START = f"{_RATE}.soft_start"
+ANNEALING = f"{_RATE}.annealing"
+NORM = "training_config.regularizer.type"
+WEIGHT = "training_config.regularizer.weight"
+CROP = "augmentation_config.random_crop_min_scale"
+EPOCHS = "training_config.num_epochs"
+BATCH_SIZE = "training_config.batch_size_per_gpu"
+VALIDATION_PERIOD = "eval_config.validation_period_during_training"
+SEARCHED = (MIN_RATE, SOFT_START, NORM, WEIGHT, CROP)
+# TAO's own schemas write a choice between double underscores.
+_NORMS = ["L1", "L2", "NO_REG", "__L1__", "__L2__", "__NO_REG__"]
 _VISUALIZER = "training_config.visualizer"
 _POSITIVE = {"minimum": 1}
 _SHARE = {"minimum": 0, "maximum": 1}
@@ -15,8 +30,6 @@ _SIDE = {"minimum": 32, "maximum": 4096}
 _TEXT = {"type": ["string", "null"], "maxLength": 128}
 # Notebooks reach into these, so they have to be there.
 _IDLE = {
-    f"{_RATE}.min_learning_rate": 5e-5, f"{_RATE}.soft_start": 0.15, f"{_RATE}.annealing": 0.8,
-    "training_config.regularizer.type": "L1", "training_config.regularizer.weight": 3e-5,
     "eval_config.average_precision_mode": "SAMPLE", "eval_config.matching_iou_threshold": 0.5,
     "augmentation_config.output_channel": 3, "ssd_config.arch": "resnet", "ssd_config.nlayers": 18,
     "dataset_config.target_class_mapping": [],
@@ -36,22 +49,30 @@ def forms(config: Config, has_gpu: bool) -> dict[str, Form]:
         "random_seed": Field(config.seed, {"minimum": 0}),
         "gpus": Field(config.workers.most, _POSITIVE),
         "use_amp": Field(False),
-        "training_config.num_epochs": Field(int(length.amount) if length.unit == "ep" else 16, _POSITIVE),
-        "training_config.batch_size_per_gpu": Field(config.train.batch_size or 8, _POSITIVE),
+        EPOCHS: Field(int(length.amount) if length.unit == "ep" else 16, _POSITIVE),
+        BATCH_SIZE: Field(config.train.batch_size or 8, _POSITIVE),
         "training_config.checkpoint_interval": Field(10, _POSITIVE),
-        f"{_RATE}.max_learning_rate": Field(float(params["lr"]), {"exclusiveMinimum": 0}),
+        MAX_RATE: Field(float(params["lr"]), {"exclusiveMinimum": 0}),
+        MIN_RATE: Field(5e-5, {"exclusiveMinimum": 0}),
+        SOFT_START: Field(0.15, _SHARE),
+        ANNEALING: Field(0.8, _SHARE),
+        NORM: Field("L1", {"enum": _NORMS}),
+        WEIGHT: Field(3e-5, {"minimum": 0}),
+        CROP: Field(0.3, _SHARE),
         f"{_VISUALIZER}.enabled": Field(False),
         f"{_VISUALIZER}.clearml_config.project": Field("", _TEXT),
         f"{_VISUALIZER}.clearml_config.task": Field("", _TEXT),
         f"{_VISUALIZER}.clearml_config.tags": Field([], {"type": ["array", "null"], "items": {"type": "string"}}),
-        "eval_config.validation_period_during_training": Field(2, _POSITIVE),
+        VALIDATION_PERIOD: Field(2, _POSITIVE),
         "augmentation_config.output_height": Field(params["size"][0], _SIDE),
         "augmentation_config.output_width": Field(params["size"][1], _SIDE),
     }
     rest = _idle({key: each.default for key, each in (training | scoring).items()} | _IDLE)
     inference = {"threshold": Field(0.5, _SHARE)}
     return {
-        "train": Form(rest | training | scoring, lambda values: _training(values, has_gpu), is_open=True),
+        "train": Form(
+            rest | training | scoring, lambda values: _training(values, has_gpu), is_open=True, searched=SEARCHED
+        ),
         "evaluate": Form(rest | scoring, _scoring, is_open=True),
         "export": Form(rest | _idle({"data_type": "fp32"}), lambda values: {}, is_open=True),
         "inference": Form(rest | inference, lambda values: {"threshold": values["threshold"]}, is_open=True),
@@ -72,17 +93,34 @@ def _scoring(values: Values) -> Values:
     }
 
 
+def _recipe(values: Values) -> Values:
+    if values[SOFT_START] > values[ANNEALING]:
+        raise Refused(f"{SOFT_START}: {values[SOFT_START]} is after annealing, which is {values[ANNEALING]}.")
+    norm = values[NORM].strip("_")
+    regularizer = {"type": "L1", "weight": 0.0} if norm == "NO_REG" else {"type": norm, "weight": values[WEIGHT]}
+    return {
+        "params.lr": values[MAX_RATE],
+        "+params.schedule": {
+            "min_lr": min(values[MIN_RATE], values[MAX_RATE]),  # a spec may lower only the highest rate
+            "soft_start": values[SOFT_START],
+            "annealing": values[ANNEALING],
+        },
+        "+params.regularizer": regularizer,
+        "+params.crop": {"min_scale": values[CROP]},
+    }
+
+
 def _training(values: Values, has_gpu: bool) -> Values:
     half_precision = "fp16" if has_gpu else "bf16"
     overrides = _scoring(values) | {
         "seed": values["random_seed"],
         "workers.count": values["gpus"],
         "train.precision": half_precision if values["use_amp"] else "fp32",
-        "train.length": f"{values['training_config.num_epochs']}ep",
-        "train.batch_size": values["training_config.batch_size_per_gpu"] * values["gpus"],
+        "train.length": f"{values[EPOCHS]}ep",
+        "train.batch_size": values[BATCH_SIZE] * values["gpus"],
         "checkpoint.keep_every": f"{values['training_config.checkpoint_interval']}ep",
-        "validate.every": f"{values['eval_config.validation_period_during_training']}ep",
-        "params.lr": values[f"{_RATE}.max_learning_rate"],
+        "validate.every": f"{values[VALIDATION_PERIOD]}ep",
+        **_recipe(values),
         "params.size": [values[f"augmentation_config.output_{side}"] for side in ("height", "width")],
     }
     if values[f"{_VISUALIZER}.enabled"]:
