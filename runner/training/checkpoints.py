@@ -9,6 +9,7 @@ from runner.records.manifests import Manifest
 from runner.training.buffers import FiniteCheck
 from runner.training.loop_state import LoopState
 from runner.training.resume import Resume, read_checkpoint
+from runner.watchdog.heartbeat import Phase
 
 
 class Checkpoints:
@@ -54,11 +55,12 @@ class Checkpoints:
         self.has_final = is_final
         if not self._context.settings.checkpoint.every:
             return
-        self._unkept.look()
-        if self._may_hold_parent and self.saver.kept:
-            self.saver.wait()
-            self._drop_parent()
-        items = self._loop_state.snapshot()
+        with self._context.heartbeat.during(Phase.SAVING):  # a stop must wait for the user's slow `state_dict` too
+            self._unkept.look()
+            if self._may_hold_parent and self.saver.kept:
+                self.saver.wait()
+                self._drop_parent()
+            items = self._loop_state.snapshot()
         self.saver.save(
             step,
             items,

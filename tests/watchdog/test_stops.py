@@ -178,9 +178,9 @@ def test_a_stop_waits_for_a_step_that_computes_and_says_so(lab):
 
 class SlowToSave:
     def state_dict(self):
-        time.sleep(SLOW_SECONDS + 5 if kit.notes("asked") and not kit.notes("saved") else 0)
-        if kit.notes("asked"):
+        if kit.notes("asked") and not kit.notes("saved"):
             kit.note("saved", True)
+            time.sleep(SLOW_SECONDS + 5 if kit.rank() == 0 else 0)  # so that the other may lose patience too
         return {}
 
     def load_state_dict(self, state):
