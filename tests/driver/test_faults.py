@@ -268,6 +268,7 @@ def test_a_stop_during_a_hang_in_native_code_is_not_forgotten(lab, how):
     driver.terminate() if how == "SIGTERM" else lab.command("stop", "runs/run")
     assert driver.wait(60) == 143
     assert (lab.run.state, len(lab.notes("batch"))) == ("stopped", 6)
+    assert lab.run.status["reason"].endswith(" in _hold_the_gil") and "Restarting" not in driver.output()
 
 
 def test_a_crash_in_native_code_ends_a_script_and_is_explained(lab):

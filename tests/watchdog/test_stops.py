@@ -127,6 +127,28 @@ def test_a_stop_ends_the_rank_that_hangs_and_those_that_wait_for_it(lab, trainer
     assert_same_run(lab.train(trainer, ranks=2), lab.undisturbed(trainer, ranks=2))
 
 
+def deadlocks(run, cfg):
+    for _ in run.batches(kit.Points(1200)):
+        if run.step == 6:
+            ask_to_stop(runner.RunDir.open(run.dir))
+            torch.distributed.recv(torch.ones(1), 1 - kit.rank())
+
+
+@SOAK
+def test_a_stop_ends_ranks_that_all_wait_for_each_other(lab):
+    run = lab.train(deadlocks, "guards.hang=30s", ranks=2)
+    found = re.fullmatch(r"it hung: every rank waited for the others for (\d+) s .* in deadlocks", run.status["reason"])
+    assert run.state == "stopped" and found and int(found[1]) < 30
+
+
+@SOAK
+def test_a_hang_that_computes_is_waited_for_until_its_limit_and_is_then_the_reason(lab):
+    lab.plan("compute", step=7)
+    stop_at(lab, 7, rank=0)
+    assert_stopped_for_a_hang(lab.train("raw", "guards.hang=10s"), "_compute")
+    assert int(re.search(r"for (\d+) s", lab.run.status["reason"])[1]) >= 10
+
+
 @SOAK
 @pytest.mark.ray
 def test_a_stop_ends_a_hung_run_on_ray(lab, cluster):
