@@ -25,6 +25,13 @@ class Clock:
     def epoch_is_spent(self) -> bool:
         return self.epoch_steps is not None and self.offset >= self.epoch_steps
 
+    def epochs_at(self, step: int) -> float | None:
+        """The epochs that were done at a step of this one. None for an earlier step, or while its length is unknown."""
+        offset = self.offset - (self.step - step)
+        if not self.epoch_steps or offset < 0:
+            return None
+        return self.epoch + min(1, offset / self.epoch_steps)  # a stream's epoch may be longer than its last
+
     def finish_step(self) -> None:
         self.step += 1
         self.offset += 1

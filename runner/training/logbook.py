@@ -74,8 +74,8 @@ class Logbook:
 
     def record(self, step: int, values: dict[str, Any]) -> None:
         if self._context.recorder.history:
-            is_earlier = step < self._clock.step
-            self._context.recorder.history.add(step, values, self._logged_at.get(step) if is_earlier else None)
+            at = self._logged_at.get(step) if step < self._clock.step else None
+            self._context.recorder.history.add(step, values, at, self._clock.epochs_at(step))
         for key, value in values.items():
             if not isinstance(value, dict):
                 self.latest[key] = step, value

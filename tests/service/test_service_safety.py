@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import tarfile
+import time
 import uuid
 
 import jwt
@@ -46,6 +47,17 @@ def test_health_and_the_api_description_need_no_token(service):
     )
 
 
+def test_taos_other_routes_are_there(service, api):
+    def get(path):
+        return api.session.get(f"{service.url}/{path}")
+
+    assert get("api/v1/health").json() == ["liveness", "readiness"]
+    assert get("api/v1/auth").json() == {"user_id": api.user}
+    assert requests.get(f"{service.url}/api/v1/auth", verify=service.ca).status_code == 401
+    assert get("openapi.json").json() == get("api/v1/openapi.json").json()
+    assert all("/tao/api/v1/openapi.json" in get(path).text for path in ("swagger", "redoc"))
+
+
 def test_no_key_reaches_a_log_or_a_record(service, api):
     reply = api.session.get(f"{service.url}/api/v1/login/a-wrong-key")
     assert reply.status_code == 401 and "a-wrong-key" not in reply.text
@@ -74,6 +86,59 @@ def test_a_token_ends_with_its_time_or_its_key_and_a_made_key_is_shown_once(lab,
     with pytest.raises(Refused, match="no longer valid"):
         Users(records, None, 60).holder(granted["token"])
     assert "RUNNER_API_KEY" not in os.environ
+
+
+def test_failed_logins_are_limited_for_each_address_and_a_logout_outlasts_the_server(lab, monkeypatch):
+    monkeypatch.setenv("RUNNER_API_KEY", KEYS["first"])
+    records = Records(lab.folder / "records.sqlite")
+    users = Users(records, None, 60)
+    kept, ended = (users.log_in(KEYS["first"], "here")["token"] for _ in range(2))
+    for _ in range(10):
+        with pytest.raises(Refused, match="not known"):
+            users.log_in("a guess", "here")
+    with pytest.raises(Refused, match="Too many logins have failed") as refusal:
+        users.log_in(KEYS["first"], "here")
+    assert refusal.value.status == 429 and 0 < int(refusal.value.headers["Retry-After"]) <= 60
+    assert users.holder(kept) == users.log_in(KEYS["first"], "elsewhere")["user_id"]
+    later = time.time() + 61
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: later)
+        assert users.log_in(KEYS["first"], "here")
+
+    users.log_out(ended)
+    monkeypatch.setenv("RUNNER_API_KEY", KEYS["first"])
+    restarted = Users(records, None, 60)
+    with pytest.raises(Refused, match="logged out"):
+        restarted.holder(ended)
+    assert restarted.holder(kept)
+
+
+def test_the_server_answers_429_to_an_address_that_keeps_guessing(service):
+    def log_in(key):  # as a proxy on the server's machine would, so that the other tests can still log in
+        url, behind = f"{service.url}/api/v1/login/{key}", {"X-Forwarded-For": "192.0.2.7"}
+        return requests.get(url, headers=behind, verify=service.ca)
+
+    assert [log_in("a-guess").status_code for _ in range(11)] == [401] * 10 + [429]
+    assert "Retry-After" in log_in(KEYS["first"]).headers and service.client().token
+
+
+def test_the_page_reads_nothing_outside_a_run_and_nothing_of_another_user(service, api):
+    (job,) = api.post(api.model(spec={"train": {"length": "1steps"}}), "train")
+    name = api.ended(job)["id"]
+    assert api.ok("GET", "page/facts", params={"run": name})["changed"]["state"] == "finished"
+    other = service.client("second")
+    assert other.ok("GET", "page/runs")["changed"] == {}
+    assert other.ok("POST", "page/histories", {"runs": [{"run": name}]}, status=200) == [None]
+    for route in ("facts", "usage", "diff", "log", "file", "medium"):
+        query = {"name": "job", "key": "a", "at": 0}
+        other.refused("GET", f"page/{route}", params=query | {"run": name}, status=404)
+        for run in ("", "..", f".service/{api.user}", f"{name}/..", f"{name}/a/b", "a\0", "a" * 300):
+            api.refused("GET", f"page/{route}", params=query | {"run": run}, status=404)
+    for what in ("media/../run.json", "../order.json", "1/../../../order"):
+        for route in ("file", "log"):
+            api.refused("GET", f"page/{route}", params={"run": name, "name": what}, status=404)
+        for kind in ("checkpoint", "log"):
+            api.refused("POST", "page/ticket", {"run": name, "what": f"{kind}/{what}"}, status=404)
 
 
 def test_one_user_can_neither_see_nor_use_anothers_records(service, api):
