@@ -58,7 +58,7 @@ def forms(config: Config, has_gpu: bool) -> dict[str, Form]:
         ANNEALING: Field(0.8, _SHARE),
         NORM: Field("L1", {"enum": _NORMS}),
         WEIGHT: Field(3e-5, {"minimum": 0}),
-        CROP: Field(0.3, _SHARE),
+        CROP: Field(1.0, _SHARE),  # TAO's 0.3 scores worse in a run as short as the default one
         f"{_VISUALIZER}.enabled": Field(False),
         f"{_VISUALIZER}.clearml_config.project": Field("", _TEXT),
         f"{_VISUALIZER}.clearml_config.task": Field("", _TEXT),
