@@ -263,6 +263,7 @@ ON_CPU |= {
     "sweep": script("sweep.py"),
     "tracking": script("tracking.py"),
     "service": script("service.py"),
+    "page": script("page.py"),
     "validation": script("validation.py"),
     "streams": script("streams.py", "--rounds=3"),
     "order": script("order.py"),

@@ -1,8 +1,10 @@
+import contextlib
 import gc
 import os
 import signal
 from collections import Counter
 
+import psutil
 import pytest
 
 pytest.register_assert_rewrite("harness")
@@ -23,7 +25,8 @@ def lab(tmp_path, monkeypatch):
     yield (lab := Lab(tmp_path))
     for each in [lab, *(Lab(folder) for folder in tmp_path.glob("twin*"))]:
         for process in each.processes():  # left by a failed test
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @pytest.fixture(params=["raw", "lightning"])

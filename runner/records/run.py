@@ -1,7 +1,6 @@
 """A run directory as its readers see it."""
 
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from propcache.api import cached_property
 
 from runner.common.errors import ConfigError, StorageError, nearest
 from runner.records import history, manifests, parents, removal, timing
-from runner.records.attempts import Attempt
+from runner.records.attempts import Attempt, age_of
 from runner.records.manifests import Manifest
 from runner.records.stored import Stored
 from runner.storage import is_uri, open_store
@@ -136,7 +135,7 @@ class RunDir(Stored):
                 if failure
             ],
             "ranks": [
-                {key: heartbeat[key] for key in ("rank", "host", "pid", "step", "phase")} | {"age": _age(heartbeat)}
+                {key: heartbeat[key] for key in ("rank", "host", "pid", "step", "phase")} | {"age": age_of(heartbeat)}
                 for heartbeat in heartbeats.values()
             ],
             "time": timing.account(attempts),
@@ -147,9 +146,3 @@ class RunDir(Stored):
     @property
     def goal(self) -> tuple[str | None, str | None]:
         return self.config["validate"]["metric"], self.config["validate"]["mode"]
-
-
-def _age(heartbeat: dict[str, Any]) -> float:
-    """A rank's seconds without progress. Its watchdog's silence counts once the next report is overdue."""
-    silence = time.time() - heartbeat["time"] - heartbeat.get("every", 0)
-    return round(heartbeat["age"] + max(0.0, silence), 1)

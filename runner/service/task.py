@@ -14,6 +14,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from runner.common import secrets
 from runner.common.errors import ConfigError, RunnerError
 from runner.common.format import plural
@@ -27,9 +29,11 @@ from runner.records.run import RunDir
 from runner.records.sweep import COMMAND, SweepDir, open_any
 from runner.service.store.paths import GRACE_MINUTES, LOG, ORDER, OUTPUT, STACK, STOPPED
 from runner.storage import Store, open_store
+from runner.watchdog import loaders, places
 
 Order = dict[str, Any]
 Outcome = dict[str, Any]
+_LOADER_SECONDS = 15.0  # a little before the job's message shows a stack
 
 
 def main(folder: Path, launch: str) -> int:
@@ -72,12 +76,16 @@ def _heed(store: Store, name: str) -> None:
 
 def _note_stacks(store: Store) -> None:
     """For an action that no watchdog watches."""
-    noted = ""
+    noted: dict[str, Any] = {"stack": ""}
     while frame := sys._current_frames().get(threading.main_thread().ident or 0):  # noqa: SLF001
         stack = "".join(traceback.format_stack(frame))
-        if stack != noted:
-            store.put_record(STACK, {"stack": stack, "since": time.time()}, durable=False)
-            noted = stack
+        if stack != noted["stack"]:
+            noted = {"stack": stack, "since": time.time()}
+            store.put_record(STACK, noted, durable=False)
+        elif "loaders" not in noted and time.time() - noted["since"] > _LOADER_SECONDS:
+            is_waiting = places.waits_for_a_loader(stack)
+            noted["loaders"] = loaders.busy_stacks(psutil.Process(), insist=True) if is_waiting else []
+            store.put_record(STACK, noted, durable=False)
         time.sleep(0.5)
 
 

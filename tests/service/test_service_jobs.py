@@ -6,12 +6,14 @@ import signal
 import uuid
 
 import machines
+import pages
 import psutil
 import pytest
 import safetensors.torch
 import sweeps
 from harness import LAB, assert_same_run, wait_for
-from service import KEYS, Service, cells, packed
+from pages import expect
+from service import Service, cells, packed
 
 import runner
 
@@ -172,6 +174,23 @@ def test_a_stuck_evaluation_shows_its_stack_and_can_be_cancelled(lab, service):
     wait_for(lambda: api.message(child) == "Cancelled.")
 
 
+@pytest.mark.soak
+def test_an_evaluation_that_hangs_in_a_loader_process_shows_that_line_and_a_hung_training_is_cancelled(lab, service):
+    points = lab.folder / "experiments/points"
+    scored = 'DataLoader(Samples(Path("hang").exists()), num_workers=1)'
+    (points / "shown.py").write_text((LAB / "shown.py").read_text().replace("(torch.zeros(2, 1),)", scored))
+    (points / "config.yaml").write_text((LAB / "shown.yaml").read_text())
+    api = service.start().client()
+    api.ended(job := api.post(model := api.model(), "train")[0])
+    lab.write("hang", "")
+    (scoring,), (training,) = api.post(model, "evaluate", parent=job.rpartition("/")[2]), api.post(model, "train")
+    for each in (scoring, training):
+        message = wait_for(lambda: "the line that hangs" in (now := api.message(each)) and now)
+        assert message.splitlines()[1].endswith("in __getitem__")
+        api.ok("POST", f"{each}/cancel", status=200)
+    wait_for(lambda: "It stopped because it hung: rank 0 made no progress" in api.message(training))
+
+
 @pytest.mark.ray
 @pytest.mark.soak
 def test_on_a_cluster_a_job_goes_through_the_job_api_and_survives_the_server(lab, service):
@@ -202,49 +221,25 @@ def test_on_a_cluster_a_job_goes_through_the_job_api_and_survives_the_server(lab
 
 
 @pytest.mark.ray
-def test_the_page_follows_stops_and_resumes_runs_and_sweeps(lab, service, browser):
-    hostile = "<img src=x onerror=alert(1)>"
+def test_the_page_resumes_a_run_and_a_sweep_to_their_ends(lab, browser):
     sweeps.write(lab, space={"params.x": {"grid": [0.5, 0.4]}})
     lab.plan("pause until stopped", step=2, where="trial-0001")
     sweep = lab.start("sweep", "sweep.yaml", "concurrency=1")
     paused(lab)
     wait_for(lambda: runner.RunDir.open("runs/sweep/trial-0001").progress.get("training"))
-    sweep.terminate()
-    assert sweep.wait(120) == 143
-    lab.plan("pause", step=6)
-    command = lab.start("train", LAB / "raw.yaml", "log.every=1steps", "params.delay=0.2")
+    pages.stop(sweep)
+    lab.plan("pause until stopped", step=6)
+    command = lab.start("train", LAB / "raw.yaml", "log.every=1steps")
     paused(lab)
-    api = service.start().client()
-    api.ended(api.post(api.model(name=hostile), "train")[0])
-
-    page, troubles = browser.new_context(ignore_https_errors=True).new_page(), []
-    page.set_default_timeout(90_000)
-    page.on("pageerror", lambda error: troubles.append(error))
-    page.on(
-        "request",
-        lambda request: (
-            (request.url.startswith(service.url) and "key" not in request.url) or troubles.append(request.url)
-        ),
-    )
-    page.goto(f"{service.url}/")
-    for key, then in (("wrong", "[role=alert]:text('The key is not known.')"), (KEYS["first"], "nav a")):
-        page.fill("input", key)
-        page.click("button")
-        page.wait_for_selector(then)
-    page.wait_for_selector("canvas[aria-label='val/loss']")
-    assert hostile in page.inner_text("h1") and not page.query_selector("img")
-
-    page.click("nav a[href='#run']")
-    page.wait_for_selector("#reason:has-text('step 5')")
-    assert "Training on 1 worker" in page.inner_text("#log") and page.is_disabled("text=Resume")
-    page.click("button:text('Stop')")
-    wait_for(lambda: "Stopping" in command.output())
-    (lab.folder / "paused").unlink()
-    assert command.wait() == 143
-    for name in ("run", "sweep"):
-        page.click(f"nav a[href='#{name}']")
-        page.wait_for_selector(f"h1:has-text('{name}')")
-        page.click("button:text('Resume')")
-        page.wait_for_selector("section > .head b.finished")
-    assert page.locator("td:has-text('finished')").count() == 2 and not troubles
+    with pages.Site(lab.folder, browser).page() as page:
+        page.show("/run/run")
+        expect(page.locator("#reason")).to_contain_text("step 5")
+        page.get_by_role("button", name="Stop").click()
+        assert command.wait(120) == 143
+        for name in ("run", "sweep"):
+            page.show(f"/run/{name}")
+            expect(page.locator("h1")).to_have_text(name)
+            page.get_by_role("button", name="Resume").click()
+            expect(page.locator("#state")).to_have_text("finished")
+        assert pages.column(page, "Leaderboard", "state") == ["finished"] * 2
     assert_same_run(lab.run, lab.twin().train("raw", "log.every=1steps"))

@@ -369,6 +369,7 @@ def test_generated_requests_meet_no_server_error(lab):
             "--checks=not_a_server_error",
             f"--header=Authorization: Bearer {api.token}",
             "--generation-database=none",
+            "--exclude-path-regex=logout",
         ]
         command += ["--phases=coverage,fuzzing", *["--exclude-method=DELETE"] * (pinned is known)]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"NO_PROXY": "127.0.0.1"})

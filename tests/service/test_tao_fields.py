@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 
+import numpy as np
 import pytest
 from harness import ROOT
 from pydantic import ValidationError
@@ -185,9 +186,9 @@ def test_a_spec_may_lower_only_the_highest_rate_and_write_a_choice_as_tao_does(o
 
 
 def test_a_curves_keys_are_whole_epochs():
-    curve = {0: 9.0, 2: 8.0, 3: 7.0, 4: 6.0, 6: math.nan, 7: 5.0}
-    assert results.by_epoch(curve, 1 / 3) == {"0": 9.0, "1": 7.0, "2": 6.0, "3": 5.0}
-    assert results.by_epoch({147: 1.0}, 3 / 147) == {"3": 1.0}
+    steps, values = np.array([0, 2, 3, 4, 6, 7]), np.array([9, 8, 7, 6, math.nan, 5])
+    assert results.by_epoch(steps / 3, values) == {"0": 9.0, "1": 7.0, "2": 6.0, "3": 5.0}
+    assert results.by_epoch(np.array([3 + 1e-15]), np.ones(1)) == {"3": 1.0}
 
 
 @pytest.mark.parametrize(

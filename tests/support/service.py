@@ -1,5 +1,6 @@
 """A real `runner serve` over TLS, and a client with the habits of TAO's notebooks."""
 
+import contextlib
 import io
 import json
 import re
@@ -8,6 +9,7 @@ import subprocess
 import tarfile
 
 import machines
+import psutil
 import requests
 import safetensors.torch
 import tiny_data
@@ -50,7 +52,8 @@ class Service:
 
     def close(self):
         for process in self.lab.processes():
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # it went with its parent
+                process.kill()
 
     def client(self, name="first"):
         return Client(self, KEYS[name])

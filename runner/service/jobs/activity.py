@@ -36,7 +36,8 @@ def calling(job: Store, log: str) -> str:
     age = time.time() - seen["since"] if seen else 0
     if seen and age >= STUCK_SECONDS:
         thread = places.as_text("Its stack", places.frames(seen["stack"]))
-        return f"It has been in one call for {age:.0f} s.\n{places.brief(places.arranged([thread], []))}"
+        stacks = places.arranged([thread], seen.get("loaders", []))
+        return f"It has been in one call for {age:.0f} s.\n{places.brief(stacks)}"
     return "Running. " + log.rpartition("\n")[2]
 
 

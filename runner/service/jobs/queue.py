@@ -13,7 +13,8 @@ from runner.service.jobs import activity, results, searches
 from runner.service.jobs.launchers import Launcher
 from runner.service.store.database import JobRecord, Records
 from runner.service.store.paths import GRACE_MINUTES, ORDER, STOPPED, Folders
-from runner.storage import open_store
+from runner.storage import Store, open_store
+from runner.tracking.report.followed import FollowedRun
 
 CANCELLED = f"Cancelled. It has up to {GRACE_MINUTES} min to save."
 _LOOK_SECONDS = 0.5
@@ -33,6 +34,7 @@ class Queue:
         self.launcher = launcher
         self._woken = threading.Event()
         self._next_reading: dict[str, float] = {}
+        self._followed: dict[str, FollowedRun] = {}  # for each live job, the run that its curves are from
 
     def wake(self) -> None:
         """Have it look now, since a request has changed something."""
@@ -150,7 +152,7 @@ class Queue:
         if (run.exists or job.search) and time.monotonic() > self._next_reading.get(job.id, 0):
             began = time.monotonic()
             job.result = self._result(job, None)
-            # Reading a long history is slow, so it gets at most a fiftieth of the time.
+            # Going through long curves takes a while, so it gets at most a fiftieth of the time.
             self._next_reading[job.id] = time.monotonic() + 1 + 50 * (time.monotonic() - began)
 
     def _conclude(self, job: JobRecord, outcome: dict[str, Any] | None) -> None:
@@ -169,6 +171,7 @@ class Queue:
         self._next_reading.pop(job.id, None)
         with contextlib.suppress(Exception):  # its ending matters more than its curves
             job.result = self._result(job, outcome)
+        self._followed.pop(job.id, None)
 
     def _after_cancel(self, job: JobRecord, outcome: dict[str, Any] | None) -> str:
         """What has been kept, and any hang or failure that the job met before it could stop."""
@@ -185,7 +188,14 @@ class Queue:
         return " ".join(["Cancelled.", *words])
 
     def _result(self, job: JobRecord, outcome: dict[str, Any] | None) -> dict[str, Any]:
+        def followed(store: Store) -> FollowedRun:
+            if job.id not in self._followed or self._followed[job.id].store.location != store.location:
+                self._followed[job.id] = FollowedRun(store)
+            return self._followed[job.id]
+
         if job.search:
-            return searches.result(self.folders.sweep(job), job.search)
+            return searches.result(self.folders.sweep(job), job.search, followed)
         run = self.folders.run(job)
-        return results.of_run(run) if run.exists else results.of_values((outcome or {}).get("values", {}))
+        return (
+            results.of_run(followed(run.store)) if run.exists else results.of_values((outcome or {}).get("values", {}))
+        )

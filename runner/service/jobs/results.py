@@ -5,14 +5,16 @@ from datetime import timedelta
 from fractions import Fraction
 from typing import Any
 
-from runner.records.run import RunDir
-from runner.tracking import curves
+import numpy as np
+
+from runner.tracking.report.column import stretch_for, thinned
+from runner.tracking.report.followed import FollowedRun
 
 _POINTS = 100
 _LONGEST_ETA = 1e10
 
 
-def of_run(run: RunDir) -> dict[str, Any]:
+def of_run(run: FollowedRun) -> dict[str, Any]:
     summary = run.summary()
     progress = run.progress
     epochs = float(Fraction(progress.get("epochs", 0)))
@@ -20,10 +22,11 @@ def of_run(run: RunDir) -> dict[str, Any]:
         return {}
     done = summary["progress"]
     seconds = (summary["time"] or {}).get("seconds", 0)
-    per_step = epochs / progress["step"]
-    graphical = []
-    for key, curve in curves.by_key(run.store)[0].items():
-        graphical.append({"metric": key, "values": by_epoch(curve, per_step)})
+    series = run.series
+    graphical = [
+        {"metric": key, "values": by_epoch(series.epochs_at(column.steps), column.values)}
+        for key, column in sorted(series.numbers.items())
+    ]
     return {
         "epoch": summary["epoch"],
         "max_epoch": math.ceil(round(epochs / done, 6)),
@@ -34,10 +37,16 @@ def of_run(run: RunDir) -> dict[str, Any]:
     }
 
 
-def by_epoch(curve: dict[int, float], per_step: float) -> dict[str, float]:
+def by_epoch(epochs: np.ndarray | None, values: np.ndarray) -> dict[str, float]:
     """TAO's keys are whole epochs, counted from 1. Each has the last finite value that was logged in it."""
-    last = {math.ceil(round(step * per_step, 9)): curve[step] for step in sorted(curve) if math.isfinite(curve[step])}
-    return {str(epoch): value for epoch, value in zip(*curves.thinned(last, _POINTS), strict=True)}
+    finite = np.isfinite(values)
+    if epochs is None or not finite.any():
+        return {}
+    whole = np.ceil(epochs[finite].round(9))
+    is_last = np.append(whole[1:] != whole[:-1], True)
+    count = int(is_last.sum())
+    points = thinned(whole[is_last], values[finite][is_last], stretch_for(count, _POINTS))
+    return {f"{epoch:.0f}": value for epoch, value in zip(points.steps, points.values.tolist(), strict=True)}
 
 
 def eta(seconds: float) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from fractions import Fraction
 from typing import Any
@@ -14,6 +15,8 @@ from runner.records.sweep import SweepDir
 from runner.service.jobs import activity, results
 from runner.service.tao import ssd_space
 from runner.service.tao.specs import nested
+from runner.storage import Store
+from runner.tracking.report.followed import FollowedRun
 
 _STATUSES = {"running": "running", "finished": "success", "pruned": "success", "failed": "failure"}
 _UNKNOWN = "Not known before the first epoch"
@@ -38,7 +41,7 @@ def count(search: Search) -> int:
     return sum(rungs[0][0] for rungs in search["brackets"])
 
 
-def result(sweep: SweepDir, search: Search) -> dict[str, Any]:
+def result(sweep: SweepDir, search: Search, followed: Callable[[Store], FollowedRun] = FollowedRun) -> dict[str, Any]:
     """The curves are those of the best experiment so far. The sweep need not exist yet."""
     trials = sweep.trials if sweep.exists else []
     epochs = [_epoch_at(sweep, trial, trial["step"]) for trial in trials]
@@ -56,7 +59,7 @@ def result(sweep: SweepDir, search: Search) -> dict[str, Any]:
     found: dict[str, Any] = {"automl_result": []}
     best = sweep.best if trials else None
     if best:
-        found |= results.of_run(sweep.run(best["name"]))
+        found |= results.of_run(followed(sweep.store.child(best["name"])))
         found["automl_result"] = [{"metric": f"best_{search['metric']}", "value": best["best"]["value"]}]
     return found | {
         "stats": [{"metric": name, "value": str(value)} for name, value in stats.items()],

@@ -61,14 +61,15 @@ class Column:
         first = max(0, self.count_up_to(span[0]) - 1)
         end = self.count_up_to(span[1]) + 1
         steps, values = self.steps[first:end], self.values[first:end]
-        return thinned(steps, values, _stretch(len(steps), most))
+        return thinned(steps, values, stretch_for(len(steps), most))
 
     def after(self, count: int, most: int) -> Points:
         """Those after the first `count`, as densely as `most` points draw the whole."""
-        return thinned(self.steps[count:], self.values[count:], _stretch(self.size, most))
+        return thinned(self.steps[count:], self.values[count:], stretch_for(self.size, most))
 
 
-def _stretch(size: int, most: int) -> int:
+def stretch_for(size: int, most: int) -> int:
+    """How many values to thin at a time, so that about `most` are left."""
     return 1 if size <= most else math.ceil(2 * size / most)
 
 

@@ -81,11 +81,11 @@ class Series:
             curve["mean"] = points.means.tolist()
         if self._runtimes.size:
             curve["time"] = np.interp(points.steps, self._runtimes.steps, self._runtimes.values).round(3).tolist()
-        if (epochs := self._epochs_at(points.steps)) is not None:
+        if (epochs := self.epochs_at(points.steps)) is not None:
             curve["epoch"] = epochs.round(6).tolist()
         return curve
 
-    def _epochs_at(self, steps: np.ndarray) -> np.ndarray | None:
+    def epochs_at(self, steps: np.ndarray) -> np.ndarray | None:
         known = self._epochs
         if not known.size:
             return self._even_epochs(steps)

@@ -17,6 +17,7 @@ from runner.records.attempts import Attempt, Failure
 from runner.records.cadence import Timer
 from runner.storage import Store
 from runner.tracking.terminal import notebook
+from runner.watchdog import helpers
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -56,6 +57,7 @@ class Console:
         done = threading.Event()
 
         def follow() -> None:
+            helpers.name_this_thread("console")
             while not done.wait(max(0.2, self.store.poll_seconds)):
                 with contextlib.suppress(StorageError):
                     also()
