@@ -133,12 +133,13 @@ def metrics(run: str, as_json: bool, as_csv: bool) -> None:
 
 @click.command()
 @click.argument("run", shell_complete=completion.runs)
-def stop(run: str) -> None:
+@click.option("--force", is_flag=True, help="End a rank that makes no progress for 20 s, without a save.")
+def stop(run: str, force: bool) -> None:
     """Make a live run or sweep save and stop."""
     from runner.driver import actions
     from runner.records.sweep import open_any
 
-    actions.stop(open_any(run))
+    actions.stop(open_any(run), force=force)
 
 
 @click.command()

@@ -120,8 +120,8 @@ def _export_folder(run: RunDir, order: "FolderExport") -> None:
         raise as_error(error.failure) from None
 
 
-def stop(run: RunDir | SweepDir) -> None:
-    """Ask a live run or sweep to save and stop, and wait until it has."""
+def stop(run: RunDir | SweepDir, *, force: bool = False) -> None:
+    """Ask a live run or sweep to save and stop, and wait until it has. With `force`, not for a rank that is stuck."""
     title = f"{'Run' if isinstance(run, RunDir) else 'Sweep'} '{run.name}'"
     holder = lease.holder(run.store)
     if not holder:
@@ -129,6 +129,8 @@ def stop(run: RunDir | SweepDir) -> None:
         return
     if holder.startswith(LEASE_PREFIX):
         raise ConfigError(f"{title} is a trial, which its sweep would start again. Stop {run.store.parent.quoted}.")
+    if force:
+        hangs.give_up(run.store)
     reminded = time.monotonic()
     while holder:
         if not lease.stop_requested(run.store, holder):  # another command may have taken over

@@ -1,10 +1,21 @@
-"""The words for a run that was stopped while it hung."""
+"""Stopping a run that hangs: giving up its save, and the words for it afterwards."""
 
 from runner.records import manifests
 from runner.records.attempts import Attempt, Failure
+from runner.records.journal import Journal
+from runner.records.lease import holder
 from runner.storage import Store
 
+STUCK_SECONDS = 20.0  # without progress
 WHERE_STACKS_ARE = ". All stacks are in "  # which ends the message of each hang
+
+
+def give_up(stored: Store) -> None:
+    """Let a stop end each rank of a run, or of a sweep's trials, that is stuck, whatever it is doing."""
+    for run in [stored, *map(stored.child, Journal(stored).unended)]:
+        attempt = Attempt.latest(run)
+        if attempt and attempt.lease and attempt.lease == holder(run):
+            attempt.ask("end", "now")
 
 
 def reason(hang: Failure, who: str = "it") -> str:

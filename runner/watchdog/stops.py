@@ -6,6 +6,7 @@ import signal
 
 import psutil
 
+from runner.lifecycle import hangs
 from runner.records import cadence, lease
 from runner.records.attempts import Attempt
 from runner.records.cadence import Timer
@@ -22,10 +23,13 @@ class PendingStop:
 
     def __init__(self, orders: Orders, attempt: Attempt, reports: Reports) -> None:
         self._orders = orders
+        self._attempt = attempt
         self._run = attempt.run
         self._reports = reports
         self._looks = Timer(cadence.of(attempt.store).orders)
         self._is_stored = False
+        self._looks_for_an_end = Timer(cadence.of(attempt.store).backstop)
+        self._is_given_up = False
         # The signals that the worker had caught by its last two signs of life. It has acted on the older ones.
         self._caught = (0, 0)
         self.idleness = Idleness()
@@ -45,7 +49,9 @@ class PendingStop:
     def weigh(self, worker: psutil.Process, now: float, age: float, patience: float | None) -> None:
         """`patience` is how long the worker may be idle, and None where a stop waits in any case."""
         self.idleness.look(worker, now, age)
-        if patience is None or self.idleness.seconds < patience or not self._orders.may_end:
+        if age >= hangs.STUCK_SECONDS and self._orders.may_end and self._has_been_given_up():
+            self._due_since = now if self._due_since is None else self._due_since
+        elif patience is None or self.idleness.seconds < patience or not self._orders.may_end:
             self._due_since = None
         elif self._due_since is None and self.is_requested():
             if self._may_yet_save(worker):
@@ -56,6 +62,15 @@ class PendingStop:
     def overdue(self, now: float) -> float:
         """The seconds for which the worker should have been ended. Negative until then."""
         return -math.inf if self._due_since is None else now - self._due_since
+
+    def _has_been_given_up(self) -> bool:
+        """By a person, who can tell a hang that keeps a core busy from slow work."""
+        if not self._is_given_up and self._looks_for_an_end.is_due():
+            self._reports.attempt_to(self._look_for_an_end)
+        return self._is_given_up and self.is_requested()
+
+    def _look_for_an_end(self) -> None:
+        self._is_given_up = self._attempt.asked("end") is not None
 
     def _may_yet_save(self, worker: psutil.Process) -> bool:
         if worker.status() == psutil.STATUS_STOPPED:

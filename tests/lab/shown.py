@@ -54,6 +54,8 @@ def main(run, cfg):
         step = run.step + 1
         if Path(f"fail-{run.dir.name}").exists():
             raise ValueError("the bug from the terminal")
+        while cfg.spins and step == 7:
+            pass
         run.log(loss=cfg.lr + 1 / step, **more(step))
         if cfg.delay:
             run.log(picture=runner.Image(torch.ones(4, step)))

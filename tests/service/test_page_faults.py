@@ -293,3 +293,15 @@ def test_a_hung_run_is_stopping_and_then_stopped_with_the_hang_as_its_reason(sit
     assert re.search(r"hung: rank 0 made no progress.*shown.py:\d+ in __getitem__", page.inner_text("#reason"))
     site.hung.wait(60)
     assert site.run("hung").summary()["attempts"] == 1  # so it was not guards.hang that ended it
+
+
+@pytest.mark.soak
+def test_a_hang_that_keeps_a_core_busy_is_stopped_without_saving_on_request(site, page):
+    command = site.live("spinning", "params.spins=true", "guards.hang=never")
+    page.show(of_run("spinning"))
+    button(page, "Stop").click()
+    expect(page.locator("#reason")).to_contain_text("in main")
+    assert page.inner_text("#state") == "stopping"
+    button(page, "Stop without saving").click()
+    expect(page.locator("#state")).to_have_text("stopped")
+    assert "it hung: rank 0" in page.inner_text("#reason") and command.wait(60) == 143

@@ -151,6 +151,19 @@ def test_a_hang_that_computes_is_waited_for_until_its_limit_and_is_then_the_reas
 
 @SOAK
 @pytest.mark.ray
+def test_a_forced_stop_ends_a_rank_that_computes_and_the_run_then_resumes_exactly(lab):
+    lab.plan("compute", step=7, rank=1)
+    arguments = ("train", LAB / "raw.yaml", "workers.count=2", "guards.hang=never")
+    driver = lab.start(*arguments)
+    reach(lab, 7, rank=1)
+    assert "Saved at step 6." in lab.command("stop", "runs/run", "--force")
+    assert driver.wait(90) == 143 and "it hung: rank 1" in lab.run.status["reason"]
+    lab.command(*arguments)
+    assert_same_run(lab.run, lab.undisturbed("raw", ranks=2))
+
+
+@SOAK
+@pytest.mark.ray
 def test_a_stop_ends_a_hung_run_on_ray(lab, cluster):
     cluster.add(2)
     lab.plan("gil", step=7, rank=1)

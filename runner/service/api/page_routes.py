@@ -112,9 +112,12 @@ def _add_whole_runs(routes: APIRouter, jobs: Jobs, subjects: Subjects, views: Vi
         return Response(tables.to_json(found), media_type="application/json")
 
     @routes.post("/run/{name}/{verb}")
-    def stop_or_resume_run(user: User, name: str, verb: Literal["stop", "resume"]) -> Response:
-        act = controls.stop if verb == "stop" else controls.resume
-        act(jobs, user, subjects.find(user, name))
+    def stop_or_resume_run(user: User, name: str, verb: Literal["stop", "resume"], force: bool = False) -> Response:
+        """`force` is that of `runner stop`."""
+        if verb == "stop":
+            controls.stop(jobs, user, subjects.find(user, name), force=force)
+        else:
+            controls.resume(jobs, user, subjects.find(user, name))
         return _reply({})
 
 

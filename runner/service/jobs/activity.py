@@ -3,14 +3,13 @@
 import time
 from typing import Any
 
+from runner.lifecycle.hangs import STUCK_SECONDS
 from runner.records import lease
 from runner.records.attempts import Attempt, age_of
 from runner.records.run import RunDir
 from runner.service.store.paths import STACK
 from runner.storage import Store
 from runner.watchdog import places
-
-STUCK_SECONDS = 20.0
 
 
 def doing(run: RunDir, log: str) -> str:

@@ -2,6 +2,7 @@
 
 import uuid
 
+from runner.lifecycle import hangs
 from runner.records import lease
 from runner.records.run import RunDir
 from runner.records.sweep import COMMAND, SweepDir, open_any
@@ -12,8 +13,10 @@ from runner.service.page.subjects import Subject
 from runner.service.store.database import JobRecord
 
 
-def stop(jobs: Jobs, user: str, subject: Subject) -> None:
+def stop(jobs: Jobs, user: str, subject: Subject, *, force: bool) -> None:
     _refuse_a_trial(subject, "Stop")
+    if force:
+        hangs.give_up(subject.store)
     if subject.job:
         return jobs.cancel(user, subject.job.id, None)
     # Both, since a command in a terminal may have taken the run while a resume waited for room.

@@ -86,13 +86,15 @@ class Views:
     def _stored_facts(self, memory: Memory) -> Facts:
         stored = memory.stored
         if isinstance(stored, FollowedRun):
-            return facts.of_run(stored)
+            found = facts.of_run(stored)
+            return found | {"stuck": found["state"] == "running" and standing.is_stuck(stored.store)}
         if not stored:
             return {"kind": "job"}
         found, trials = facts.of_sweep(stored)
         for trial in trials:
             trial["stuck"] = trial["state"] == "running" and standing.is_stuck(stored.store.child(trial["name"]))
-        return found | {"order": [each["name"] for each in trials]} | {f"trial {each['name']}": each for each in trials}
+        found |= {"order": [each["name"] for each in trials], "stuck": any(each["stuck"] for each in trials)}
+        return found | {f"trial {each['name']}": each for each in trials}
 
     def _heading(self, user: str, subject: Subject, memory: Memory, trial: Facts | None) -> Facts:
         state, reason = self.standing(user, subject, memory, trial)

@@ -173,8 +173,8 @@ class ServerSource {
     return this.ask("page/log", { run: path, name, part, offset });
   }
 
-  act(path, verb) {
-    return this.ask(`run/${encodeURIComponent(path)}/${verb}`, {}, { method: "POST" });
+  act(path, verb, query) {
+    return this.ask(`run/${encodeURIComponent(path)}/${verb}`, query, { method: "POST" });
   }
 
   async download(path, what) {

@@ -12,12 +12,13 @@ class SubjectView {
     this.heading = h("h1");
     this.state = h("span", { id: "state" });
     this.stop = h("button", { onclick: () => this.act("stop") }, "Stop");
+    this.force = h("button", { onclick: () => this.act("stop", { force: true }) }, "Stop without saving");
     this.resume = h("button", { onclick: () => this.act("resume") }, "Resume");
     this.downloads = h("span", { className: "actions" });
     this.facts = h("dl", { className: "facts" });
     this.reason = h("pre", { id: "reason", className: "card" });
     this.content = h("div");
-    const actions = h("div", { className: "actions" }, this.downloads, h("span", { className: "actions" }, this.stop, this.resume));
+    const actions = h("div", { className: "actions" }, this.downloads, h("span", { className: "actions" }, this.force, this.stop, this.resume));
     this.found = h("div", {}, this.crumbs, h("div", { className: "title" }, this.heading, this.state, actions), this.facts, this.reason, this.content);
     this.missing = h("div", {}, h("h1", {}, "Not found"), h("p", {}, `There is no run “${path}”. It may have been deleted or renamed.`),
       h("a", { href: address.of(null) }, "Back to all runs"));
@@ -47,6 +48,7 @@ class SubjectView {
     setText(this.heading, facts.title);
     fill(this.state, state, () => badge(state));
     this.stop.hidden = this.resume.hidden = !app.source.act || Boolean(facts.sweep);
+    this.force.hidden = this.stop.hidden || facts.state !== "stopping" || !facts.stuck;
     this.stop.disabled = Boolean(this.acted) || !["pending", "running"].includes(state);
     this.resume.disabled = Boolean(this.acted) || !["stopped", "failed"].includes(state);
     setText(this.reason, facts.reason ?? "");
@@ -70,11 +72,11 @@ class SubjectView {
     return this.body;
   }
 
-  async act(verb) {
+  async act(verb, query) {
     if (this.acted) return;
     const acted = (this.acted = { state: verb === "stop" ? "stopping" : "pending" });
     this.show();
-    await app.attempt(() => app.source.act(this.path, verb));
+    await app.attempt(() => app.source.act(this.path, verb, query));
     acted.isDone = true;
     app.changed();
   }
