@@ -70,7 +70,7 @@ class LiveRun:
         for _ in range(count):
             self.step += 1
             values = {key: math.sin(self.step * at) / self.step**0.1 for at, key in enumerate(KEYS, 1)}
-            self.writer.add(self.step, values, epochs=self.step / 5000)
+            self.writer.add(self.step, values, count=(self.step, self.step / 5000))
         self.writer.flush()
 
     def poll(self, client):
@@ -79,7 +79,7 @@ class LiveRun:
         cursors = {key: cursor if self.points[key] < 2 * MOST else None for key, cursor in self.curves.items()}
         held = {"run": self.name, "index": self.index, "curves": cursors}
         (news,) = client.ask("histories", {"runs": [held], "most": MOST})
-        self.index = news["index"]["digest"] if news["index"] else self.index
+        self.index = news["index"]["cursor"]
         for key, curve in news["curves"].items():
             assert curve["step"][-1] == self.step
             self.curves[key] = curve["cursor"]

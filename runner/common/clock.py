@@ -25,12 +25,12 @@ class Clock:
     def epoch_is_spent(self) -> bool:
         return self.epoch_steps is not None and self.offset >= self.epoch_steps
 
-    def epochs_at(self, step: int) -> float | None:
-        """The epochs that were done at a step of this one. None for an earlier step, or while its length is unknown."""
-        offset = self.offset - (self.step - step)
-        if not self.epoch_steps or offset < 0:
-            return None
-        return self.epoch + min(1, offset / self.epoch_steps)  # a stream's epoch may be longer than its last
+    def counted_up_to(self, step: int) -> tuple[int, float]:
+        """A step with the epochs that were done at it: this one, or the epoch's start while its length is unknown."""
+        start = self.step - self.offset
+        if not self.epoch_steps or step < start:
+            return start, self.epoch
+        return step, self.epoch + min(1, (step - start) / self.epoch_steps)
 
     def finish_step(self) -> None:
         self.step += 1

@@ -17,6 +17,7 @@ from runner.storage import FORMAT, Store
 _SEGMENT = re.compile(r"attempt-(\d+)-after-(\d+|start)-(\d+)\.jsonl")
 _LATEST = "history/_latest.json"
 T = TypeVar("T")
+Count = tuple[int, float]  # a step, and the epochs that were done at it
 
 
 class Segment(NamedTuple):
@@ -42,13 +43,13 @@ class Contents(NamedTuple):
 
     rows: list[dict[str, Any]]
     times: dict[int, float]  # the wall time of each step. Earlier releases stored none.
-    epochs: dict[int, float]  # the epochs done at each epoch's first and last step with values. Likewise.
+    epochs: dict[int, float]  # the epochs done at a few steps, between which they grow evenly. Likewise.
 
 
 class _Waiting(NamedTuple):
     row: dict[str, Any]
     time: float
-    epochs: float | None
+    counted: Count | None
 
 
 class Writer:
@@ -62,9 +63,9 @@ class Writer:
         self._write([])
         store.put_record(_LATEST, {"attempt": attempt})
 
-    def add(self, step: int, values: dict[str, Any], at: float | None = None, epochs: float | None = None) -> None:
-        """`at` is their wall time, if that is not now. `epochs` are those done at this step, where that is known."""
-        self._rows.append(_Waiting({"step": step, **values}, at or time.time(), epochs))
+    def add(self, step: int, values: dict[str, Any], at: float | None = None, count: Count | None = None) -> None:
+        """`at` is their wall time, if that is not now. `count` is this step's, or a near one's."""
+        self._rows.append(_Waiting({"step": step, **values}, at or time.time(), count))
 
     def flush(self) -> None:
         with self._lock:
@@ -83,7 +84,7 @@ class Writer:
 
 def _epoch_ends(rows: list[_Waiting]) -> dict[int, float]:
     """Within an epoch, the steps between these two lie on a line."""
-    known = [(each.row["step"], each.epochs) for each in rows if each.epochs is not None]
+    known = [each.counted for each in rows if each.counted]
     ends: dict[int, float] = {}
     for _, group in itertools.groupby(known, lambda pair: math.ceil(pair[1])):
         steps = list(group)

@@ -86,23 +86,28 @@ def _digest(record: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def catalogue(
-    store: Store, on_damage: Callable[[str], None] = lambda name: None, horizon: Callable[[int], float] | None = None
-) -> list[Manifest]:
-    """The committed checkpoints that lie on the run's surviving line of attempts, oldest first.
+def catalogue(store: Store, on_damage: Callable[[str], None] = lambda name: None) -> list[Manifest]:
+    """The committed checkpoints that lie on the run's surviving line of attempts, oldest first."""
 
-    A caller that has the history's `horizon` spares a listing of it.
-    """
-    last_step = horizon or history.horizon(store)
+    def checked(name: str) -> Manifest | None:
+        manifest = read(store, name)
+        if not manifest and store.has_files(f"checkpoints/{name}"):
+            on_damage(name)
+        return manifest
+
+    return surviving(store, history.horizon(store), checked)
+
+
+def surviving(store: Store, last_step: Callable[[int], float], get: Callable[[str], Manifest | None]) -> list[Manifest]:
+    """The catalogue, for a caller that has the history's horizon and its own way to `get` a manifest."""
     found: list[Manifest] = []
     for name, step, attempt in _folders(store):
-        if step > last_step(attempt):
-            continue
-        if manifest := read(store, name):
-            # An heir's earlier weights belong to values, and maybe to a shape, that it no longer has.
-            found = [manifest] if manifest.donor else [*found, manifest]
-        elif store.has_files(f"checkpoints/{name}"):
-            on_damage(name)
+        if step <= last_step(attempt) and (manifest := get(name)):
+            if (
+                manifest.donor
+            ):  # an heir's earlier weights belong to values, and maybe to a shape, that it no longer has
+                found.clear()
+            found.append(manifest)
     return found
 
 

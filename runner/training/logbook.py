@@ -75,7 +75,7 @@ class Logbook:
     def record(self, step: int, values: dict[str, Any]) -> None:
         if self._context.recorder.history:
             at = self._logged_at.get(step) if step < self._clock.step else None
-            self._context.recorder.history.add(step, values, at, self._clock.epochs_at(step))
+            self._context.recorder.history.add(step, values, at, self._clock.counted_up_to(step))
         for key, value in values.items():
             if not isinstance(value, dict):
                 self.latest[key] = step, value

@@ -1,5 +1,6 @@
 """What the live page offers, in Chromium."""
 
+import contextlib
 import csv
 import os
 import pwd
@@ -16,6 +17,7 @@ from pages import chart, column, expect, of_run
 from service import KEYS
 from shown import HOSTILE
 
+import runner
 from runner.driver import actions
 from runner.records import history, logs
 from runner.records.attempts import Attempt
@@ -63,6 +65,7 @@ def test_the_table_is_searched_filtered_and_sorted_and_back_returns_to_it(site, 
 
     page.get_by_role("link", name="high").click()
     expect(page.locator("h1")).to_have_text("high")
+    assert "find=lr" in page.get_by_role("link", name="Runs").get_attribute("href")
     page.go_back()
     page.reload()
     assert column(page, "Runs", "name") == ["high", "middle"] and column(page, "Config differences", "middle")
@@ -146,6 +149,12 @@ def test_a_live_run_has_its_time_left_its_system_charts_and_a_log_that_follows(s
     expect(page.locator("#log")).to_contain_text(f"line {step}\n")
     numbers = [int(line[5:]) for line in page.inner_text("#log").splitlines() if line.startswith("line ")]
     assert numbers == list(range(1, len(numbers) + 1))
+    for tab in ("Charts", "Log"):
+        page.get_by_role("link", name=tab).click()
+    expect(page.locator("#log")).to_contain_text(f"line {step + 25}\n")
+    assert page.locator("#log").evaluate(
+        "log => log.scrollTop > 0 && log.scrollHeight - log.scrollTop < log.clientHeight + 24"
+    )
     left = site.api.ok("GET", "page/facts", params={"run": "going"})["changed"]
     assert left["seconds_left"] >= 0.1 * (3000 - left["step"])  # each step sleeps for that long
     page.get_by_role("link", name="System").click()
@@ -191,6 +200,8 @@ def test_a_sweep_has_a_leaderboard_whose_trials_open_parallel_coordinates_and_im
     pages.drag(page, card, (0.01, 0.5), (0.2, 0.01))  # the upper half of the first axis
     upper = by_hand[by_hand["params.x"] > (frame["params.x"].min() + frame["params.x"].max()) / 2]
     expect(page.get_by_role("table").get_by_role("link")).to_have_text(list(upper["name"]))
+    page.reload()
+    assert column(page, "Leaderboard", "trial") == list(upper["name"])
     card.get_by_text("Show all").click()
     trials = pandas.read_csv(downloaded(page, page.get_by_text("Trials as CSV")).path())
     assert list(trials["params.x"]) == pytest.approx(list(by_hand["params.x"]))
@@ -201,8 +212,35 @@ def test_a_sweep_has_a_leaderboard_whose_trials_open_parallel_coordinates_and_im
     assert pages.lines(chart(page, "val/loss"))[0]["y"][-1] == pytest.approx(by_hand["distance"].iloc[0] ** 2 + 1 / 4)
 
 
+def test_a_trial_that_is_tried_again_and_fails_at_the_same_step_has_its_new_curve(site, page):
+    def fail(loss, *, retry):
+        site.lab.plan("bug", step=3, where="trial-0000")
+        with contextlib.suppress(runner.RunFailed):
+            sweeps.run(site.lab, retry=retry)
+        store = site.run("retried/trial-0000").store
+        writer = history.Writer(store, Attempt.latest(store).number + 10, 2)
+        writer.add(2, {"val/loss": loss})
+        writer.flush()
+
+    sweeps.write(site.lab, name="retried", space={"params.x": {"grid": [0]}})
+    for loss in (5, 7):
+        fail(loss, retry=loss == 7)
+        page.show(of_run("retried", "tab=charts"))
+        wait_for(lambda: pages.lines(chart(page, "val/loss"))[0]["y"] == [loss])
+        page.show()
+
+
+def test_a_run_that_cannot_be_read_is_listed_as_such_and_spoils_no_overlay(site, page):
+    site.lab.write("runs/later/run.json", '{"format": 99}')
+    page.show("/?run=later&run=low")
+    expect(page.get_by_role("row").filter(has_text="later")).to_contain_text("unreadable")
+    assert pages.pieces(chart(page, "loss")) == 1
+    page.get_by_role("link", name="later").click()
+    expect(page.get_by_role("alert")).to_contain_text("has format 99")
+
+
 def test_names_values_and_logs_stay_text(site, page):
-    name = "<b>a & b %20 %{x} +é"
+    name = "<b>a & b %20\u3000%{x} +é"
     site.train(name, "params.logs=hostile", f"params.a='{HOSTILE}'")
     site.api.post(site.api.model(name=HOSTILE, spec={"train": {"length": "1steps"}}), "train")
     page.show()

@@ -129,7 +129,7 @@ def test_the_page_reads_nothing_outside_a_run_and_nothing_of_another_user(servic
     other = service.client("second")
     assert other.ok("GET", "page/runs")["changed"] == {}
     assert other.ok("POST", "page/histories", {"runs": [{"run": name}]}, status=200) == [None]
-    for route in ("facts", "usage", "diff", "log", "file", "medium"):
+    for route in ("facts", "checkpoints", "usage", "diff", "log", "file", "medium"):
         query = {"name": "job", "key": "a", "at": 0}
         other.refused("GET", f"page/{route}", params=query | {"run": name}, status=404)
         for run in ("", "..", f".service/{api.user}", f"{name}/..", f"{name}/a/b", "a\0", "a" * 300):

@@ -1,6 +1,7 @@
 """The report, in headless Chromium with no network."""
 
 import kit
+import numpy as np
 import pages
 import pytest
 import sweeps
@@ -12,6 +13,7 @@ from shown import HOSTILE
 
 import runner
 from runner.cli import commands
+from runner.records import history
 from runner.tracking.report import page as report_page
 
 
@@ -89,8 +91,10 @@ def test_a_sweep_has_a_sortable_leaderboard_its_plots_and_trials_that_open(lab, 
         page.locator("th button").get_by_text("x", exact=True).click()
         by_x = frame.sort_values("params.x", ascending=not descending)
         assert column(page, "Leaderboard", "trial") == list(by_x["name"])
-    (points,) = pages.traces(chart(page, "x"))
+    points, failed = pages.traces(chart(page, "x"))
     assert sorted(points["x"]) == pytest.approx(sorted(frame["params.x"][:-1]))
+    assert failed["x"] == pytest.approx([frame["params.x"].iloc[-1]])
+    assert "no score" in chart(page, "Parallel coordinates").locator(".annotation-text").all_text_contents()
     assert any(each.startswith("</script>") for each in chart(page, "kind").locator(".xtick").all_text_contents())
     assert page.locator("main img, main b:not(.tip b), main tspan").count() == 0
     page.get_by_role("link", name="Charts").click()
@@ -112,6 +116,31 @@ def test_a_run_with_no_history_has_a_page_with_its_error(lab, report):
     with pytest.raises(runner.RunFailed):
         lab.train("bowl", "name=run params.fate=bug")
     assert "a bug in every step" in report("runs/run").inner_text("#reason")
+
+
+def test_numbers_keep_the_digits_that_matter_and_a_name_that_looks_like_a_condition_is_found(lab, report):
+    for name, seed, length in (("gap=0.5_a", 12345678901234567891, "2ep"), ("b", 12345678901234567892, "10ep")):
+        values = [f"params.a={seed}", "params.score=99.9996", "params.gap=0", "params.lr=1234567.4"]
+        runner.train(LAB / "shown.yaml", [f"name={name}", f"train.length={length}", *values], quiet=True)
+    page = report("runs/gap=0.5_a", "runs/b")
+    assert column(page, "Runs", "best val/acc") == ["99.9996"] * 2
+    assert column(page, "Runs", "a") == ["12345678901234567891", "12345678901234567892"]
+    assert pages.hover(page, chart(page, "loss"), 0.9)[1].startswith("1234567.")
+    for typed, names in (("gap=0.5_a", ["gap=0.5_a"]), ("train.length>4ep", ["b"])):
+        page.get_by_label("Search").fill(typed)
+        assert column(page, "Runs", "name") == names
+
+
+def test_equal_curves_are_smoothed_alike_however_long_their_runs_are(lab, report):
+    for name, steps in (("long", 30_000), ("short", 2000)):
+        writer = history.Writer(runner.train(LAB / "shown.yaml", [f"name={name}"], quiet=True).store, 2, None)
+        for step in range(steps):
+            writer.add(step, {"loss": 1 / (1 + step / 100)})
+        writer.flush()
+    page = report("runs/long", "runs/short")
+    page.get_by_label("Smoothing").fill("0.9")
+    first, second = (np.interp(500, each["x"], each["y"]) for each in pages.lines(chart(page, "loss"))[2:])
+    assert first == pytest.approx(second, 0.03) and first > 1.1 / 6
 
 
 def test_keys_share_the_room_for_pictures_and_each_gets_its_last_and_first_before_the_rest(lab):

@@ -76,6 +76,7 @@ def test_a_look_reads_no_segment_again_and_lists_none(lab, monkeypatch):
     assert run.series.curve("loss", 100)["step"][-1] == 13 and run.summary()["checkpoints"]
     segments = [f"history/attempt-0002-after-12-00000{number}.jsonl" for number in (1, 2)]
     assert [each for each in touched if each.startswith("history") and "_latest" not in each] == segments
+    assert not [each for each in touched if each.endswith("manifest.json")]
 
 
 def uneven(run, cfg):
@@ -89,6 +90,44 @@ def test_each_step_has_its_epoch_where_epochs_differ_in_length(lab):
     run = lab.train(uneven, "train.length=3ep")
     by_hand = [epoch + (at + 1) / steps for epoch, steps in enumerate((4, 2, 8)) for at in range(steps)]
     assert Series(run.store).catch_up().curve("loss", 100)["epoch"] == pytest.approx(by_hand)
+
+
+class Lap(torch.utils.data.IterableDataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        return iter(torch.zeros(self.size))
+
+
+def streaming(run, cfg):
+    run.keep(net=torch.nn.Linear(1, 1))
+    for epoch in run.epochs():
+        for _ in run.batches(Lap(12 * (4, 2, 8)[epoch])):
+            run.log(loss=1)
+
+
+def test_a_streams_epochs_are_estimated_and_sent_again_once_they_are_known(lab):
+    whole = lab.train(streaming, "train.length=3ep").store
+    growing = open_store(lab.folder / "growing")
+    series, held, cursor = Series(growing), [], None
+    for segment in history.segments(whole):  # one for each step, since each is saved
+        growing.put(f"history/{segment.name}", whole.get(f"history/{segment.name}"))
+        if news := series.catch_up().curve("loss", 100, cursor):
+            held = ([] if news["whole"] else held) + news.get("epoch", [])
+            cursor = news["cursor"]
+            assert held == sorted(set(held))
+    by_hand = [epoch + (at + 1) / steps for epoch, steps in enumerate((4, 2, 8)) for at in range(steps)]
+    assert held == pytest.approx(by_hand)
+
+
+def test_rows_of_an_earlier_release_get_no_time(tmp_path):
+    store = open_store(tmp_path)
+    store.put("history/attempt-0001-after-start-000000.jsonl", b'{"format": 1, "rows": 1}\n{"step": 1, "loss": 2}\n')
+    writer = history.Writer(store, 2, 1)
+    writer.add(2, {"loss": 1}, at=7.0)
+    writer.flush()
+    np.testing.assert_equal(Series(store).catch_up().curve("loss", 100)["time"], [math.nan, 7.0])
 
 
 def test_a_journal_that_catches_up_has_the_events_of_one_that_is_read_anew(tmp_path):

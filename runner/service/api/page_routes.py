@@ -156,6 +156,10 @@ def _add_views(routes: APIRouter, subjects: Subjects, views: Views, listing: Lis
     def get_usage(user: User, run: str, cursor: Cursor = None) -> Response:
         return _reply(views.usage(user, run, cursor))
 
+    @routes.get("/checkpoints")
+    def get_checkpoints(user: User, run: str, cursor: Cursor = None) -> Response:
+        return _reply(views.checkpoints(user, run, cursor))
+
     @routes.get("/diff")
     def get_diff(user: User, run: str) -> Response:
         return _reply(views.diff(user, run))

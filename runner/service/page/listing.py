@@ -82,8 +82,8 @@ class Listing:
         except (RunnerError, OSError):  # it is damaged, of a later format, or just being deleted; its own view says so
             if not RunDir(store).exists and not SweepDir(store).exists:
                 return None
-            blank = {"kind": "run", "state": "unreadable", "progress": 0, "best": None, "settings": {}, "created": ""}
-            return blank | {"name": name, "title": name, "owner": ""}
+            blank: Facts = {"progress": 0, "best": None, "settings": {}, "created": "", "owner": ""}
+            return blank | {"name": name, "title": name, "kind": "unreadable", "state": "unreadable"}
 
 
 def title(model: Facts) -> str:

@@ -95,8 +95,9 @@ class Subjects:
 
 def _is_plain(name: str) -> bool:
     """One that can only be a folder directly in the storage."""
-    fits = 0 < len(name.encode(errors="replace")) <= 255
-    return fits and name.isprintable() and not name.startswith(".") and "/" not in name
+    encoded = name.encode(errors="replace")
+    is_a_name = 0 < len(encoded) <= 255 and encoded.decode() == name and not {"/", "\0"} & set(name)
+    return is_a_name and not name.startswith(".")
 
 
 def _kind(store: Store) -> type[RunDir] | type[SweepDir] | None:

@@ -3,8 +3,9 @@
 import hashlib
 from typing import Any
 
+from runner.common.errors import RunnerError
 from runner.records import media
-from runner.service.errors import Refused, missing
+from runner.service.errors import missing
 from runner.service.page import listing, log, standing
 from runner.service.page.subjects import Memory, Subject, Subjects
 from runner.tracking.report import facts
@@ -40,26 +41,15 @@ class Views:
         return standing.of_shared(self._records, user, stored)
 
     def history(self, user: str, path: str, wanted: Facts, most: int) -> dict[str, Any] | None:
-        """`wanted` has the `index` that the client holds, its cursor in each of the `curves`, and `spans` to detail.
+        """`wanted` has the client's cursors in the `index` and in each of the `curves`, and `spans` to detail.
 
-        None for a run that is gone, which must not fail the request for those beside it.
+        None for a run that is gone or cannot be read, which must not fail the request for those beside it.
         """
         try:
-            subject = self._subjects.find(user, path)
-        except Refused:
+            with self._subjects.opened(self._subjects.find(user, path)) as memory:
+                return _history(memory, wanted, most)
+        except RunnerError:
             return None
-        with self._subjects.opened(subject) as memory:
-            if not isinstance(memory.stored, FollowedRun):
-                return {"index": _NO_KEYS | {"digest": ""}, "curves": {}, "spans": {}}
-            series = memory.stored.series
-            index = series.index() | {"edition": _digest((memory.identity, series.starts))}
-            digest = _digest(index)
-            curves = {key: series.curve(key, most, cursor) for key, cursor in wanted["curves"].items()}
-            return {
-                "index": None if digest == wanted["index"] else index | {"digest": digest},
-                "curves": {key: curve for key, curve in curves.items() if curve},
-                "spans": {key: series.detail(key, most, span) for key, span in wanted["spans"].items()},
-            }
 
     def medium(self, user: str, path: str, key: str, at: int) -> Facts:
         with self._subjects.opened(self._subjects.find(user, path)) as memory:
@@ -79,6 +69,11 @@ class Views:
             found = facts.usage(memory.stored) if isinstance(memory.stored, FollowedRun) else {}
             return memory.ledgers["usage"].news(found, cursor)
 
+    def checkpoints(self, user: str, path: str, cursor: str | None) -> dict[str, Any]:
+        with self._subjects.opened(self._subjects.find(user, path)) as memory:
+            found = facts.checkpoints(memory.stored) if isinstance(memory.stored, FollowedRun) else []
+            return memory.ledgers["checkpoints"].news({each["name"]: each for each in found}, cursor)
+
     def diff(self, user: str, path: str) -> str:
         with self._subjects.opened(self._subjects.find(user, path)) as memory:
             return facts.diff(_run(memory))
@@ -87,11 +82,14 @@ class Views:
         stored = memory.stored
         if isinstance(stored, FollowedRun):
             found = facts.of_run(stored)
+            del found["values"], found["checkpoints"]  # which may be thousands, and change at each poll
             return found | {"stuck": found["state"] == "running" and standing.is_stuck(stored.store)}
         if not stored:
             return {"kind": "job"}
         found, trials = facts.of_sweep(stored)
+        endings = stored.endings()
         for trial in trials:
+            trial["endings"] = endings[trial["name"]]
             trial["stuck"] = trial["state"] == "running" and standing.is_stuck(stored.store.child(trial["name"]))
         found |= {"order": [each["name"] for each in trials], "stuck": any(each["stuck"] for each in trials)}
         return found | {f"trial {each['name']}": each for each in trials}
@@ -130,8 +128,18 @@ class Views:
             return memory.stored.trial(subject.store.name) if isinstance(memory.stored, FollowedSweep) else None
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+def _history(memory: Memory, wanted: Facts, most: int) -> dict[str, Any]:
+    keys = memory.ledgers["index"]
+    if not isinstance(memory.stored, FollowedRun):
+        return {"index": keys.news(_NO_KEYS, wanted["index"]), "curves": {}, "spans": {}}
+    series = memory.stored.series
+    edition = hashlib.sha256(repr((memory.identity, series.starts)).encode()).hexdigest()[:16]
+    curves = {key: series.curve(key, most, cursor) for key, cursor in wanted["curves"].items()}
+    return {
+        "index": keys.news(series.index() | {"edition": edition}, wanted["index"]),
+        "curves": {key: curve for key, curve in curves.items() if curve},
+        "spans": {key: series.detail(key, most, span) for key, span in wanted["spans"].items()},
+    }
 
 
 def _run(memory: Memory) -> FollowedRun:

@@ -35,7 +35,7 @@ def state(shown: str, *, is_job: bool) -> str:
 
 
 def detail(subject: Subject, stored: FollowedRun | FollowedSweep | None, folders: Folders) -> Facts:
-    found = {"name": subject.path, "report": _report(page.data([stored], _MEDIA_BYTES)) if stored else None}
+    found = {"name": subject.path, "report": _report(stored) if stored else None}
     job = subject.job
     if not job:
         attempt = Attempt.latest(subject.store)
@@ -45,10 +45,15 @@ def detail(subject: Subject, stored: FollowedRun | FollowedSweep | None, folders
     return found | {"log": folders.log_tail(job, 1 << 14), "progress": progress, "created": job.created_on}
 
 
-def _report(data: Facts) -> Facts:
+def _report(stored: FollowedRun | FollowedSweep) -> Facts:
     """A curve is its finite steps, their values, and the other steps. A setting is its JSON."""
+    data = page.data([stored], _MEDIA_BYTES)
     runs = {run["name"]: run for run in data["runs"]}
     for run in runs.values():
+        scores = {each.name: each.scores for each in stored.checkpoints} if isinstance(stored, FollowedRun) else {}
+        run["checkpoints"] = [
+            each | {"scores": scores.get(each["name"], each["scores"])} for each in run["checkpoints"]
+        ]
         run["curves"] = {key: _split(curve) for key, curve in run["curves"].items()}
         run["config"] = {key: json.dumps(value) for key, value in run["config"].items()}
     sweep = data.get("sweep")

@@ -31,6 +31,10 @@ class Column:
     def values(self) -> np.ndarray:
         return self._data[1, : self.size]
 
+    @property
+    def last_step(self) -> float:
+        return self.steps[-1] if self.size else -1
+
     def add(self, by_step: dict[int, float]) -> None:
         """A value takes the place of an earlier one for its step."""
         if not by_step:

@@ -16,11 +16,17 @@ from runner.tracking.terminal.leaderboard import best_point
 
 Facts = dict[str, Any]
 _DIFF_BYTES = 1 << 16
+_MOST_SCORES = 8
 
 
 def to_json(value: object) -> str:
-    """JSON has no NaN or infinity, so they become the text that JavaScript's Number reads them from."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=str), separators=(",", ":"))
+    """What JavaScript cannot read as a number becomes text: NaN, the infinities, and whole numbers past 2**53."""
+    plain = json.loads(json.dumps(value), parse_constant=str, parse_int=_whole)
+    return json.dumps(plain, separators=(",", ":"))
+
+
+def _whole(digits: str) -> int | str:
+    return int(digits) if abs(int(digits)) <= 2**53 else digits
 
 
 def row(stored: RunDir | SweepDir) -> Facts:
@@ -49,17 +55,19 @@ def of_run(run: FollowedRun) -> Facts:
         "seconds_left": _seconds_left(summary, attempts),
         "failures": [each | {"detail": _detail(run, each["attempt"])} for each in summary["failures"]],
         "restarts": _restarts(run, summary),
-        "checkpoints": [
-            {
-                "name": each.name,
-                "step": each.step,
-                "scores": each.scores,
-                "bytes": sum(file["bytes"] for holder in each.holders for file in holder.files.values()),
-            }
-            for each in run.checkpoints
-        ],
         "provenance": _provenance(attempts[-1]) if attempts else {"commit": None, "python": None},
     }
+
+
+def checkpoints(run: RunDir) -> list[Facts]:
+    """Each with a few of its scores, the run's own metric first."""
+    found = []
+    for each in run.checkpoints:
+        keys = sorted(each.scores, key=lambda key: key != run.goal[0])[:_MOST_SCORES]
+        size = sum(file["bytes"] for holder in each.holders for file in holder.files.values())
+        scores = {key: each.scores[key] for key in keys}
+        found.append({"name": each.name, "step": each.step, "scores": scores, "bytes": size})
+    return found
 
 
 def diff(run: RunDir) -> str:

@@ -1,6 +1,7 @@
 """A run or a sweep that is looked at again and again, and remembers what cannot have changed."""
 
 import time
+from collections import Counter
 from typing import Any
 
 from runner.records import history, manifests
@@ -23,6 +24,8 @@ class FollowedRun(RunDir):
         self._series = Series(store)
         self._starts: dict[int, int] = {}
         self._listed_at: int | None = -1
+        self._catalogue: list[Manifest] = []
+        self._catalogued: object = None  # what it was made from
 
     @property
     def series(self) -> Series:
@@ -43,7 +46,21 @@ class FollowedRun(RunDir):
 
     @property
     def checkpoints(self) -> list[Manifest]:
-        return manifests.catalogue(self.store, horizon=history.horizon_of(self.starts))
+        """A manifest never changes, so each is read once."""
+        listed = self.store.names("checkpoints"), self.starts
+        if listed != self._catalogued:
+            known = {each.name: each for each in self._catalogue}
+            missing = []
+
+            def get(name: str) -> Manifest | None:
+                manifest = known.get(name) or manifests.read(self.store, name)
+                if not manifest:  # it may yet come
+                    missing.append(name)
+                return manifest
+
+            self._catalogue = manifests.surviving(self.store, history.horizon_of(self.starts), get)
+            self._catalogued = None if missing else listed
+        return self._catalogue
 
 
 class FollowedSweep(SweepDir):
@@ -61,12 +78,16 @@ class FollowedSweep(SweepDir):
         found = self._journal().trials.get(name)
         return row(self.store, found, self.record["metric"]) if found else None
 
+    def endings(self) -> Counter[str]:
+        """How often each trial had ended at the last look. A failed one may be tried again."""
+        return Counter(event["trial"] for event in self._events.events if event["event"] == "end")
+
     def _journal(self) -> Journal:
         self._events.catch_up()
         return self._events
 
     def _importance(self, points: list[list[Row]]) -> dict[str, float] | None:
-        ended = sum(event["event"] == "end" for event in self._events.events)
+        ended = self.endings().total()
         began = time.monotonic()
         if ended != self._shares_after and (began >= self._next_shares or not self._events.unended):
             self._shares = super()._importance(points)

@@ -66,6 +66,7 @@ def _runs(runs: dict[str, FollowedRun], media_bytes: int, with_media: int) -> li
             facts.of_run(run)
             | {
                 "name": name,
+                "checkpoints": facts.checkpoints(run),
                 "row": facts.row(run),
                 "index": index | {"media": {key: len(values) for key, values in shown.items()}},
                 "curves": {key: series.curve(key, most) for key in series.numbers},

@@ -28,6 +28,7 @@ class Series:
         self._segments: list[str] = []
         self._runtimes = Column()  # without the gaps between attempts
         self._epochs = Column()
+        self._recounts = 0  # how often the epochs of steps that had been estimated became known
         self._origin = 0.0  # the wall time at which the run would have begun, had there been no gaps
         self._tail = history.Tail(store)
         self._id = secrets.token_hex(4)  # a cursor that another server gave out means nothing here
@@ -52,8 +53,7 @@ class Series:
     def curve(self, key: str, most: int, cursor: str | None = None) -> Curve | None:
         """What has come since the `cursor` that an earlier answer had, if anything, or else the `whole`."""
         column = self.numbers.get(key) or Column()
-        # With the first epoch that is counted, the points that were sent get their epochs too.
-        edition = f"{self._id}.{column.revision}.{min(self._epochs.size, 1)}"
+        edition = f"{self._id}.{column.revision}.{self._recounts}"
         known, _, count = (cursor or "").rpartition(":")
         is_whole = known != edition or not count.isdecimal()
         seen = 0 if is_whole else int(count)
@@ -80,7 +80,8 @@ class Series:
         if points.means is not points.values:
             curve["mean"] = points.means.tolist()
         if self._runtimes.size:
-            curve["time"] = np.interp(points.steps, self._runtimes.steps, self._runtimes.values).round(3).tolist()
+            times = np.interp(points.steps, self._runtimes.steps, self._runtimes.values, left=np.nan)
+            curve["time"] = times.round(3).tolist()
         if (epochs := self.epochs_at(points.steps)) is not None:
             curve["epoch"] = epochs.round(6).tolist()
         return curve
@@ -89,9 +90,13 @@ class Series:
         known = self._epochs
         if not known.size:
             return self._even_epochs(steps)
-        first_step, first = known.steps[0], known.values[0]
-        earlier = steps * first / max(first_step, 1)  # a stream's first epoch is counted only once it has ended
-        return np.where(steps < first_step, earlier, np.interp(steps, known.steps, known.values))
+        if not known.values[-1]:  # a stream's first epoch is counted only once it has ended
+            return None
+        # Beyond what is known, as in a stream's later epochs, they are taken to be as long as those so far.
+        before = steps * known.values[0] / max(known.steps[0], 1)
+        after = steps * known.values[-1] / max(known.steps[-1], 1)
+        between = np.interp(steps, known.steps, known.values)
+        return np.select([steps < known.steps[0], steps > known.steps[-1]], [before, after], between)
 
     def _even_epochs(self, steps: np.ndarray) -> np.ndarray | None:
         """Earlier releases stored only how many epochs the latest step has come to."""
@@ -115,10 +120,12 @@ class Series:
             for key, by_step in found.items():
                 columns[key].add(by_step)
         self._segments.append(segment.name)
+        last, counted = self._runtimes.last_step, self._epochs.last_step
         # A test's scores lie at the best step, whose time stays the one at which it was trained.
-        last = self._runtimes.steps[-1] if self._runtimes.size else -1
         self._runtimes.add({step: max(0, at - self._origin) for step, at in contents.times.items() if step > last})
         self._epochs.add(contents.epochs)
+        if counted < last and counted < self._epochs.last_step:
+            self._recounts += 1
 
     def _begin(self, segment: Segment) -> None:
         started = Attempt(self.store, segment.attempt).record.get("started", 0.0)

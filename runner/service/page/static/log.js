@@ -12,6 +12,7 @@ class LogTab {
     this.earlier = h("button", { onclick: () => app.attempt(() => this.loadEarlier()) }, "Show earlier lines");
     this.download = h("button", { onclick: () => app.attempt(() => app.source.download(this.log.path, `log/${this.log.name}`)) }, "Download");
     this.text = h("pre", { id: "log", className: "card", tabIndex: 0 });
+    this.text.onscroll = () => this.noteScroll();
     this.empty = h("p", { className: "faint" }, "Nothing has been written yet.");
     this.toolbar = h("div", { className: "toolbar" }, this.attempt, this.writer, this.earlier, this.download);
     this.element = h("div", {}, this.toolbar, this.empty, this.text);
@@ -44,17 +45,27 @@ class LogTab {
     this.text.replaceChildren();
     this.append(lines);
     if (lines.text.length < FEW_CHARACTERS) await this.loadEarlier();
-    this.wantsEnd = true;
+    this.top = null;
   }
 
   append({ part, offset, is_full: isFull, text }) {
-    const { scrollHeight, scrollTop, clientHeight } = this.text;
-    const isAtTheEnd = scrollHeight - scrollTop - clientHeight < 24;
     this.log.end = isFull ? { part: part + 1, offset: 0 } : { part, offset };
     if (!text) return;
     this.text.append(text);
     if (this.text.childNodes.length > MOST_PIECES) this.text.normalize();
-    if (isAtTheEnd) this.text.scrollTop = this.text.scrollHeight;
+    this.keepPlace();
+  }
+
+  // `top` is null while it follows the end.
+  noteScroll() {
+    const { scrollHeight, scrollTop, clientHeight } = this.text;
+    if (clientHeight) this.top = scrollHeight - scrollTop - clientHeight < 24 ? null : scrollTop;
+  }
+
+  // An element forgets where it was scrolled to while it is off the page.
+  keepPlace() {
+    if (this.top === null) this.text.scrollTop = this.text.scrollHeight;
+    else if (!this.text.scrollTop) this.text.scrollTop = this.top;
   }
 
   async loadEarlier() {
@@ -68,6 +79,7 @@ class LogTab {
       log.first = lines.part;
       this.text.prepend(lines.text);
       this.text.scrollTop = this.text.scrollHeight - below;
+      this.noteScroll();
       this.earlier.hidden = !log.first;
     } finally {
       log.isGoingBack = false;
@@ -83,7 +95,6 @@ class LogTab {
     this.empty.hidden = Boolean(name);
     this.earlier.hidden = !this.log?.first;
     this.download.disabled = name !== this.log?.name;
-    if (this.wantsEnd) this.text.scrollTop = this.text.scrollHeight;
-    this.wantsEnd = false;
+    this.keepPlace();
   }
 }

@@ -103,6 +103,14 @@ class ServerSource {
     return this.mirror("usage", path).values;
   }
 
+  learnCheckpoints(runs) {
+    return this.learnOf("checkpoints", runs);
+  }
+
+  checkpoints(path) {
+    return Object.values(this.mirror("checkpoints", path).values ?? {});
+  }
+
   history(path) {
     if (!this.histories.has(path)) this.histories.set(path, { index: null, curves: new Map(), details: new Map() });
     return this.histories.get(path);
@@ -132,7 +140,7 @@ class ServerSource {
       if (span && history.details.get(key)?.cursor !== this.detailCursor(curve, span)) spans.push([key, span]);
     }
     if (isSettled && !curves.length && !spans.length) return null;
-    return { run: run.path, settled: run.settled, index: history.index?.digest, curves: Object.fromEntries(curves), spans: Object.fromEntries(spans) };
+    return { run: run.path, settled: run.settled, index: history.index?.cursor, curves: Object.fromEntries(curves), spans: Object.fromEntries(spans) };
   }
 
   detailCursor(curve, span) {
@@ -142,7 +150,7 @@ class ServerSource {
   take(asked, answer, most) {
     const history = this.history(asked.run);
     history.settled = asked.settled;
-    history.index = answer.index ?? history.index;
+    history.index = { ...history.index, ...answer.index.changed, cursor: answer.index.cursor };
     for (const [key, sent] of Object.entries(answer.curves)) {
       const [curve, known] = [decoded(sent), history.curves.get(key)];
       if (curve.whole) {

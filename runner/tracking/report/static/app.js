@@ -50,6 +50,9 @@ const app = {
   },
 
   show() {
+    // The address changes a moment before the view does.
+    if ((address.path ?? this.source.home) !== this.path) return;
+    this.view.address = location.hash || "#/";
     this.view.show();
     document.title = `${this.view.title} · runner`;
   },
@@ -114,5 +117,6 @@ class Problem extends Error {
 // As a curve is sent, values that are not finite are text, and it has means only if it was thinned.
 function decoded(curve) {
   const value = curve.value.map(Number);
-  return { ...curve, value, mean: curve.mean?.map(Number) ?? [...value], isThinned: Boolean(curve.mean) };
+  const time = curve.time?.map((seconds) => (seconds === "NaN" ? -Infinity : seconds)); // of an earlier release's rows
+  return { ...curve, value, time, mean: curve.mean?.map(Number) ?? [...value], isThinned: Boolean(curve.mean) };
 }

@@ -54,19 +54,22 @@ class MetricChart extends LineChart {
       return { run, curve: history.curves.get(this.key), detail: this.spanOf(run) && history.details.get(this.key) };
     }).filter((each) => each.curve?.step.length);
     const { axis: name, unit } = this.board;
-    const lacking = found.filter(({ curve }) => !curve[name]).length;
-    const note = lacking ? `No ${name} is known for ${plural(lacking, "run")}.` : "";
+    const lacking = found.filter(({ curve }) => !Number.isFinite(curve[name]?.[0])).length;
+    const note = lacking ? `Some rows of ${plural(lacking, "run")} have no ${name}, and are left out.` : "";
     const facts = found.map(({ run, curve, detail }) => [run.label, run.colour, run.restarts, curve.cursor, detail?.cursor]);
-    const options = { isLog, note, xTitle: name === "time" ? unit[0] : name, smoothing: Number(address.get("smooth")) || 0 };
+    const range = this.reset.hidden ? null : this.range;
+    const options = { isLog, note, range, xTitle: name === "time" ? unit[0] : name, smoothing: Number(address.get("smooth")) || 0 };
     this.show(facts, () => found.map((each) => this.lineOf(each)), options);
   }
 
   lineOf({ run, curve, detail }) {
     const points = withDetail(curve, detail);
-    const x = this.xOf(points) ?? [];
-    const xAt = (step) => (this.board.axis === "step" ? step : x[nearest(points.step, step)]);
+    const all = this.xOf(points) ?? [];
+    const unknown = all.lastIndexOf(-Infinity) + 1;
+    const [x, y, step, mean] = [all, points.value, points.step, points.mean].map((each) => each.slice(unknown));
+    const xAt = (wanted) => (this.board.axis === "step" ? wanted : x[nearest(step, wanted)]);
     const restarts = (run.restarts ?? []).map((each) => ({ ...each, x: xAt(each.step) }));
-    return { label: run.label, colour: run.colour, x, y: points.value, step: points.step, mean: points.mean, restarts };
+    return { label: run.label, colour: run.colour, x, y, step, mean, restarts };
   }
 }
 
@@ -120,9 +123,8 @@ class ChartsTab {
     const words = address.get("metric").toLowerCase().split(/\s+/);
     const matching = (keys) => keys.filter((key) => words.every((word) => key.toLowerCase().includes(word)));
     const rank = (key) => (key === metric ? 0 : key.includes("loss") ? 1 : 2);
-    const natural = new Intl.Collator("en", { numeric: true });
     return {
-      drawn: matching([...curves]).sort((a, b) => rank(a) - rank(b) || natural.compare(a, b)),
+      drawn: matching([...curves]).sort((a, b) => rank(a) - rank(b) || NATURALLY.compare(a, b)),
       once: matching(singles.filter((key) => !curves.has(key))),
       all: curves.size + singles.length,
     };
@@ -133,7 +135,7 @@ class ChartsTab {
     const columns = runs.map((run, at) => ({ key: run.path, title: run.label, value: (row) => own(indexes[at]?.once, row.id) }));
     // Runs are compared along a row, so that is where the digits must tell them apart.
     const digits = (row) => Math.max(5, digitsFor(columns.map((column) => column.value(row))));
-    const shown = columns.map((column) => ({ ...column, facts: (row) => [column.value(row), digits(row)], show: (row) => text(column.value(row), digits(row)) }));
+    const shown = columns.map((column) => ({ ...column, facts: (row) => [column.value(row), digits(row)], show: (row) => h("span", { title: exact(column.value(row)) }, text(column.value(row), digits(row))) }));
     this.once.show([{ key: "/metric", title: "metric", value: (row) => row.id }, ...shown], keys.map((id) => ({ id })));
   }
 

@@ -79,10 +79,11 @@ class CheckpointsTab {
 
   async load(runs) {
     await app.source.learn(runs);
+    await app.source.learnCheckpoints(runs);
   }
 
   show(runs) {
-    const rows = runs.flatMap((run) => (factsOf(run).checkpoints ?? []).toReversed().map((each) => (
+    const rows = runs.flatMap((run) => app.source.checkpoints(run.path).toSorted((a, b) => b.step - a.step).map((each) => (
       { ...each, run, id: `${run.path} ${each.name}`, isBest: each.step === factsOf(run).best?.step }
     )));
     const scores = keysOf(rows.map((row) => row.scores)).map((key) => ({ key: `score ${key}`, title: key, value: (row) => own(row.scores, key) }));
@@ -90,9 +91,9 @@ class CheckpointsTab {
       runs.length > 1 && { key: "run", value: (row) => row.run.label },
       { key: "step", value: (row) => row.step },
       { key: "best", title: "", value: (row) => (row.isBest ? "best" : "") },
-      ...scores,
       { key: "size", value: (row) => row.bytes, show: (row) => size(row.bytes) },
       { key: "download", title: "", value: () => null, show: (row) => downloadButton("Download", row.run.path, `checkpoint/${row.name}`) },
+      ...scores,
     ];
     this.table.show(present(columns), rows);
   }

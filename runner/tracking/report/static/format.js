@@ -1,7 +1,7 @@
 // Numbers, times, names and colours, as they are shown.
 
 const PALETTE = ["#2f6fed", "#ee7c1b", "#1a9e5f", "#d8385e", "#8b5cf6", "#0eaac0", "#b59a12", "#e35fc0", "#8a5a3c", "#6b7a90"];
-const LIVE = ["pending", "running", "stopping"];
+const NATURALLY = new Intl.Collator("en", { numeric: true, sensitivity: "accent" }); // 4ep comes before 10ep
 
 function colourAt(place) {
   // The golden angle never comes back to a hue.
@@ -49,9 +49,10 @@ function text(value, digits = 4) {
   if (value === null || value === undefined) return "";
   if (typeof value !== "number") return typeof value === "string" ? value : JSON.stringify(value);
   if (!Number.isFinite(value) || (Number.isInteger(value) && Math.abs(value) < 1e15)) return String(value);
+  if (Math.abs(value) < 1e7) digits = Math.max(digits, Math.floor(Math.log10(Math.abs(value))) + 1); // no digit becomes a 0
   let short = Number(value.toPrecision(digits));
-  // An accuracy of 0.99999 must not read as 1.
-  while (Math.abs(short) === 1 && digits < 12) short = Number(value.toPrecision(++digits));
+  // An accuracy of 0.99999 must not read as 1, nor 99.9996 as 100.
+  while ([1, 100].includes(Math.abs(short)) && digits < 12) short = Number(value.toPrecision(++digits));
   return Math.abs(short) < 1e-4 || Math.abs(short) >= 1e7 ? short.toExponential() : String(short);
 }
 

@@ -3,10 +3,8 @@
 const MOST_IN_A_TIP = 12;
 
 // An exponential mean without its bias towards zero, as TensorBoard's. Where points were thinned out, it takes their
-// stretch's mean, and the weight goes by the distance between two points.
-function smoothed(line, weight) {
-  const { step, y, mean } = line;
-  const usual = (step.at(-1) - step[0]) / Math.max(1, step.length - 1) || 1;
+// stretch's mean, and `weight` is what is kept over `usual` steps.
+function smoothed({ step, y, mean }, weight, usual) {
   let sum = 0;
   let total = 0;
   return y.map((value, at) => {
@@ -18,6 +16,15 @@ function smoothed(line, weight) {
     total += 1 - kept;
     return sum / total;
   });
+}
+
+// The steps between two points in view, on the coarsest line. All share it, or equal curves would be smoothed apart.
+function usualDistance(lines, range) {
+  const distances = lines.map(({ x, step }) => {
+    const [first, last] = range ? range.map((edge) => nearest(x, edge)) : [0, x.length - 1];
+    return last - first > 1 ? (step[last] - step[first]) / (last - first) : 1;
+  });
+  return Math.max(1, ...distances);
 }
 
 // The place of the value in `sorted` that is nearest to `wanted`.
@@ -32,7 +39,7 @@ function nearest(sorted, wanted) {
 }
 
 // A line is {label, colour, x, y, step, mean, restarts}, and the first is drawn on top.
-// The options are {xTitle, xType, isLog, smoothing, unit, fromZero, note}.
+// The options are {xTitle, xType, isLog, smoothing, unit, fromZero, note, range}.
 class LineChart extends Plot {
   show(facts, makeLines, options) {
     if (this.options && (this.options.isLog !== options.isLog || this.options.xTitle !== options.xTitle)) {
@@ -42,7 +49,8 @@ class LineChart extends Plot {
     this.options = options;
     this.draw([facts, options], () => {
       this.lines = makeLines().filter((line) => line.x.length);
-      for (const line of this.lines) line.shown = options.smoothing > 0 ? smoothed(line, options.smoothing) : line.y;
+      const usual = options.smoothing > 0 && usualDistance(this.lines, options.range);
+      for (const line of this.lines) line.shown = usual ? smoothed(line, options.smoothing, usual) : line.y;
       const marks = this.lines.map((line) => this.marksOf(line));
       this.explain(marks.flatMap((trace) => trace.marker.symbol));
       const backwards = [...this.lines].reverse();
@@ -71,7 +79,6 @@ class LineChart extends Plot {
     };
   }
 
-  // They lie on an axis of their own, at the chart's upper or lower edge.
   marksOf(line) {
     const places = [...line.y.keys()].filter((at) => !this.canDraw(line.y[at]) || !this.canDraw(line.shown[at]));
     const isLow = (at) => Number.isFinite(line.y[at]);
@@ -109,7 +116,7 @@ class LineChart extends Plot {
       hoverdistance: -1,
       xaxis: axis({ type: xType ?? "linear", title: { text: xTitle, standoff: 4 }, exponentformat: "SI", minexponent: 4 }),
       yaxis: isLog ? logAxis(values, yaxis) : axis({ type: "linear", rangemode: fromZero ? "tozero" : "normal", ...yaxis }),
-      yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
+      yaxis2: edgeAxis(),
       shapes: this.restarts().map(([line, { x }]) => (
         { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, opacity: 0.6, line: { color: line.colour, width: 1, dash: "dot" } }
       )),

@@ -23,6 +23,11 @@ function logAxis(values, settings) {
   return axis({ type: "log", minorloglabels: "complete", tickformat: high / low < 5 ? "" : "~g", ...settings });
 }
 
+// For marks at a chart's upper or lower edge, whatever its scale.
+function edgeAxis() {
+  return { overlaying: "y", range: [0, 1], fixedrange: true, visible: false };
+}
+
 class Plot {
   // `onShow` is called when it scrolls into view. Until then it is not drawn.
   constructor(title, onShow, ...controls) {

@@ -44,7 +44,8 @@ class SubjectView {
     if (!facts) return;
     const state = this.acted?.state ?? facts.state;
     const crumbs = [app.source.hasTable && [null, "Runs"], facts.sweep && [facts.sweep.name, facts.sweep.title]].filter(Boolean);
-    fill(this.crumbs, crumbs, () => crumbs.map(([path, title]) => h("a", { href: address.of(path) }, title)));
+    const links = crumbs.map(([path, title]) => [app.views.get(path)?.address ?? address.of(path), title]); // as it was left
+    fill(this.crumbs, links, () => links.map(([href, title]) => h("a", { href }, title)));
     setText(this.heading, facts.title);
     fill(this.state, state, () => badge(state));
     this.stop.hidden = this.resume.hidden = !app.source.act || Boolean(facts.sweep);
@@ -123,7 +124,7 @@ class RunBody {
       ["step", `${facts.step}${done}`],
       [`best ${best?.metric}`, best && `${text(best.value, 5)} at step ${best.step}`],
       ["time", time && duration(time.seconds)],
-      ["time left", facts.seconds_left && `about ${duration(facts.seconds_left)}`],
+      ["time left", !facts.stuck && facts.seconds_left && `about ${duration(facts.seconds_left)}`],
       ["attempts", facts.attempts > 1 && facts.attempts],
       ["fork of", parent && `${parent.name} at step ${parent.step}`],
     ];

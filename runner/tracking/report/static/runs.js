@@ -102,7 +102,7 @@ class RunsView {
 
   columns(rows) {
     const metrics = [...new Set(rows.map((row) => row.best?.metric).filter(Boolean))];
-    const percent = (row) => (row.state === "finished" || row.kind === "job" || row.state === "unreadable" ? null : `${Math.floor(100 * row.progress)}%`);
+    const percent = (row) => (row.state === "finished" || ["job", "unreadable"].includes(row.kind) ? null : `${Math.floor(100 * row.progress)}%`);
     const extent = (row) => (row.kind === "sweep" ? plural(row.trials, "trial") : text(row.step));
     return present([
       tickColumn(this.colours, (row) => row.kind === "run"),
@@ -120,7 +120,7 @@ class RunsView {
         facts: (row) => app.source.when(row.created),
         show: (row) => h("span", { title: new Date(row.created).toLocaleString() }, app.source.when(row.created)),
       },
-      differingSettings(rows).map((key) => ({ key: `setting ${key}`, title: withoutParams(key), className: "setting", value: (row) => own(row.settings, key) })),
+      differingSettings(rows).map((key) => settingColumn(key, (row) => row.settings)),
     ]);
   }
 

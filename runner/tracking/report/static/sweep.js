@@ -3,9 +3,13 @@
 const OVERLAID = [10, 50, 500];
 const MOST_FAILURES = 20;
 
+function hasEnded(trial) {
+  return ["finished", "pruned", "failed"].includes(trial.state);
+}
+
 class SweepBody {
   constructor(path) {
-    Object.assign(this, { path, narrowed: null, colours: new Colours() });
+    Object.assign(this, { path, colours: new Colours() });
     this.best = h("p");
     this.filter = new Filter("Search, or lr<0.01");
     this.table = new Table({ label: "Leaderboard", sortKey: "sort", empty: "There are no trials to show." });
@@ -38,11 +42,6 @@ class SweepBody {
     ];
   }
 
-  narrow(names) {
-    this.narrowed = names;
-    app.changed();
-  }
-
   async load(facts) {
     this.showTable(facts);
     await this.panel.load(this.overlaid());
@@ -66,8 +65,9 @@ class SweepBody {
       return { ...trial, id: `${this.path}/${name}`, title: name, rank: at + 1, score: isRepeated ? trial.mean : trial.best?.value };
     });
     const textOf = (row) => [row.name, row.state, row.cause, ...Object.values(row.params).filter((each) => typeof each === "string")].join(" ");
-    const inBoxes = this.trials.filter((trial) => !this.narrowed || this.narrowed.has(trial.name));
-    this.chosen = this.filter.apply(inBoxes, this.narrowed ? "boxed trial" : "trial", textOf, (row, key) => this.valueOf(row, key));
+    const drawn = boxes();
+    const inBoxes = this.trials.filter((trial) => drawn.every((box) => isInBox(trial, box)));
+    this.chosen = this.filter.apply(inBoxes, drawn.length ? "boxed trial" : "trial", textOf, (row, key) => this.valueOf(row, key));
     this.table.show(this.columns(isRepeated), this.chosen);
   }
 
@@ -85,9 +85,7 @@ class SweepBody {
       isRepeated && { key: `mean ${key}`, value: (row) => row.metrics[key].mean, facts: (row) => row.metrics[key], show: (row, digits) => spread(row.metrics[key], digits) },
       { key: `metric ${key}`, title: key, value: (row) => row.metrics[key].value },
     ]);
-    const settings = (part) => keysOf(trials.map((trial) => trial[part])).map((key) => (
-      { key: `${part} ${key}`, title: withoutParams(key), className: "setting", value: (row) => own(row[part], key) }
-    ));
+    const settings = (part) => keysOf(trials.map((trial) => trial[part])).map((key) => settingColumn(key, (row) => row[part]));
     const donors = (row) => row.lineage.map((each) => `${each.donor} at step ${each.step}`).join(", ");
     return present([
       tickColumn(this.colours),
@@ -121,7 +119,7 @@ class SweepBody {
       metric: this.facts.metric,
       restarts: trial.lineage.map((each) => ({ step: each.step, cause: `It took the state of ${each.donor}.` })),
       // Nothing is asked again of a trial that has ended.
-      settled: ["finished", "pruned", "failed"].includes(trial.state) && `${this.facts.identity} ${trial.state} ${trial.step}`,
+      settled: hasEnded(trial) && `${this.facts.identity} ${trial.endings}`,
     }));
   }
 

@@ -82,11 +82,10 @@ class Table {
     if (!column) return rows;
     const sign = this.order[0] === "-" ? -1 : 1;
     const isEmpty = (value) => value === null || value === undefined || value === "NaN" || Number.isNaN(value);
-    const words = new Intl.Collator("en", { numeric: true });
     return [...rows].sort((first, second) => {
       const [a, b] = [column.value(first), column.value(second)];
       if (isEmpty(a) || isEmpty(b)) return isEmpty(a) - isEmpty(b);
-      return sign * (typeof a === "number" && typeof b === "number" ? a - b : words.compare(text(a), text(b)));
+      return sign * (typeof a === "number" && typeof b === "number" ? a - b : NATURALLY.compare(text(a), text(b)));
     });
   }
 
@@ -119,6 +118,12 @@ function tickColumn(colours, canTick = () => true) {
   };
 }
 
+// A setting that is null has been set so, unlike one that a run lacks.
+function settingColumn(key, settingsOf) {
+  const value = (row) => (own(settingsOf(row), key) === null ? "null" : own(settingsOf(row), key));
+  return { key: `setting ${key}`, title: withoutParams(key), className: "setting", value };
+}
+
 function linkColumn(key, labels, pathOf) {
   return {
     key,
@@ -138,8 +143,11 @@ function searchFor(typed, textOf, valueOf) {
     const test = compare[sign] ?? ((a, b) => a === b);
     return (row) => {
       const value = key && valueOf(row, key);
-      if (value === undefined || value === null) return textOf(row).toLowerCase().includes(term.toLowerCase());
-      if (typeof value !== "number") return test(exact(value).toLowerCase(), word.toLowerCase());
+      const isInText = textOf(row).toLowerCase().includes(term.toLowerCase());
+      if (value === undefined || value === null) return isInText;
+      // A name may look like a condition, as lr=0.01_wide does.
+      if (typeof value === "number" && Number.isNaN(Number(word))) return isInText;
+      if (typeof value !== "number") return test(NATURALLY.compare(exact(value), word), 0) || (sign === "=" && isInText);
       // What is typed is what the table shows, which is rounded.
       const isRounded = sign.includes("=") && Number(text(value)) === Number(word);
       return test(isRounded ? Number(word) : value, Number(word));
