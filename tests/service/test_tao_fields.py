@@ -1,20 +1,27 @@
 """TAO's fields and what they amount to, with no job's process started."""
 
+import contextlib
 import math
+import shutil
+import statistics
 from fractions import Fraction
 
 import numpy as np
 import pytest
-from harness import ROOT
+import sweeps
+from harness import ROOT, column
 from pydantic import ValidationError
 
+from runner import RunFailed, SweepDir
 from runner.search import load
+from runner.search.hyperband import HyperBand
 from runner.search.plan import Plan
 from runner.search.sampling import sample
 from runner.service.api import schemas
 from runner.service.errors import Refused
 from runner.service.jobs import launchers, results, searches
 from runner.service.jobs.manager import Jobs
+from runner.service.jobs.planner import Planner
 from runner.service.jobs.queue import Queue
 from runner.service.store import uploads
 from runner.service.store.database import JobRecord, Records
@@ -168,8 +175,6 @@ def test_each_point_is_a_valid_spec_that_gives_its_trials_config(lab, jobs, offe
 @pytest.mark.parametrize(
     ("spec", "fields", "message"),
     [
-        ({ssd.SOFT_START: 0.9}, {}, "soft_start: 0.9 is after annealing"),
-        ({ssd.NORM: "L3"}, {}, "regularizer.type: 'L3' is not one of"),
         ({ssd.SOFT_START: 0, ssd.ANNEALING: 0}, {}, "soft_start no range"),
         ({ssd.NORM: "NO_REG"}, {"automl_remove_hyperparameters": str([ssd.NORM])}, "weight cannot be searched"),
     ],
@@ -177,6 +182,54 @@ def test_each_point_is_a_valid_spec_that_gives_its_trials_config(lab, jobs, offe
 def test_a_spec_that_cannot_be_trained_or_searched_is_refused(jobs, spec, fields, message):
     with pytest.raises(Refused, match=message):
         planned(jobs, spec, **fields)
+
+
+@pytest.mark.parametrize("spec", [{ssd.ANNEALING: 0.1}, {ssd.NORM: "L3"}, {ssd.MIN_RATE: 0}, {ssd.CROP: 2}])
+def test_a_value_that_a_release_took_and_that_cannot_be_used_is_still_named_as_having_no_effect(offered, spec):
+    form = offered["ssd"].form("train")
+    assert form.read(nested(spec)) == (form.read({})[0], list(spec))
+
+
+def test_an_earlier_releases_detect_is_given_no_recipe_and_no_search(lab, jobs):
+    shutil.copytree(DETECT.parent, lab.folder / "old/detect", ignore=shutil.ignore_patterns("recipe.py"))
+    jobs.resources.experiments = experiments.read(lab.folder / "old", False)
+    overrides, idle = jobs.resources.experiments["ssd"].form("train").read(nested({ssd.WEIGHT: 1e-3}))
+    assert idle == [ssd.WEIGHT] and not any(key.startswith("+") for key in overrides)
+    model = jobs.resources.create("user", "model", {"network_arch": "ssd", "automl_enabled": True})
+    job = JobRecord("job", "user", f"model/{model['id']}", "train", None, {})
+    with pytest.raises(Refused, match="from a release with no AutoML"):
+        Planner(jobs.resources, job, model).plan_search({}, is_alone=True)
+
+
+def test_a_search_by_the_loss_scores_its_mean_since_the_last_validation(lab, jobs):
+    overrides = planned(jobs, metric="loss")[1]
+    assert overrides["log.every"] == overrides["validate.every"] == "2ep"
+    run = lab.train("raw", "validate.metric=loss validate.every=2ep log.every=2ep train.length=4ep")
+    losses = column(lab.twin().train("raw", "log.every=1steps train.length=4ep"), "loss")
+    means = [statistics.fmean(losses[step] for step in range(end - 7, end + 1)) for end in (8, 16)]
+    assert run.best["value"] == pytest.approx(min(means))
+
+
+def test_an_unfinished_search_shows_its_best_score_so_far_and_not_a_pruned_one(lab):
+    scheduler = HyperBand([[(2, 1), (1, 3)]])
+    sweeps.write(lab, space={"params.x": {"grid": [0.9, 0.3]}}, overrides={"train.length": "3ep"})
+    lab.plan("bug", step=5, where="trial-0001")
+    with contextlib.suppress(RunFailed):
+        sweeps.run(lab, scheduler=scheduler)
+    sweep = SweepDir.open("runs/sweep")
+    assert sweeps.states(sweep) == ["pruned", "failed"] and sweep.best["point"] == 0
+    assert searches.winner(sweep)["best"]["value"] == pytest.approx(1 / 4)
+    assert "resume the job.\n\nexperiment_1: " in searches.in_taos_words(sweep.status["error"])
+
+
+def test_an_evaluation_keeps_what_was_searched_unless_its_spec_says_otherwise(jobs):
+    model = jobs.resources.create("user", "model", {"network_arch": "ssd"})
+    space = {"params.nms.most": {}, "params.nms.overlap": {}}
+    search = JobRecord("search", "user", "model/a", "train", None, {"automl": {"space": space}})
+    job = JobRecord("job", "user", "model/a", "evaluate", "search", {})
+    overrides, _ = jobs.form("model", model, "evaluate").read({"nms_config": {"top_k": 7}})
+    kept = Planner(jobs.resources, job, model)._with_what_was_found(overrides, search)
+    assert kept.keys() == overrides.keys() - {"params.nms.overlap"} and kept["params.nms.most"] == 7
 
 
 def test_a_spec_may_lower_only_the_highest_rate_and_write_a_choice_as_tao_does(offered):

@@ -153,7 +153,10 @@ def test_with_automl_it_downloads_the_best_model_and_later_actions_use_it(servic
         schedule = [params["schedule"][key] for key in ("min_lr", "soft_start")]
         used = [*schedule, params["regularizer"]["type"], params["regularizer"]["weight"], params["crop"]["min_scale"]]
         assert each["specs"] == dict(zip(ssd.SEARCHED, used, strict=True))
-        assert column(run, "lr")[1] == pytest.approx(each["specs"][ssd.MIN_RATE])
+        if is_hyperband:  # whose metric is the loss, which is logged at each validation
+            assert list(column(run, "loss")) == list(column(run, "val/map50"))
+        else:
+            assert column(run, "lr")[1] == pytest.approx(each["specs"][ssd.MIN_RATE])
         assert (each["result"], each["best_epoch_number"]) == (run.best["value"], run.best["step"] // 2)
     winner = (min if is_hyperband else max)(listed, key=lambda each: each["result"])
     name = "best_loss" if is_hyperband else "best_mean average precision"

@@ -36,7 +36,7 @@ def pack(job: JobRecord, folders: Folders, file: IO[bytes]) -> None:
 
 def _add_experiments(archive: tarfile.TarFile, job: JobRecord, sweep: SweepDir) -> None:
     experiments = searches.experiments(sweep, job.search, job.id)
-    winner = sweep.best
+    winner = searches.winner(sweep)
     _add_json(archive, f"{job.id}/controller.json", experiments)
     for trial, experiment in zip(sweep.trials, experiments, strict=False):
         run = Path(sweep.dir, trial["name"])

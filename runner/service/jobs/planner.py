@@ -29,6 +29,7 @@ class Planner:
             overrides = self._plan_training(overrides, trained, room)
         elif trained and trained.owner == job.owner:
             job.order["run"] = str(self._folders.run(trained).dir)
+            overrides = self._with_what_was_found(overrides, trained)
         else:
             raise Refused(f"'{job.action}' needs one of this model's train jobs as its parent, or above its parent.")
         if job.action == "inference":
@@ -47,13 +48,27 @@ class Planner:
         if not is_alone:
             job.notes.append("This is not AutoML, because other actions were posted with it.")
             return
-        values = self._experiment.form("train").values(spec)
+        form = self._experiment.form("train")
+        if not form.searched:
+            raise Refused("This server's experiments/detect is from a release with no AutoML. Copy the new one there.")
+        values = form.values(spec)
         search, overrides = automl.plan(self._model, values, job.order["overrides"])
         self._experiment.checked(overrides)
         job.order |= {"automl": search, "overrides": overrides}
         job.result = searches.result(self._folders.sweep(job), search)
         if search["algorithm"] == "HyperBand":
             job.notes.append("automl_R and epoch_multiplier take the place of the spec's epochs and validation period.")
+
+    def _with_what_was_found(self, overrides: Values, trained: JobRecord) -> Values:
+        """A notebook posts the default spec, whose values must not take the place of those that AutoML chose."""
+        form = self._experiment.form(self._job.action)
+        defaults = form.overrides(form.values({}))
+        found = [key for key in overrides if key in trained.search.get("space", {}) and overrides[key] == defaults[key]]
+        if found:
+            self._job.notes.append(
+                "Where its spec has a searched field's default, the best experiment's value is used."
+            )
+        return {key: value for key, value in overrides.items() if key not in found}
 
     def _plan_training(self, overrides: Values, trained: JobRecord | None, room: int | None) -> Values:
         job = self._job

@@ -160,7 +160,8 @@ class Queue:
         if job.status == "Error":
             job.message = self._after_cancel(job, outcome)
         elif outcome and not cancelled:
-            job.set_status(outcome["status"], outcome["message"])
+            message = searches.in_taos_words(outcome["message"]) if job.search else outcome["message"]
+            job.set_status(outcome["status"], message)
         elif not cancelled:
             job.losses += 1
             job.status = "Pending" if job.losses <= _MOST_LOSSES else "Error"

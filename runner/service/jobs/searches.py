@@ -1,6 +1,7 @@
 """An AutoML job's sweep in TAO's terms: its experiments, its statistics and what it is doing."""
 
 import math
+import re
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -57,7 +58,7 @@ def result(sweep: SweepDir, search: Search, followed: Callable[[Store], Followed
         "Time per epoch in seconds": _UNKNOWN if pace is None else f"{pace:.2f}",
     }
     found: dict[str, Any] = {"automl_result": []}
-    best = sweep.best if trials else None
+    best = winner(sweep) if trials else None
     if best:
         found |= results.of_run(followed(sweep.store.child(best["name"])))
         found["automl_result"] = [{"metric": f"best_{search['metric']}", "value": best["best"]["value"]}]
@@ -68,6 +69,21 @@ def result(sweep: SweepDir, search: Search, followed: Callable[[Store], Followed
         "eta": None if pace is None else results.eta(left * pace),
         "time_per_epoch": None if pace is None else str(timedelta(seconds=pace)),
     }
+
+
+def winner(sweep: SweepDir) -> Row | None:
+    """Until the search has finished, the best score so far. A sweep itself ranks all that have ended first."""
+    if sweep.state == "finished":
+        return sweep.best
+    saved = [trial for trial in sweep.trials if trial["best"] and trial["best"]["checkpoint"]]
+    sign = 1 if sweep.record["mode"] == "min" else -1
+    return min(saved, key=lambda trial: sign * trial["best"]["value"], default=None)
+
+
+def in_taos_words(message: str) -> str:
+    """For what a sweep says of its failure."""
+    message = re.sub(r"^trial-(\d+):", lambda match: f"experiment_{int(match[1])}:", message, flags=re.MULTILINE)
+    return message.replace("add --retry-failed", "resume the job")
 
 
 def epochs_left(brackets: list[list[list[int]]], states: list[str], epochs: list[Fraction]) -> Fraction:

@@ -76,7 +76,8 @@ class JobRecord:
             "kpi": [],
             "graphical": [],
         }
-        status = {"message": " ".join([self.message, *self.notes]), "status": self.status}
+        between = "\n" if "\n" in self.message else " "  # or a note would read as the end of a traceback
+        status = {"message": between.join([self.message, *self.notes]), "status": self.status}
         keys = ("id", "parent_id", "action", "status", "created_on", "last_modified")
         return {key: getattr(self, key) for key in keys} | {"result": blank | self.result | {"detailed_status": status}}
 

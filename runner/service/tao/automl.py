@@ -86,6 +86,8 @@ def plan(model: Model, values: Values, overrides: Values) -> tuple[dict[str, Any
         overrides |= {"train.length": f"{epochs}ep", "validate.every": f"{every}ep"}
     else:
         budgets = [[(model["automl_max_recommendations"], values[ssd.EPOCHS])]]
+    if metric != ssd.KPI:  # a training value is its mean since the last row, which should be the last validation's
+        overrides["log.every"] = overrides["validate.every"]
     search = {
         "algorithm": model["automl_algorithm"],
         "brackets": budgets,

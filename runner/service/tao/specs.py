@@ -23,6 +23,8 @@ class Field:
     default: Any
     rules: dict[str, Any] = field(default_factory=dict)
     used: bool = True
+    # For a field that an earlier release took any value of. Where this is false of a spec, the default is used.
+    is_usable: Callable[[Values], bool] = lambda values: True
 
 
 @dataclass(frozen=True)
@@ -62,17 +64,17 @@ class Form:
         given = {dotted(key): value for key, value in leaves(spec) if key and value != {}}
         known = {dotted(key) for key, _ in self._known(spec)}
         values = self.values(spec)
-        idle = [
-            key
-            for key in given
-            if key not in known or (not self.fields[key].used and values[key] != self.fields[key].default)
-        ]
+        idle = [key for key, value in given.items() if key not in known or value != values[key]]
         return self.overrides(values), idle
 
     def values(self, spec: dict[str, Any]) -> Values:
-        """Every field's, for a spec that `read` takes."""
+        """Those that take effect, for a spec that `read` takes. Any other field has its default."""
         known = {dotted(key): value for key, value in self._known(spec)}
-        return {key: _whole(known.get(key, each.default), each) for key, each in self.fields.items()}
+        given = {key: _whole(known.get(key, each.default), each) for key, each in self.fields.items()}
+        return {
+            key: given[key] if each.used and each.is_usable(given) else each.default
+            for key, each in self.fields.items()
+        }
 
     def _known(self, spec: dict[str, Any]) -> Iterator[tuple[Key, Any]]:
         # A key with a dot in it has passed the schema unchecked.

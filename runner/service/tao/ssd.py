@@ -1,7 +1,6 @@
 """TAO's SSD specs, mapped onto the config of `experiments/detect`."""
 
 from runner.config.config import Config
-from runner.service.errors import Refused
 from runner.service.tao.specs import Field, Form, Values
 
 ARCH = "ssd"
@@ -53,12 +52,6 @@ def forms(config: Config, has_gpu: bool) -> dict[str, Form]:
         BATCH_SIZE: Field(config.train.batch_size or 8, _POSITIVE),
         "training_config.checkpoint_interval": Field(10, _POSITIVE),
         MAX_RATE: Field(float(params["lr"]), {"exclusiveMinimum": 0}),
-        MIN_RATE: Field(5e-5, {"exclusiveMinimum": 0}),
-        SOFT_START: Field(0.15, _SHARE),
-        ANNEALING: Field(0.8, _SHARE),
-        NORM: Field("L1", {"enum": _NORMS}),
-        WEIGHT: Field(3e-5, {"minimum": 0}),
-        CROP: Field(1.0, _SHARE),  # TAO's 0.3 scores worse in a run as short as the default one
         f"{_VISUALIZER}.enabled": Field(False),
         f"{_VISUALIZER}.clearml_config.project": Field("", _TEXT),
         f"{_VISUALIZER}.clearml_config.task": Field("", _TEXT),
@@ -67,12 +60,30 @@ def forms(config: Config, has_gpu: bool) -> dict[str, Form]:
         "augmentation_config.output_height": Field(params["size"][0], _SIDE),
         "augmentation_config.output_width": Field(params["size"][1], _SIDE),
     }
-    rest = _idle({key: each.default for key, each in (training | scoring).items()} | _IDLE)
+    recipe = {
+        MIN_RATE: Field(5e-5, is_usable=lambda values: values[MIN_RATE] > 0),
+        SOFT_START: Field(0.15, is_usable=_has_phases_in_order),
+        ANNEALING: Field(0.8, is_usable=_has_phases_in_order),
+        NORM: Field("L1", is_usable=lambda values: values[NORM] in _NORMS),
+        WEIGHT: Field(3e-5, is_usable=lambda values: values[WEIGHT] >= 0),
+        # TAO's 0.3 scores worse in a run as short as the default one.
+        CROP: Field(1.0, is_usable=lambda values: 0 <= values[CROP] <= 1),
+    }
+    # The server's experiments may be copies from an earlier release, whose `detect` reads none of these.
+    has_recipe = config.file.with_name("recipe.py").is_file()
+    train = Form(
+        _idle({key: each.default for key, each in recipe.items()} | _IDLE)
+        | training
+        | scoring
+        | (recipe if has_recipe else {}),
+        lambda values: _training(values, has_gpu) | (_recipe(values) if has_recipe else {}),
+        is_open=True,
+        searched=SEARCHED if has_recipe else (),
+    )
+    rest = _idle({key: each.default for key, each in (training | recipe | scoring).items()} | _IDLE)
     inference = {"threshold": Field(0.5, _SHARE)}
     return {
-        "train": Form(
-            rest | training | scoring, lambda values: _training(values, has_gpu), is_open=True, searched=SEARCHED
-        ),
+        "train": train,
         "evaluate": Form(rest | scoring, _scoring, is_open=True),
         "export": Form(rest | _idle({"data_type": "fp32"}), lambda values: {}, is_open=True),
         "inference": Form(rest | inference, lambda values: {"threshold": values["threshold"]}, is_open=True),
@@ -93,13 +104,14 @@ def _scoring(values: Values) -> Values:
     }
 
 
+def _has_phases_in_order(values: Values) -> bool:
+    return 0 <= values[SOFT_START] <= values[ANNEALING] <= 1
+
+
 def _recipe(values: Values) -> Values:
-    if values[SOFT_START] > values[ANNEALING]:
-        raise Refused(f"{SOFT_START}: {values[SOFT_START]} is after annealing, which is {values[ANNEALING]}.")
     norm = values[NORM].strip("_")
     regularizer = {"type": "L1", "weight": 0.0} if norm == "NO_REG" else {"type": norm, "weight": values[WEIGHT]}
     return {
-        "params.lr": values[MAX_RATE],
         "+params.schedule": {
             "min_lr": min(values[MIN_RATE], values[MAX_RATE]),  # a spec may lower only the highest rate
             "soft_start": values[SOFT_START],
@@ -120,7 +132,7 @@ def _training(values: Values, has_gpu: bool) -> Values:
         "train.batch_size": values[BATCH_SIZE] * values["gpus"],
         "checkpoint.keep_every": f"{values['training_config.checkpoint_interval']}ep",
         "validate.every": f"{values[VALIDATION_PERIOD]}ep",
-        **_recipe(values),
+        "params.lr": values[MAX_RATE],
         "params.size": [values[f"augmentation_config.output_{side}"] for side in ("height", "width")],
     }
     if values[f"{_VISUALIZER}.enabled"]:
