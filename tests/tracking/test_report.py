@@ -94,6 +94,8 @@ def test_a_sweep_has_a_sortable_leaderboard_its_plots_and_trials_that_open(lab, 
     points, failed = pages.traces(chart(page, "x"))
     assert sorted(points["x"]) == pytest.approx(sorted(frame["params.x"][:-1]))
     assert failed["x"] == pytest.approx([frame["params.x"].iloc[-1]])
+    chart(page, "x").get_by_label("log").check()
+    assert chart(page, "kind").locator(".plot").evaluate("plot => plot.layout.yaxis.type") == "log"
     assert "no score" in chart(page, "Parallel coordinates").locator(".annotation-text").all_text_contents()
     assert any(each.startswith("</script>") for each in chart(page, "kind").locator(".xtick").all_text_contents())
     assert page.locator("main img, main b:not(.tip b), main tspan").count() == 0

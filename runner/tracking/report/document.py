@@ -12,7 +12,7 @@ from runner.tracking.report.facts import to_json
 STATIC = Path(__file__).with_name("static")
 _SCRIPTS = (
     "elements", "format", "address", "table", "plot", "lines", "charts", "media", "details", "panel",
-    "runs", "run", "parameters", "sweep", "app",
+    "runs", "run", "scales", "parallel", "parameters", "sweep", "app",
 )  # fmt: skip
 
 

@@ -10,7 +10,11 @@ class LogTab {
     bind(this.attempt, "attempt");
     bind(this.writer, "of");
     this.earlier = h("button", { onclick: () => app.attempt(() => this.loadEarlier()) }, "Show earlier lines");
-    this.download = h("button", { onclick: () => app.attempt(() => app.source.download(this.log.path, `log/${this.log.name}`)) }, "Download");
+    this.download = h(
+      "button",
+      { onclick: () => app.attempt(() => app.source.download(this.log.path, `log/${this.log.name}`)) },
+      "Download",
+    );
     this.text = h("pre", { id: "log", className: "card", tabIndex: 0 });
     this.text.onscroll = () => this.noteScroll();
     this.empty = h("p", { className: "faint" }, "Nothing has been written yet.");
@@ -88,8 +92,16 @@ class LogTab {
 
   show([{ path }]) {
     const { attempts, attempt, writers, writer, name } = this.choice(path);
-    setOptions(this.attempt, attempts.map((each) => [each, each === "job" ? "the job's own output" : `attempt ${each}`]), attempt);
-    setOptions(this.writer, writers.map((each) => [each, each.replace("rank-", "rank ").replace("watchdog-", "watchdog of rank ")]), writer);
+    setOptions(
+      this.attempt,
+      attempts.map((each) => [each, each === "job" ? "the job's own output" : `attempt ${each}`]),
+      attempt,
+    );
+    setOptions(
+      this.writer,
+      writers.map((each) => [each, each.replace("rank-", "rank ").replace("watchdog-", "watchdog of rank ")]),
+      writer,
+    );
     this.writer.hidden = !writers.length;
     this.toolbar.hidden = !name;
     this.empty.hidden = Boolean(name);

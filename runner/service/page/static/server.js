@@ -7,7 +7,12 @@ async function request(url, { token, method = "GET", body, as = "json" } = {}) {
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   let response;
   try {
-    response = await fetch(url, { method, headers, body: body && JSON.stringify(body), signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
+    response = await fetch(url, {
+      method,
+      headers,
+      body: body && JSON.stringify(body),
+      signal: AbortSignal.timeout(PATIENCE_MILLISECONDS),
+    });
     if (response.ok) return await response[as]();
   } catch {
     throw new Problem("The server does not answer. What you see may be out of date.");
@@ -15,7 +20,9 @@ async function request(url, { token, method = "GET", body, as = "json" } = {}) {
   // A proxy in front of a server that is down answers with a page of its own.
   const refusal = await response.json().catch(() => null);
   if (refusal?.error_desc) throw new Problem(refusal.error_desc, response.status);
-  throw new Problem(`The server does not answer as it should (HTTP ${response.status}). What you see may be out of date.`);
+  throw new Problem(
+    `The server does not answer as it should (HTTP ${response.status}). What you see may be out of date.`,
+  );
 }
 
 // A copy of one of the server's ledgers. `values` is undefined at first, and null once the server has no such thing.
@@ -55,7 +62,10 @@ class ServerSource {
   async ask(route, query = {}, options = {}) {
     const given = Object.entries(query).filter(([, value]) => value !== null && value !== undefined);
     try {
-      return await request(`api/v1/user/${this.session.user_id}/${route}?${new URLSearchParams(given)}`, { ...options, token: this.session.token });
+      return await request(`api/v1/user/${this.session.user_id}/${route}?${new URLSearchParams(given)}`, {
+        ...options,
+        token: this.session.token,
+      });
     } catch (error) {
       if (error.status === 401) this.onLoggedOut(error.message);
       throw error;
@@ -70,12 +80,14 @@ class ServerSource {
 
   // A run that has `settled` is asked about only until its word for that changes.
   async learnOf(route, runs) {
-    await Promise.all(runs.map(async ({ path, settled }) => {
-      const mirror = this.mirror(route, path);
-      if (settled && settled === mirror.settled) return;
-      await mirror.update((cursor) => this.ask(`page/${route}`, { run: path, cursor }));
-      mirror.settled = settled;
-    }));
+    await Promise.all(
+      runs.map(async ({ path, settled }) => {
+        const mirror = this.mirror(route, path);
+        if (settled && settled === mirror.settled) return;
+        await mirror.update((cursor) => this.ask(`page/${route}`, { run: path, cursor }));
+        mirror.settled = settled;
+      }),
+    );
   }
 
   async learnRuns() {
@@ -140,7 +152,13 @@ class ServerSource {
       if (span && history.details.get(key)?.cursor !== this.detailCursor(curve, span)) spans.push([key, span]);
     }
     if (isSettled && !curves.length && !spans.length) return null;
-    return { run: run.path, settled: run.settled, index: history.index?.cursor, curves: Object.fromEntries(curves), spans: Object.fromEntries(spans) };
+    return {
+      run: run.path,
+      settled: run.settled,
+      index: history.index?.cursor,
+      curves: Object.fromEntries(curves),
+      spans: Object.fromEntries(spans),
+    };
   }
 
   detailCursor(curve, span) {
@@ -155,13 +173,18 @@ class ServerSource {
       const [curve, known] = [decoded(sent), history.curves.get(key)];
       if (curve.whole) {
         history.curves.set(key, { ...curve, most });
-      } else if (known.cursor === asked.curves[key]) { // or else another view's request has brought it
-        for (const name of ["step", "value", "mean", "time", "epoch"]) known[name] = curve[name] && known[name]?.concat(curve[name]);
+      } else if (known.cursor === asked.curves[key]) {
+        // or else another view's request has brought it
+        for (const name of ["step", "value", "mean", "time", "epoch"])
+          known[name] = curve[name] && known[name]?.concat(curve[name]);
         Object.assign(known, { cursor: curve.cursor, isThinned: known.isThinned || curve.isThinned });
       }
     }
     for (const [key, sent] of Object.entries(answer.spans)) {
-      history.details.set(key, { ...decoded(sent), cursor: this.detailCursor(history.curves.get(key), asked.spans[key]) });
+      history.details.set(key, {
+        ...decoded(sent),
+        cursor: this.detailCursor(history.curves.get(key), asked.spans[key]),
+      });
     }
   }
 

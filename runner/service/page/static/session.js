@@ -5,7 +5,13 @@ const SESSION = `runner ${location.pathname}`;
 function showLogin(message = "") {
   localStorage.removeItem(SESSION);
   app.isClosed = true;
-  const key = h("input", { type: "password", placeholder: "API key", ariaLabel: "API key", required: true, autocomplete: "current-password" });
+  const key = h("input", {
+    type: "password",
+    placeholder: "API key",
+    ariaLabel: "API key",
+    required: true,
+    autocomplete: "current-password",
+  });
   const notice = h("p", { role: "alert" }, message);
   async function onsubmit(event) {
     event.preventDefault();
@@ -18,7 +24,9 @@ function showLogin(message = "") {
     }
   }
   document.title = "runner";
-  document.body.replaceChildren(h("form", { className: "login", onsubmit }, h("h1", {}, "runner"), key, h("button", {}, "Log in"), notice));
+  document.body.replaceChildren(
+    h("form", { className: "login", onsubmit }, h("h1", {}, "runner"), key, h("button", {}, "Log in"), notice),
+  );
   key.focus();
 }
 

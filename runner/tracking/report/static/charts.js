@@ -12,19 +12,22 @@ function withDetail(curve, detail) {
   if (!detail?.step.length) return curve;
   const before = curve.step.filter((step) => step < detail.step[0]).length;
   const upTo = curve.step.filter((step) => step <= detail.step.at(-1)).length;
-  const joined = (name) => curve[name] && detail[name] && [...curve[name].slice(0, before), ...detail[name], ...curve[name].slice(upTo)];
-  return { step: joined("step"), value: joined("value"), mean: joined("mean"), time: joined("time"), epoch: joined("epoch") };
+  const joined = (name) =>
+    curve[name] && detail[name] && [...curve[name].slice(0, before), ...detail[name], ...curve[name].slice(upTo)];
+  return {
+    step: joined("step"),
+    value: joined("value"),
+    mean: joined("mean"),
+    time: joined("time"),
+    epoch: joined("epoch"),
+  };
 }
 
 class MetricChart extends LineChart {
   constructor(key, board) {
-    const toggle = h("input", { type: "checkbox" });
+    const toggle = logToggle(key);
     super(key, () => app.changed(), h("label", {}, toggle, " log"));
     Object.assign(this, { key, board, toggle, range: null });
-    toggle.onchange = () => {
-      const others = address.all("log").filter((each) => each !== key);
-      address.set({ log: toggle.checked ? [...others, key] : others });
-    };
   }
 
   onZoom(range) {
@@ -49,16 +52,30 @@ class MetricChart extends LineChart {
   update(runs) {
     const isLog = address.all("log").includes(this.key);
     this.toggle.checked = isLog;
-    const found = runs.map((run) => {
-      const history = app.source.history(run.path);
-      return { run, curve: history.curves.get(this.key), detail: this.spanOf(run) && history.details.get(this.key) };
-    }).filter((each) => each.curve?.step.length);
+    const found = runs
+      .map((run) => {
+        const history = app.source.history(run.path);
+        return { run, curve: history.curves.get(this.key), detail: this.spanOf(run) && history.details.get(this.key) };
+      })
+      .filter((each) => each.curve?.step.length);
     const { axis: name, unit } = this.board;
     const lacking = found.filter(({ curve }) => !Number.isFinite(curve[name]?.[0])).length;
     const note = lacking ? `Some rows of ${plural(lacking, "run")} have no ${name}, and are left out.` : "";
-    const facts = found.map(({ run, curve, detail }) => [run.label, run.colour, run.restarts, curve.cursor, detail?.cursor]);
+    const facts = found.map(({ run, curve, detail }) => [
+      run.label,
+      run.colour,
+      run.restarts,
+      curve.cursor,
+      detail?.cursor,
+    ]);
     const range = this.reset.hidden ? null : this.range;
-    const options = { isLog, note, range, xTitle: name === "time" ? unit[0] : name, smoothing: Number(address.get("smooth")) || 0 };
+    const options = {
+      isLog,
+      note,
+      range,
+      xTitle: name === "time" ? unit[0] : name,
+      smoothing: Number(address.get("smooth")) || 0,
+    };
     this.show(facts, () => found.map((each) => this.lineOf(each)), options);
   }
 
@@ -76,7 +93,11 @@ class MetricChart extends LineChart {
 class ChartsTab {
   constructor() {
     const search = h("input", { type: "search", placeholder: "Find a metric", ariaLabel: "Find a metric" });
-    const axes = h("select", { ariaLabel: "Axis" }, ["step", "epoch", "time"].map((name) => h("option", {}, name)));
+    const axes = h(
+      "select",
+      { ariaLabel: "Axis" },
+      ["step", "epoch", "time"].map((name) => h("option", {}, name)),
+    );
     const smoothing = h("input", { type: "range", min: 0, max: 0.99, step: 0.01 });
     this.weight = h("output", { className: "faint" });
     this.inputs = [bind(search, "metric"), bind(axes, "x", "step"), bind(smoothing, "smooth", "0")];
@@ -88,12 +109,24 @@ class ChartsTab {
     this.once = new Table({ label: "Logged once" });
     this.onceSection = section("Logged once", this.once.element);
     const controls = [search, h("label", {}, "Axis ", axes), h("label", {}, "Smoothing ", smoothing, " ", this.weight)];
-    this.element = h("div", {}, h("div", { className: "toolbar" }, controls), this.empty, this.grid, this.more, this.onceSection);
+    this.element = h(
+      "div",
+      {},
+      h("div", { className: "toolbar" }, controls),
+      this.empty,
+      this.grid,
+      this.more,
+      this.onceSection,
+    );
   }
 
   async load(runs) {
     const shown = [...this.charts.known.values()].filter((chart) => chart.element.isShown);
-    await app.source.follow(runs, shown.map((chart) => chart.key), (run, key) => this.charts.known.get(key)?.spanOf(run));
+    await app.source.follow(
+      runs,
+      shown.map((chart) => chart.key),
+      (run, key) => this.charts.known.get(key)?.spanOf(run),
+    );
   }
 
   show(runs) {
@@ -105,13 +138,19 @@ class ChartsTab {
     const charts = this.charts.of(drawn.slice(0, this.limit));
     const curves = runs.flatMap((run) => [...app.source.history(run.path).curves.values()]);
     this.unit = timeUnit(curves.reduce((most, curve) => Math.max(most, curve.time?.at(-1) ?? 0), 0));
-    arrange(this.grid, charts.map((chart) => chart.element));
+    arrange(
+      this.grid,
+      charts.map((chart) => chart.element),
+    );
     this.grid.classList.toggle("few", charts.length < 3);
     charts.forEach((chart) => chart.update(runs));
     this.more.hidden = drawn.length <= this.limit;
     setText(this.more, `Show more (${charts.length} of ${drawn.length})`);
     const isKnown = indexes.every(Boolean) && runs.length > 0;
-    setText(this.empty, drawn.length + once.length || !isKnown ? "" : all ? "No metric matches." : "Nothing has been logged yet.");
+    setText(
+      this.empty,
+      drawn.length + once.length || !isKnown ? "" : all ? "No metric matches." : "Nothing has been logged yet.",
+    );
     this.showOnce(runs, indexes, once);
   }
 
@@ -132,11 +171,22 @@ class ChartsTab {
 
   showOnce(runs, indexes, keys) {
     this.onceSection.hidden = !keys.length;
-    const columns = runs.map((run, at) => ({ key: run.path, title: run.label, value: (row) => own(indexes[at]?.once, row.id) }));
+    const columns = runs.map((run, at) => ({
+      key: run.path,
+      title: run.label,
+      value: (row) => own(indexes[at]?.once, row.id),
+    }));
     // Runs are compared along a row, so that is where the digits must tell them apart.
     const digits = (row) => Math.max(5, digitsFor(columns.map((column) => column.value(row))));
-    const shown = columns.map((column) => ({ ...column, facts: (row) => [column.value(row), digits(row)], show: (row) => h("span", { title: exact(column.value(row)) }, text(column.value(row), digits(row))) }));
-    this.once.show([{ key: "/metric", title: "metric", value: (row) => row.id }, ...shown], keys.map((id) => ({ id })));
+    const shown = columns.map((column) => ({
+      ...column,
+      facts: (row) => [column.value(row), digits(row)],
+      show: (row) => h("span", { title: exact(column.value(row)) }, text(column.value(row), digits(row))),
+    }));
+    this.once.show(
+      [{ key: "/metric", title: "metric", value: (row) => row.id }, ...shown],
+      keys.map((id) => ({ id })),
+    );
   }
 
   showMore() {

@@ -12,7 +12,10 @@ function factsOf(run) {
 }
 
 function downloadButton(label, path, what) {
-  return app.source.download && h("button", { className: "small", onclick: () => app.attempt(() => app.source.download(path, what)) }, label);
+  return (
+    app.source.download &&
+    h("button", { className: "small", onclick: () => app.attempt(() => app.source.download(path, what)) }, label)
+  );
 }
 
 // A row for each key, and a column for each run.
@@ -25,7 +28,10 @@ function showSideBySide(table, runs, part, keys) {
     value: (row) => own(factsOf(run)[part], row.id),
     show: (row) => exact(own(factsOf(run)[part], row.id)),
   }));
-  table.show([{ key: "/key", title: "key", className: "key", value: (row) => row.id }, ...columns], keys.map((id) => ({ id })));
+  table.show(
+    [{ key: "/key", title: "key", className: "key", value: (row) => row.id }, ...columns],
+    keys.map((id) => ({ id })),
+  );
 }
 
 class ConfigTab {
@@ -39,8 +45,14 @@ class ConfigTab {
     this.provenance = new Table({ label: "Provenance" });
     this.diffs = new Map();
     this.changes = h("div");
-    this.element = h("div", {}, h("div", { className: "toolbar" }, search, this.download), this.differing,
-      section("Config", this.whole.element), section("Provenance", this.provenance.element, this.changes));
+    this.element = h(
+      "div",
+      {},
+      h("div", { className: "toolbar" }, search, this.download),
+      this.differing,
+      section("Config", this.whole.element),
+      section("Provenance", this.provenance.element, this.changes),
+    );
   }
 
   async load(runs) {
@@ -65,9 +77,14 @@ class ConfigTab {
     showSideBySide(this.provenance, runs, "provenance", keysOf(runs.map((run) => factsOf(run).provenance)));
     const only = runs.length === 1 ? runs[0].path : null;
     fill(this.download, only, () => only && downloadButton("Download config.yaml", only, "config"));
-    const diffs = runs.map((run) => [run.label, this.diffs.get(`${run.path} ${factsOf(run).attempts}`)]).filter(([, diff]) => diff);
-    fill(this.changes, diffs, () => diffs.map(([label, diff]) =>
-      h("details", {}, h("summary", {}, `Uncommitted changes of ${label}`), h("pre", { className: "card" }, diff))));
+    const diffs = runs
+      .map((run) => [run.label, this.diffs.get(`${run.path} ${factsOf(run).attempts}`)])
+      .filter(([, diff]) => diff);
+    fill(this.changes, diffs, () =>
+      diffs.map(([label, diff]) =>
+        h("details", {}, h("summary", {}, `Uncommitted changes of ${label}`), h("pre", { className: "card" }, diff)),
+      ),
+    );
   }
 }
 
@@ -83,16 +100,33 @@ class CheckpointsTab {
   }
 
   show(runs) {
-    const rows = runs.flatMap((run) => app.source.checkpoints(run.path).toSorted((a, b) => b.step - a.step).map((each) => (
-      { ...each, run, id: `${run.path} ${each.name}`, isBest: each.step === factsOf(run).best?.step }
-    )));
-    const scores = keysOf(rows.map((row) => row.scores)).map((key) => ({ key: `score ${key}`, title: key, value: (row) => own(row.scores, key) }));
+    const rows = runs.flatMap((run) =>
+      app.source
+        .checkpoints(run.path)
+        .toSorted((a, b) => b.step - a.step)
+        .map((each) => ({
+          ...each,
+          run,
+          id: `${run.path} ${each.name}`,
+          isBest: each.step === factsOf(run).best?.step,
+        })),
+    );
+    const scores = keysOf(rows.map((row) => row.scores)).map((key) => ({
+      key: `score ${key}`,
+      title: key,
+      value: (row) => own(row.scores, key),
+    }));
     const columns = [
       runs.length > 1 && { key: "run", value: (row) => row.run.label },
       { key: "step", value: (row) => row.step },
       { key: "best", title: "", value: (row) => (row.isBest ? "best" : "") },
       { key: "size", value: (row) => row.bytes, show: (row) => size(row.bytes) },
-      { key: "download", title: "", value: () => null, show: (row) => downloadButton("Download", row.run.path, `checkpoint/${row.name}`) },
+      {
+        key: "download",
+        title: "",
+        value: () => null,
+        show: (row) => downloadButton("Download", row.run.path, `checkpoint/${row.name}`),
+      },
       ...scores,
     ];
     this.table.show(present(columns), rows);
@@ -100,15 +134,33 @@ class CheckpointsTab {
 }
 
 function timeCard(label, time) {
-  const parts = Object.entries(time.shares).map(([name, share], at) => ({ name, share, colour: PALETTE[at] })).filter((each) => each.share >= 0.005);
+  const parts = Object.entries(time.shares)
+    .map(([name, share], at) => ({ name, share, colour: PALETTE[at] }))
+    .filter((each) => each.share >= 0.005);
   const { samples_per_second: rate, peak_memory: memory, peak_gpu_memory: gpu } = time;
-  const facts = [duration(time.seconds), rate && `${text(rate)} samples/s`, memory && `at most ${size(memory)}`, gpu && `${size(gpu)} of the GPU`];
-  return h("div", { className: "card" },
+  const facts = [
+    duration(time.seconds),
+    rate && `${text(rate)} samples/s`,
+    memory && `at most ${size(memory)}`,
+    gpu && `${size(gpu)} of the GPU`,
+  ];
+  return h(
+    "div",
+    { className: "card" },
     h("h3", {}, label),
     h("div", { className: "faint" }, facts.filter(Boolean).join(" · ")),
-    h("div", { className: "bar" }, parts.map((each) => h("div", { style: `flex: ${each.share}; background: ${each.colour}` }))),
-    h("div", { className: "parts" }, parts.map((each) => h("span", {}, swatch(each.colour), `${each.name} ${Math.round(100 * each.share)}%`))),
-    time.advice.map((line) => h("p", {}, line)));
+    h(
+      "div",
+      { className: "bar" },
+      parts.map((each) => h("div", { style: `flex: ${each.share}; background: ${each.colour}` })),
+    ),
+    h(
+      "div",
+      { className: "parts" },
+      parts.map((each) => h("span", {}, swatch(each.colour), `${each.name} ${Math.round(100 * each.share)}%`)),
+    ),
+    time.advice.map((line) => h("p", {}, line)),
+  );
 }
 
 class SystemTab {
@@ -127,14 +179,23 @@ class SystemTab {
   }
 
   show(runs) {
-    const series = runs.flatMap((run) => Object.values(app.source.usage(run.path) ?? {}).map((each) => ({ ...each, run })));
+    const series = runs.flatMap((run) =>
+      Object.values(app.source.usage(run.path) ?? {}).map((each) => ({ ...each, run })),
+    );
     const kinds = USAGE.filter(([key]) => series.some((each) => each.values[key]));
     const charts = this.charts.of(kinds.map(([key]) => key));
-    arrange(this.grid, charts.map((chart) => chart.element));
+    arrange(
+      this.grid,
+      charts.map((chart) => chart.element),
+    );
     kinds.forEach(([key, , unit, scale], at) => {
       const having = series.filter((each) => each.values[key]);
       const facts = having.map((each) => [each.run.label, each.run.colour, each.values[key].at(-1)]);
-      charts[at].show(facts, () => this.linesOf(having, key, scale, runs.length), { xType: "date", unit, fromZero: true });
+      charts[at].show(facts, () => this.linesOf(having, key, scale, runs.length), {
+        xType: "date",
+        unit,
+        fromZero: true,
+      });
     });
     this.empty.hidden = kinds.length > 0;
     const times = runs.map((run) => [run.label, factsOf(run).time]).filter(([, time]) => time);
@@ -149,7 +210,8 @@ class SystemTab {
     const lines = new Map();
     for (const { run, rank, values } of series) {
       const label = runCount > 1 ? `${run.label}, rank ${rank}` : `rank ${rank}`;
-      if (!lines.has(label)) lines.set(label, { label, colour: runCount > 1 ? run.colour : colourAt(rank), points: [] });
+      if (!lines.has(label))
+        lines.set(label, { label, colour: runCount > 1 ? run.colour : colourAt(rank), points: [] });
       lines.get(label).points.push(...values[key]);
     }
     return [...lines.values()].map(({ points, ...line }) => {

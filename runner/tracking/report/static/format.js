@@ -1,6 +1,17 @@
 // Numbers, times, names and colours, as they are shown.
 
-const PALETTE = ["#2f6fed", "#ee7c1b", "#1a9e5f", "#d8385e", "#8b5cf6", "#0eaac0", "#b59a12", "#e35fc0", "#8a5a3c", "#6b7a90"];
+const PALETTE = [
+  "#2f6fed",
+  "#ee7c1b",
+  "#1a9e5f",
+  "#d8385e",
+  "#8b5cf6",
+  "#0eaac0",
+  "#b59a12",
+  "#e35fc0",
+  "#8a5a3c",
+  "#6b7a90",
+];
 const NATURALLY = new Intl.Collator("en", { numeric: true, sensitivity: "accent" }); // 4ep comes before 10ep
 
 function colourAt(place) {
@@ -99,7 +110,9 @@ function shortNames(names, room = innerWidth < 700 ? 24 : 46) {
     }
     following.set(start, (following.get(start) ?? new Set()).add(""));
   }
-  const labels = new Map(names.map((name) => [name, name.length <= room ? name : cut(words.get(name), following, spread, room)]));
+  const labels = new Map(
+    names.map((name) => [name, name.length <= room ? name : cut(words.get(name), following, spread, room)]),
+  );
   const uses = new Map();
   for (const label of labels.values()) uses.set(label, (uses.get(label) ?? 0) + 1);
   for (const [name, label] of labels) if (uses.get(label) > 1) labels.set(name, name);

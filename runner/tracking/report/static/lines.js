@@ -54,8 +54,15 @@ class LineChart extends Plot {
       const marks = this.lines.map((line) => this.marksOf(line));
       this.explain(marks.flatMap((trace) => trace.marker.symbol));
       const backwards = [...this.lines].reverse();
-      const raw = options.smoothing > 0 ? backwards.map((line) => ({ ...this.traceOf(line, line.y), opacity: 0.2, hoverinfo: "skip" })) : [];
-      const traces = [...raw, ...backwards.map((line) => this.traceOf(line, line.shown)), ...marks.filter((trace) => trace.x.length)];
+      const raw =
+        options.smoothing > 0
+          ? backwards.map((line) => ({ ...this.traceOf(line, line.y), opacity: 0.2, hoverinfo: "skip" }))
+          : [];
+      const traces = [
+        ...raw,
+        ...backwards.map((line) => this.traceOf(line, line.shown)),
+        ...marks.filter((trace) => trace.x.length),
+      ];
       return { traces, layout: this.layoutOf() };
     });
   }
@@ -114,12 +121,26 @@ class LineChart extends Plot {
       uirevision: "lines",
       hovermode: this.lines.length > MOST_IN_A_TIP ? "closest" : "x",
       hoverdistance: -1,
-      xaxis: axis({ type: xType ?? "linear", title: { text: xTitle, standoff: 4 }, exponentformat: "SI", minexponent: 4 }),
-      yaxis: isLog ? logAxis(values, yaxis) : axis({ type: "linear", rangemode: fromZero ? "tozero" : "normal", ...yaxis }),
+      xaxis: axis({
+        type: xType ?? "linear",
+        title: { text: xTitle, standoff: 4 },
+        exponentformat: "SI",
+        minexponent: 4,
+      }),
+      yaxis: isLog
+        ? logAxis(values, yaxis)
+        : axis({ type: "linear", rangemode: fromZero ? "tozero" : "normal", ...yaxis }),
       yaxis2: edgeAxis(),
-      shapes: this.restarts().map(([line, { x }]) => (
-        { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, opacity: 0.6, line: { color: line.colour, width: 1, dash: "dot" } }
-      )),
+      shapes: this.restarts().map(([line, { x }]) => ({
+        type: "line",
+        x0: x,
+        x1: x,
+        yref: "paper",
+        y0: 0,
+        y1: 1,
+        opacity: 0.6,
+        line: { color: line.colour, width: 1, dash: "dot" },
+      })),
     };
   }
 
@@ -131,10 +152,17 @@ class LineChart extends Plot {
     const digits = Math.max(5, digitsFor(this.lines.flatMap((line) => line.y)) + 1);
     return lines.map((line) => {
       const at = nearest(line.x, wanted);
-      const smooth = line.shown === line.y || !Number.isFinite(line.y[at]) ? "" : ` (smoothed ${text(line.shown[at], digits)})`;
+      const smooth =
+        line.shown === line.y || !Number.isFinite(line.y[at]) ? "" : ` (smoothed ${text(line.shown[at], digits)})`;
       const restarts = (line.restarts ?? []).filter((each) => nearest(line.x, each.x) === at);
       return [
-        h("div", {}, swatch(line.colour), h("b", {}, text(line.y[at], digits), this.options.unit), `${smooth} ${line.label}, ${this.placeOf(line, at)}`),
+        h(
+          "div",
+          {},
+          swatch(line.colour),
+          h("b", {}, text(line.y[at], digits), this.options.unit),
+          `${smooth} ${line.label}, ${this.placeOf(line, at)}`,
+        ),
         restarts.map((each) => h("div", { className: "faint" }, `Restart at step ${each.step}. ${each.cause}`)),
       ];
     });

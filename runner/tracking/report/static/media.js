@@ -80,10 +80,19 @@ class MediaCard {
     this.file = null;
     arrange(this.view, [this.plot.element]);
     const { edges, counts } = entry;
-    const bars = { type: "bar", x: counts.map((_, at) => (edges[at] + edges[at + 1]) / 2), y: counts, marker: { color: PALETTE[0] } };
+    const bars = {
+      type: "bar",
+      x: counts.map((_, at) => (edges[at] + edges[at + 1]) / 2),
+      y: counts,
+      marker: { color: PALETTE[0] },
+    };
     const digits = digitsFor(edges);
-    this.plot.onTip = ({ points: [{ pointNumber: at }] }) => `${counts[at]} from ${text(edges[at], digits)} to ${text(edges[at + 1], digits)}`;
-    this.plot.draw(entry, () => ({ traces: [bars], layout: { bargap: 0.05, hovermode: "x", xaxis: axis(), yaxis: axis() } }));
+    this.plot.onTip = ({ points: [{ pointNumber: at }] }) =>
+      `${counts[at]} from ${text(edges[at], digits)} to ${text(edges[at + 1], digits)}`;
+    this.plot.draw(entry, () => ({
+      traces: [bars],
+      layout: { bargap: 0.05, hovermode: "x", xaxis: axis(), yaxis: axis() },
+    }));
   }
 
   release() {
@@ -121,7 +130,10 @@ class MediaTab {
     const all = keys.sort().flatMap((key) => runs.filter((run) => own(counts(run), key)).map((run) => ({ run, key })));
     const shown = all.slice(0, this.limit);
     const cards = this.cards.of(shown.map(({ run, key }) => JSON.stringify([run.path, key])));
-    arrange(this.grid, cards.map((card) => card.element));
+    arrange(
+      this.grid,
+      cards.map((card) => card.element),
+    );
     shown.forEach(({ run, key }, at) => {
       const { edition } = app.source.history(run.path).index;
       cards[at].update(runs.length > 1 ? `${key} · ${run.label}` : key, own(counts(run), key), edition);

@@ -23,6 +23,16 @@ function logAxis(values, settings) {
   return axis({ type: "log", minorloglabels: "complete", tickformat: high / low < 5 ? "" : "~g", ...settings });
 }
 
+// The keys whose charts have a log scale are in the address, under `log`.
+function logToggle(key) {
+  const toggle = h("input", { type: "checkbox" });
+  toggle.onchange = () => {
+    const others = address.all("log").filter((each) => each !== key);
+    address.set({ log: toggle.checked ? [...others, key] : others });
+  };
+  return toggle;
+}
+
 // For marks at a chart's upper or lower edge, whatever its scale.
 function edgeAxis() {
   return { overlaying: "y", range: [0, 1], fixedrange: true, visible: false };
@@ -109,7 +119,8 @@ class Plot {
         if (this.wanted) this.draw(...this.wanted);
       });
     };
-    for (const name of ["pointerup", "pointercancel"]) addEventListener(name, release, { capture: true, signal: ended.signal });
+    for (const name of ["pointerup", "pointercancel"])
+      addEventListener(name, release, { capture: true, signal: ended.signal });
   }
 
   showTip(event) {

@@ -18,10 +18,28 @@ class SubjectView {
     this.facts = h("dl", { className: "facts" });
     this.reason = h("pre", { id: "reason", className: "card" });
     this.content = h("div");
-    const actions = h("div", { className: "actions" }, this.downloads, h("span", { className: "actions" }, this.force, this.stop, this.resume));
-    this.found = h("div", {}, this.crumbs, h("div", { className: "title" }, this.heading, this.state, actions), this.facts, this.reason, this.content);
-    this.missing = h("div", {}, h("h1", {}, "Not found"), h("p", {}, `There is no run “${path}”. It may have been deleted or renamed.`),
-      h("a", { href: address.of(null) }, "Back to all runs"));
+    const actions = h(
+      "div",
+      { className: "actions" },
+      this.downloads,
+      h("span", { className: "actions" }, this.force, this.stop, this.resume),
+    );
+    this.found = h(
+      "div",
+      {},
+      this.crumbs,
+      h("div", { className: "title" }, this.heading, this.state, actions),
+      this.facts,
+      this.reason,
+      this.content,
+    );
+    this.missing = h(
+      "div",
+      {},
+      h("h1", {}, "Not found"),
+      h("p", {}, `There is no run “${path}”. It may have been deleted or renamed.`),
+      h("a", { href: address.of(null) }, "Back to all runs"),
+    );
     this.element = h("div");
   }
 
@@ -43,7 +61,9 @@ class SubjectView {
     arrange(this.element, facts ? [this.found] : facts === null ? [this.missing] : []);
     if (!facts) return;
     const state = this.acted?.state ?? facts.state;
-    const crumbs = [app.source.hasTable && [null, "Runs"], facts.sweep && [facts.sweep.name, facts.sweep.title]].filter(Boolean);
+    const crumbs = [app.source.hasTable && [null, "Runs"], facts.sweep && [facts.sweep.name, facts.sweep.title]].filter(
+      Boolean,
+    );
     const links = crumbs.map(([path, title]) => [app.views.get(path)?.address ?? address.of(path), title]); // as it was left
     fill(this.crumbs, links, () => links.map(([href, title]) => h("a", { href }, title)));
     setText(this.heading, facts.title);
@@ -55,8 +75,14 @@ class SubjectView {
     setText(this.reason, facts.reason ?? "");
     this.reason.className = `card ${facts.state}`;
     const body = this.bodyFor(facts);
-    fill(this.downloads, facts.kind, () => body.downloads(facts).map(([label, what]) => downloadButton(label, this.path, what)));
-    const pairs = [...body.summary(facts), ["owner", facts.owner], ["created", facts.created && app.source.when(facts.created)]];
+    fill(this.downloads, facts.kind, () =>
+      body.downloads(facts).map(([label, what]) => downloadButton(label, this.path, what)),
+    );
+    const pairs = [
+      ...body.summary(facts),
+      ["owner", facts.owner],
+      ["created", facts.created && app.source.when(facts.created)],
+    ];
     fill(this.facts, pairs, () => pairs.map((pair) => fact(...pair)));
     arrange(this.content, [body.element]);
     body.show(facts);
@@ -99,7 +125,9 @@ class RunBody {
   }
 
   runs(facts) {
-    return [{ path: this.path, label: facts.title, colour: PALETTE[0], metric: facts.metric, restarts: facts.restarts }];
+    return [
+      { path: this.path, label: facts.title, colour: PALETTE[0], metric: facts.metric, restarts: facts.restarts },
+    ];
   }
 
   // A job that trains nothing has only its log.
@@ -119,7 +147,8 @@ class RunBody {
   summary(facts) {
     if (facts.kind !== "run") return [];
     const { best, time, parent } = facts;
-    const done = facts.state === "finished" ? "" : ` (${Math.floor(100 * facts.progress)}% of ${facts.config["train.length"]})`;
+    const done =
+      facts.state === "finished" ? "" : ` (${Math.floor(100 * facts.progress)}% of ${facts.config["train.length"]})`;
     return [
       ["step", `${facts.step}${done}`],
       [`best ${best?.metric}`, best && `${text(best.value, 5)} at step ${best.step}`],
@@ -134,7 +163,13 @@ class RunBody {
     this.chooseTabs(facts);
     const scores = Object.entries(facts.scores ?? {}).map(([id, value]) => ({ id, value }));
     this.scoreSection.hidden = !scores.length;
-    this.scores.show([{ key: "metric", value: (row) => row.id }, { key: "value", value: (row) => row.value, show: (row) => text(row.value, 6) }], scores);
+    this.scores.show(
+      [
+        { key: "metric", value: (row) => row.id },
+        { key: "value", value: (row) => row.value, show: (row) => text(row.value, 6) },
+      ],
+      scores,
+    );
     this.showFailures(facts);
     this.panel.show(this.runs(facts));
   }
@@ -144,10 +179,12 @@ class RunBody {
     const isTheReason = (each) => facts.reason?.includes(each.message) && facts.reason.includes(each.detail.trim());
     const failures = (facts.failures ?? []).filter((each) => !isTheReason(each)).slice(-5);
     const items = this.items.of(failures.map((each) => each.attempt));
-    failures.forEach((each, at) => fill(items[at], each, () => [
-      h("summary", {}, `Attempt ${each.attempt} ended: ${each.message.split("\n")[0]}`),
-      h("pre", { className: "card" }, [each.message, each.detail].join("\n")),
-    ]));
+    failures.forEach((each, at) =>
+      fill(items[at], each, () => [
+        h("summary", {}, `Attempt ${each.attempt} ended: ${each.message.split("\n")[0]}`),
+        h("pre", { className: "card" }, [each.message, each.detail].join("\n")),
+      ]),
+    );
     arrange(this.failures, items);
   }
 

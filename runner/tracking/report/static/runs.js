@@ -28,9 +28,12 @@ function differingSettings(rows) {
   const differing = [...found].filter(([, pairs]) => pairs.some(([, value]) => value !== pairs[0][1]));
   // A value that ${...} copies to other keys is shown once, under the shortest.
   const originals = new Map();
-  for (const [key, pairs] of differing.toSorted(([a], [b]) => b.length - a.length)) originals.set(`${key.split(".").at(-1)} ${pairs}`, key);
+  for (const [key, pairs] of differing.toSorted(([a], [b]) => b.length - a.length))
+    originals.set(`${key.split(".").at(-1)} ${pairs}`, key);
   const isOwn = (key) => key.startsWith("params.");
-  const keys = [...originals.values()].sort((a, b) => isOwn(b) - isOwn(a) || found.get(b).length - found.get(a).length || a.localeCompare(b));
+  const keys = [...originals.values()].sort(
+    (a, b) => isOwn(b) - isOwn(a) || found.get(b).length - found.get(a).length || a.localeCompare(b),
+  );
   return keys.slice(0, MOST_SETTINGS);
 }
 
@@ -41,7 +44,15 @@ class RunsView {
     this.table = new Table({ label: "Runs", sortKey: "sort", empty: "There are no runs to show." });
     this.hint = h("p", { className: "faint" }, "Tick runs to overlay their curves and compare their configs.");
     this.panel = new Panel();
-    this.element = h("div", { className: "runs" }, h("h1", {}, app.source.title), this.filter.element, this.table.element, this.hint, this.panel.element);
+    this.element = h(
+      "div",
+      { className: "runs" },
+      h("h1", {}, app.source.title),
+      this.filter.element,
+      this.table.element,
+      this.hint,
+      this.panel.element,
+    );
     this.title = app.source.title;
   }
 
@@ -68,7 +79,10 @@ class RunsView {
 
   ticked() {
     const all = app.source.runs();
-    const rows = address.all("run").map((name) => all?.get(name)).filter((row) => row?.kind === "run");
+    const rows = address
+      .all("run")
+      .map((name) => all?.get(name))
+      .filter((row) => row?.kind === "run");
     const labels = this.labels();
     this.colours.keepFor(rows.map((row) => row.name));
     return rows.map((row) => ({
@@ -85,7 +99,15 @@ class RunsView {
     this.element.hidden = !app.source.runs();
     const ticked = this.ticked();
     const all = this.rows();
-    const textOf = (row) => [row.title, row.name, row.owner, row.state, row.kind, ...Object.values(row.settings).filter((each) => typeof each === "string")].join(" ");
+    const textOf = (row) =>
+      [
+        row.title,
+        row.name,
+        row.owner,
+        row.state,
+        row.kind,
+        ...Object.values(row.settings).filter((each) => typeof each === "string"),
+      ].join(" ");
     const rows = this.filter.apply(all, "run", textOf, (row, key) => this.valueOf(row, key));
     this.table.show(this.columns(rows), rows);
     this.element.classList.toggle("comparing", ticked.length > 0);
@@ -102,7 +124,10 @@ class RunsView {
 
   columns(rows) {
     const metrics = [...new Set(rows.map((row) => row.best?.metric).filter(Boolean))];
-    const percent = (row) => (row.state === "finished" || ["job", "unreadable"].includes(row.kind) ? null : `${Math.floor(100 * row.progress)}%`);
+    const percent = (row) =>
+      row.state === "finished" || ["job", "unreadable"].includes(row.kind)
+        ? null
+        : `${Math.floor(100 * row.progress)}%`;
     const extent = (row) => (row.kind === "sweep" ? plural(row.trials, "trial") : text(row.step));
     return present([
       tickColumn(this.colours, (row) => row.kind === "run"),

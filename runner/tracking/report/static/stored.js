@@ -10,17 +10,34 @@ function storedSource({ title, runs, sweep }) {
   function facts(path) {
     if (path === sweep?.name) {
       const entries = sweep.trials.map((trial) => [`trial ${trial.name}`, trial]);
-      return { ...sweep, ...Object.fromEntries(entries), title, order: sweep.trials.map((trial) => trial.name), reason: sweep.error ?? sweep.reason };
+      return {
+        ...sweep,
+        ...Object.fromEntries(entries),
+        title,
+        order: sweep.trials.map((trial) => trial.name),
+        reason: sweep.error ?? sweep.reason,
+      };
     }
     const [run, trial] = [byName.get(path), trials.get(path)];
     if (!trial) return run ? { ...run, title: path, reason: run.error ?? run.reason } : null;
-    return { kind: "job", ...run, title: trial.name, state: trial.state, reason: trial.error, sweep: { name: sweep.name, title } };
+    return {
+      kind: "job",
+      ...run,
+      title: trial.name,
+      state: trial.state,
+      reason: trial.error,
+      sweep: { name: sweep.name, title },
+    };
   }
 
   function history(path) {
     if (!histories.has(path)) {
       const { index, curves } = byName.get(path) ?? { index: { curves: [], once: {}, media: {} }, curves: {} };
-      histories.set(path, { index, curves: new Map(Object.entries(curves).map(([key, curve]) => [key, decoded(curve)])), details: new Map() });
+      histories.set(path, {
+        index,
+        curves: new Map(Object.entries(curves).map(([key, curve]) => [key, decoded(curve)])),
+        details: new Map(),
+      });
     }
     return histories.get(path);
   }

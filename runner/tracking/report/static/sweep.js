@@ -16,16 +16,37 @@ class SweepBody {
     this.failed = h("div");
     this.failedSection = section("Failed trials", this.failed);
     this.items = new Parts(() => h("details", { className: "failure" }));
-    this.count = h("select", { ariaLabel: "Trials to overlay" }, OVERLAID.map((count) => h("option", { value: count }, `the table's first ${count}`)));
+    this.count = h(
+      "select",
+      { ariaLabel: "Trials to overlay" },
+      OVERLAID.map((count) => h("option", { value: count }, `the table's first ${count}`)),
+    );
     this.showCount = bind(this.count, "top", String(OVERLAID[0]));
     this.countLabel = h("label", { className: "faint" }, "Overlay ", this.count);
     this.filter.element.append(this.countLabel);
-    this.panel = new Panel({ parameters: ParametersTab.bind(null, this), charts: ChartsTab, media: MediaTab, config: ConfigTab, ...app.source.sweepTabs });
-    this.element = h("div", { className: "comparing" }, this.best, this.filter.element, this.table.element, this.failedSection, this.panel.element);
+    this.panel = new Panel({
+      parameters: ParametersTab.bind(null, this),
+      charts: ChartsTab,
+      media: MediaTab,
+      config: ConfigTab,
+      ...app.source.sweepTabs,
+    });
+    this.element = h(
+      "div",
+      { className: "comparing" },
+      this.best,
+      this.filter.element,
+      this.table.element,
+      this.failedSection,
+      this.panel.element,
+    );
   }
 
   downloads() {
-    return [["Trials as CSV", "trials"], ["Metrics as CSV", "metrics"]];
+    return [
+      ["Trials as CSV", "trials"],
+      ["Metrics as CSV", "metrics"],
+    ];
   }
 
   summary(facts) {
@@ -62,12 +83,23 @@ class SweepBody {
     const isRepeated = facts.order.some((name) => facts[`trial ${name}`].repeat);
     this.trials = facts.order.map((name, at) => {
       const trial = facts[`trial ${name}`];
-      return { ...trial, id: `${this.path}/${name}`, title: name, rank: at + 1, score: isRepeated ? trial.mean : trial.best?.value };
+      return {
+        ...trial,
+        id: `${this.path}/${name}`,
+        title: name,
+        rank: at + 1,
+        score: isRepeated ? trial.mean : trial.best?.value,
+      };
     });
-    const textOf = (row) => [row.name, row.state, row.cause, ...Object.values(row.params).filter((each) => typeof each === "string")].join(" ");
+    const textOf = (row) =>
+      [row.name, row.state, row.cause, ...Object.values(row.params).filter((each) => typeof each === "string")].join(
+        " ",
+      );
     const drawn = boxes();
     const inBoxes = this.trials.filter((trial) => drawn.every((box) => isInBox(trial, box)));
-    this.chosen = this.filter.apply(inBoxes, drawn.length ? "boxed trial" : "trial", textOf, (row, key) => this.valueOf(row, key));
+    this.chosen = this.filter.apply(inBoxes, drawn.length ? "boxed trial" : "trial", textOf, (row, key) =>
+      this.valueOf(row, key),
+    );
     this.table.show(this.columns(isRepeated), this.chosen);
   }
 
@@ -80,19 +112,31 @@ class SweepBody {
 
   columns(isRepeated) {
     const { trials, facts } = this;
-    const spread = (found, digits) => text(found.mean, digits) + (found.std === null ? "" : ` ± ${Number(found.std.toPrecision(2))}`);
+    const spread = (found, digits) =>
+      text(found.mean, digits) + (found.std === null ? "" : ` ± ${Number(found.std.toPrecision(2))}`);
     const further = keysOf(trials.map((trial) => trial.metrics)).map((key) => [
-      isRepeated && { key: `mean ${key}`, value: (row) => row.metrics[key].mean, facts: (row) => row.metrics[key], show: (row, digits) => spread(row.metrics[key], digits) },
+      isRepeated && {
+        key: `mean ${key}`,
+        value: (row) => row.metrics[key].mean,
+        facts: (row) => row.metrics[key],
+        show: (row, digits) => spread(row.metrics[key], digits),
+      },
       { key: `metric ${key}`, title: key, value: (row) => row.metrics[key].value },
     ]);
-    const settings = (part) => keysOf(trials.map((trial) => trial[part])).map((key) => settingColumn(key, (row) => row[part]));
+    const settings = (part) =>
+      keysOf(trials.map((trial) => trial[part])).map((key) => settingColumn(key, (row) => row[part]));
     const donors = (row) => row.lineage.map((each) => `${each.donor} at step ${each.step}`).join(", ");
     return present([
       tickColumn(this.colours),
       { key: "rank", title: "#", value: (row) => row.rank },
       linkColumn("trial", shortNames(trials.map((trial) => trial.name)), (row) => row.id),
       stateColumn((row) => row.cause),
-      isRepeated && { key: "mean", value: (row) => row.mean, facts: (row) => row.mean_text, show: (row) => row.mean_text },
+      isRepeated && {
+        key: "mean",
+        value: (row) => row.mean,
+        facts: (row) => row.mean_text,
+        show: (row) => row.mean_text,
+      },
       { key: "best", title: facts.metric, value: (row) => row.best?.value },
       { key: "at step", value: (row) => row.best?.step },
       { key: "steps", value: (row) => row.step },
@@ -126,11 +170,16 @@ class SweepBody {
   showFailures() {
     const failed = this.trials.filter((trial) => trial.error).slice(0, MOST_FAILURES);
     const items = this.items.of(failed.map((trial) => trial.name));
-    failed.forEach((trial, at) => fill(items[at], trial.error, () => {
-      const lines = trial.error.trim().split("\n");
-      const gist = trial.cause === "hang" ? lines[0] : lines.at(-1);
-      return [h("summary", {}, h("a", { href: address.of(trial.id) }, trial.name), `: ${gist}`), h("pre", { className: "card" }, trial.error)];
-    }));
+    failed.forEach((trial, at) =>
+      fill(items[at], trial.error, () => {
+        const lines = trial.error.trim().split("\n");
+        const gist = trial.cause === "hang" ? lines[0] : lines.at(-1);
+        return [
+          h("summary", {}, h("a", { href: address.of(trial.id) }, trial.name), `: ${gist}`),
+          h("pre", { className: "card" }, trial.error),
+        ];
+      }),
+    );
     arrange(this.failed, items);
     this.failedSection.hidden = !failed.length;
   }

@@ -29,7 +29,9 @@ class Table {
     const keys = columns.map((column) => column.key);
     const heads = this.heads.of(keys);
     const digits = columns.map((column) => digitsFor(rows.map(column.value)));
-    const numeric = columns.map((column) => !column.isText && rows.some((row) => typeof column.value(row) === "number"));
+    const numeric = columns.map(
+      (column) => !column.isText && rows.some((row) => typeof column.value(row) === "number"),
+    );
     columns.forEach((column, at) => this.showHead(heads[at], column, numeric[at]));
     arrange(this.head, heads);
     this.sorted = this.inOrder(rows);
@@ -40,7 +42,10 @@ class Table {
       columns.forEach((column, at) => this.showCell(cells[at], column, row, digits[at], numeric[at]));
       arrange(lines[place].element, cells);
     });
-    arrange(this.body, lines.map((line) => line.element));
+    arrange(
+      this.body,
+      lines.map((line) => line.element),
+    );
     this.empty.hidden = rows.length > 0;
     this.more.hidden = shown.length === rows.length;
     setText(this.more, `Show more (${shown.length} of ${rows.length})`);
@@ -108,7 +113,11 @@ function tickColumn(colours, canTick = () => true) {
     className: "tick",
     value: () => null,
     update(cell, row) {
-      fill(cell, canTick(row), () => canTick(row) && h("input", { type: "checkbox", ariaLabel: `Overlay ${row.title}` }));
+      fill(
+        cell,
+        canTick(row),
+        () => canTick(row) && h("input", { type: "checkbox", ariaLabel: `Overlay ${row.title}` }),
+      );
       const box = cell.firstChild;
       if (!box) return;
       box.onchange = () => toggle(row.id, box.checked);
@@ -136,8 +145,17 @@ function linkColumn(key, labels, pathOf) {
 
 // Words to find in a row's text, and conditions such as lr<0.01 on its values.
 function searchFor(typed, textOf, valueOf) {
-  const compare = { "<=": (a, b) => a <= b, ">=": (a, b) => a >= b, "!=": (a, b) => a !== b, "<": (a, b) => a < b, ">": (a, b) => a > b };
-  const terms = typed.replace(/\s*(<=|>=|!=|==?|<|>)\s*/g, "$1").split(/\s+/).filter(Boolean);
+  const compare = {
+    "<=": (a, b) => a <= b,
+    ">=": (a, b) => a >= b,
+    "!=": (a, b) => a !== b,
+    "<": (a, b) => a < b,
+    ">": (a, b) => a > b,
+  };
+  const terms = typed
+    .replace(/\s*(<=|>=|!=|==?|<|>)\s*/g, "$1")
+    .split(/\s+/)
+    .filter(Boolean);
   const tests = terms.map((term) => {
     const [, key, sign, word] = term.match(/^([^<>=!]+)(<=|>=|!=|==?|<|>)(.+)$/) ?? [];
     const test = compare[sign] ?? ((a, b) => a === b);
@@ -147,7 +165,8 @@ function searchFor(typed, textOf, valueOf) {
       if (value === undefined || value === null) return isInText;
       // A name may look like a condition, as lr=0.01_wide does.
       if (typeof value === "number" && Number.isNaN(Number(word))) return isInText;
-      if (typeof value !== "number") return test(NATURALLY.compare(exact(value), word), 0) || (sign === "=" && isInText);
+      if (typeof value !== "number")
+        return test(NATURALLY.compare(exact(value), word), 0) || (sign === "=" && isInText);
       // What is typed is what the table shows, which is rounded.
       const isRounded = sign.includes("=") && Number(text(value)) === Number(word);
       return test(isRounded ? Number(word) : value, Number(word));
@@ -173,7 +192,9 @@ class Filter {
     const states = [...new Set([...rows.map((row) => row.state), state].filter(Boolean))].sort();
     this.showSearch();
     setOptions(this.state, [["", "any state"], ...states.map((each) => [each, each])], state);
-    const chosen = rows.filter((row) => !state || row.state === state).filter(searchFor(address.get("find"), textOf, valueOf));
+    const chosen = rows
+      .filter((row) => !state || row.state === state)
+      .filter(searchFor(address.get("find"), textOf, valueOf));
     setText(this.count, (chosen.length < rows.length ? `${chosen.length} of ` : "") + plural(rows.length, noun));
     const ticked = address.all("run").length;
     setText(this.untick, `Untick ${ticked}`);
