@@ -153,6 +153,7 @@ class _Start:
             signal.signal(each, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
         end_with_parent()
+        private.let_the_fork_server_end()  # which is the parent then, and so ends with the worker
         if not is_running(self.worker):  # it died before that took effect
             os._exit(1)
         offer_stack()

@@ -4,6 +4,8 @@ Those libraries need not be installed, so their objects are known by name.
 """
 
 import copy
+import multiprocessing.forkserver
+import os
 from collections.abc import Generator, Iterator
 from enum import Enum, auto
 from types import FunctionType
@@ -31,6 +33,14 @@ def kill_when_blocked(batches: Iterator[Any]) -> None:
     for process in batches._workers:  # type: ignore[attr-defined]
         process.join = lambda timeout=None, join=process.join: join(_EXIT_SECONDS)
         process.terminate = process.kill
+
+
+def let_the_fork_server_end() -> None:
+    """In a process that it has started. It lives for as long as any process has this descriptor open."""
+    server: Any = multiprocessing.forkserver._forkserver
+    if server._forkserver_pid is None and server._forkserver_alive_fd is not None:
+        os.close(server._forkserver_alive_fd)
+        server._forkserver_alive_fd = None
 
 
 def set_worker_dataset(dataset: object) -> None:

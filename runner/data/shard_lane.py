@@ -51,15 +51,15 @@ class Lane:
         self._reader = shard_forks.Reader()
         # A fork would destroy what libraries keep for the other threads, and PyAV's converter then waits for ever.
         self._thread_locals = [hold_thread_locals()]
-        self._thread = threading.Thread(target=self._run, args=(items, skip), name=shard_forks.THREAD, daemon=True)
+        self.thread = threading.Thread(target=self._run, args=(items, skip), name=shard_forks.THREAD, daemon=True)
 
     def allow(self, room: int) -> None:
         """Read until so many samples are ready."""
         with self._changed:
             self._room = room
             self._changed.notify_all()
-        if self._thread.ident is None:
-            self._thread.start()
+        if self.thread.ident is None:
+            self.thread.start()
 
     def peek(self, count: int, tick: Callable[[], None], patience: float) -> list[Packed]:
         """The next samples, which are fewer only at the lane's end. `tick` is called while reading progresses."""
@@ -93,12 +93,12 @@ class Lane:
             self._changed.notify_all()
 
     def join(self, deadline: float) -> None:
-        if self._thread.is_alive():
-            self._thread.join(max(0.0, deadline - time.monotonic()))
+        if self.thread.is_alive():
+            self.thread.join(max(0.0, deadline - time.monotonic()))
 
     def _whereabouts(self) -> str:
         """The line of `read` that this lane is at."""
-        frame = sys._current_frames().get(self._thread.ident or 0)  # noqa: SLF001
+        frame = sys._current_frames().get(self.thread.ident or 0)  # noqa: SLF001
         stack = traceback.extract_stack(frame) if frame else []
         for outer, inner in itertools.pairwise(stack):
             if outer.filename in (__file__, shards.__file__) and inner.filename not in (__file__, shards.__file__):

@@ -16,6 +16,7 @@ from runner.records import lease
 from runner.records.attempts import Attempt
 from runner.records.lease import Lease
 from runner.storage import Store
+from runner.watchdog.signals import stops_the_run
 
 _HANDLER_SECONDS = 1.0
 
@@ -116,6 +117,7 @@ class Stopper:
         if self.signal:
             raise SystemExit(128 + self.signal)
 
+    @stops_the_run
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:  # a fork, which must outlast the signal while the run saves
             return

@@ -58,6 +58,7 @@ def watched(attempt: Attempt, guards: Guards, placement: Placement, log: Capture
         )
         os.ftruncate(orders.heartbeat, SIZE)
         heartbeat = Heartbeat(orders.heartbeat)
+        heartbeat.note_handlers()
         faulthandler.register(signals.DUMP, orders.dump)
         stack.callback(faulthandler.unregister, signals.DUMP)
         if replaceable or not faulthandler.is_enabled():
@@ -69,7 +70,7 @@ def watched(attempt: Attempt, guards: Guards, placement: Placement, log: Capture
         if orders.caught is not None:
             stack.enter_context(signals.noted_in(orders.caught))
         stack.enter_context(debugger.before_breakpoints(lambda: heartbeat.enter(Phase.DEBUGGER)))
-        stack.enter_context(_monitor_process(orders, log.stderr))
+        stack.enter_context(_monitor_process(orders, heartbeat, log.stderr))
         yield heartbeat
 
 
@@ -78,8 +79,8 @@ def _raise_hung(number: int, frame: FrameType | None) -> None:
 
 
 @contextlib.contextmanager
-def _monitor_process(orders: Orders, stderr: int | None) -> Iterator[None]:
-    keeper = _Keeper(orders, stderr)
+def _monitor_process(orders: Orders, heartbeat: Heartbeat, stderr: int | None) -> Iterator[None]:
+    keeper = _Keeper(orders, heartbeat, stderr)
     try:
         keeper.start()
         yield
@@ -91,8 +92,9 @@ def _monitor_process(orders: Orders, stderr: int | None) -> Iterator[None]:
 class _Keeper:
     """A thread that answers the watchdog's requests for stacks, and so is the first to know of its death."""
 
-    def __init__(self, orders: Orders, stderr: int | None) -> None:
+    def __init__(self, orders: Orders, heartbeat: Heartbeat, stderr: int | None) -> None:
         self._orders = orders
+        self._heartbeat = heartbeat
         self._stderr = stderr
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()  # held while the process changes
@@ -147,6 +149,7 @@ class _Keeper:
         with process:
             assert process.stdout
             while request := process.stdout.read(1):
+                self._heartbeat.note_handlers()
                 if request == stacks.REQUEST:
                     with contextlib.suppress(OSError):  # a full disk
                         stacks.write(self._orders.dump, self._orders.thread)

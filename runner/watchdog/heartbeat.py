@@ -6,6 +6,8 @@ import mmap
 import time
 from collections.abc import Iterator
 
+from runner.watchdog import signals
+
 
 class Phase(enum.IntEnum):
     """What a worker is doing. Its text is stored with a run."""
@@ -27,8 +29,8 @@ class Phase(enum.IntEnum):
 
 # The time of a collective counts as theirs, when it is a part of one of these.
 _WITH_THEIR_COLLECTIVES = (Phase.START_UP, Phase.VALIDATION, Phase.SAVING, Phase.FINISHING)
-_PHASE, _TICKS, _STEP, _COLLECTIVES, _WARM, _FIRST_STEP = range(6)
-SIZE = 6 * 8
+_PHASE, _TICKS, _STEP, _COLLECTIVES, _WARM, _FIRST_STEP, _STOP_SIGNALS = range(7)
+SIZE = 7 * 8
 
 
 class Heartbeat:
@@ -78,6 +80,14 @@ class Heartbeat:
         self._cells[_WARM] = warm
         if not warm:
             self._cells[_FIRST_STEP] = step
+        self.note_handlers()
+
+    def note_handlers(self) -> None:
+        """The user's code may take a signal over at any time, and a worker that holds its GIL cannot be asked."""
+        self._cells[_STOP_SIGNALS] = signals.that_stop()
+
+    def is_stopped_by(self, number: int) -> bool:
+        return bool(self._cells[_STOP_SIGNALS] >> number & 1)
 
     @property
     def phase(self) -> Phase:

@@ -4,10 +4,19 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from runner.watchdog import private
 
 _PREFIX = "runner:"
+
+
+class Used(NamedTuple):
+    """By some threads, so far."""
+
+    cpu_seconds: float
+    moved_bytes: int
+    major_faults: int
 
 
 def name_this_thread(role: str) -> None:
@@ -25,15 +34,16 @@ def of(pid: int) -> Iterator[tuple[int, str]]:
                     yield int(thread), name.removeprefix(_PREFIX)
 
 
-def used(pid: int) -> tuple[float, int]:
-    """Their seconds of the processor so far, and the bytes that they have read and written."""
+def used(pid: int) -> Used:
     cpu_seconds = 0.0
     moved_bytes = 0
+    major_faults = 0
     for thread, _ in of(pid):
         folder = Path(f"/proc/{pid}/task/{thread}")
         with contextlib.suppress(OSError):
-            user, system = (folder / "stat").read_text().rpartition(")")[2].split()[11:13]
+            faults, _, user, system = (folder / "stat").read_text().rpartition(")")[2].split()[9:13]
             cpu_seconds += (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+            major_faults += int(faults)
             counters = dict(line.split(": ") for line in (folder / "io").read_text().splitlines())
-            moved_bytes += int(counters["rchar"]) + int(counters["wchar"])
-    return cpu_seconds, moved_bytes
+            moved_bytes += sum(int(counters[name]) for name in ("rchar", "wchar", "read_bytes", "write_bytes"))
+    return Used(cpu_seconds, moved_bytes, major_faults)

@@ -20,9 +20,10 @@ from pathlib import Path
 import psutil
 
 from runner.common import processes
-from runner.watchdog import helpers, places, private, signals
+from runner.watchdog import awaited, helpers, places, private, signals
 
 _ROLE = "fd"
+_OFFER = re.compile(rf"{_ROLE}(\d+)")
 _END = "(end of stack)\n"
 _ANSWER_SECONDS = 1.5
 _DUMP_SECONDS = 0.4
@@ -36,8 +37,8 @@ def offer_stack() -> None:
         answers = os.memfd_create("runner-stacks")
         faulthandler.register(signals.DUMP_LOADER, answers)
         with processes.blocking(signal.Signals):  # the process's own signals are not for this thread
-            arguments = (answers, threading.get_ident())
-            threading.Thread(target=_answer, args=arguments, name="runner-stacks", daemon=True).start()
+            # The user's code may wait for every thread that it can find.
+            private.start_unlisted_thread(_answer, answers, threading.get_ident())
 
 
 def _answer(answers: int, loading_thread: int) -> None:
@@ -75,10 +76,17 @@ class _Asked:
 
 
 def busy_stacks(worker: psutil.Process, *, insist: bool) -> list[str]:
-    """Of those that are loading something. With `insist`, also where native code holds the GIL."""
+    """Of those that are loading something. With `insist`, also where native code holds the GIL.
+
+    A process that asks about itself gets only those that its main thread waits for.
+    """
     if not private.can_signal_threads():
         return []
-    asked = list(filter(None, map(_ask, worker.children(recursive=True))))
+    children = worker.children(recursive=True)
+    if worker.pid == os.getpid():
+        wanted = awaited.loaders(private.frames_by_thread().get(threading.main_thread().ident or 0))
+        children = [each for each in children if each.pid in wanted]
+    asked = list(filter(None, map(_ask, children)))
     deadline = time.monotonic() + _ANSWER_SECONDS
     while (silent := [each for each in asked if _END not in each.answer()]) and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -89,10 +97,14 @@ def busy_stacks(worker: psutil.Process, *, insist: bool) -> list[str]:
     return list(filter(None, map(_stack_if_busy, asked)))
 
 
+def is_loader(process: psutil.Process) -> bool:
+    return any(_OFFER.fullmatch(role) for _, role in helpers.of(process.pid))
+
+
 def _ask(process: psutil.Process) -> _Asked | None:
     with contextlib.suppress(OSError):
         for thread, role in helpers.of(process.pid):
-            if offer := re.fullmatch(rf"{_ROLE}(\d+)", role):
+            if offer := _OFFER.fullmatch(role):
                 answers = Path(f"/proc/{process.pid}/fd/{offer[1]}")
                 asked = _Asked(process.pid, thread, answers, answers.stat().st_size)
                 private.signal_thread(asked.pid, asked.thread, signals.INTERRUPT)
@@ -101,7 +113,7 @@ def _ask(process: psutil.Process) -> _Asked | None:
 
 
 def _stack_if_busy(asked: _Asked) -> str | None:
-    title = f"Loader process {asked.pid}"
+    title = places.loader_title(asked.pid)
     answer = asked.answer()
     if not answer:
         return f"{title} does not answer: it is frozen, or native code holds its GIL."

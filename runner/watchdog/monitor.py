@@ -48,7 +48,7 @@ class Monitor:
         self.reports = Reports(self.attempt, orders)
         self.heartbeat = Heartbeat(orders.heartbeat)
         self.standby = standby.Standby(orders)
-        self.stop = PendingStop(orders, self.attempt, self.reports)
+        self.stop = PendingStop(orders, self.attempt, self.reports, self.heartbeat)
         self.ending = Ending(orders, self.reports, self.heartbeat, self._worker_lives)
         self.now = 0.0
         memory = shared.load(orders.memory)  # a dead watchdog's, so that a hang under way keeps its age

@@ -12,10 +12,11 @@ from typing import NamedTuple
 from runner.watchdog import private
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*)(?:\n    (.*))?$', re.MULTILINE)
+_AWAITING = re.compile(r"^\(waiting for (.*)\)$", re.MULTILINE)
 _INNERMOST_FIRST = "most recent call first"
 _DEBUGGER_CODE = ("/bdb.py", "/pydevd.py")
 _OURS = f"{Path(__file__).parents[1]}/"
-_LANE_CODE = "runner/data/shard_lane.py"
+LANE_CODE = "runner/data/shard_lane.py"
 _STORAGE_CODE = f"{_OURS}storage/"
 _SAVING_THREAD = "Thread runner-background "
 _BRIEF_CHARACTERS = 4000
@@ -59,17 +60,32 @@ def arranged(threads: list[str], loaders: list[str]) -> str:
     The first of `threads` is the one that trains, and `loaders` are the loader processes that are at work.
     """
     training = threads[0]
-    awaited = []
-    if waits_for_a_loader(training):
-        awaited = loaders
-    elif _is_in(training, _LANE_CODE, "peek"):
-        awaited = [each for each in threads if _is_in(each, _LANE_CODE, "_read_item")]
-    first = next(filter(_users_frame, awaited), training)
+    first = next(filter(_users_frame, _awaited(threads, loaders)), training)
     others = [each for each in (training, *loaders, *threads[1:]) if each is not first]
     if frame := _users_frame(first):
         lead = f"{frame}\n    {frame.source}" if frame.source else str(frame)
         first = f"{lead}\n{first}"
     return "\n\n".join(each.rstrip() for each in (first, *others)) + "\n"
+
+
+def _awaited(threads: list[str], loaders: list[str]) -> list[str]:
+    training = threads[0]
+    if titles := _AWAITING.findall(training):
+        return [each for each in (*loaders, *threads) if each.partition(" (")[0].lower() in titles]
+    if waits_for_a_loader(training):
+        return loaders
+    if _is_in(training, LANE_CODE, "peek"):
+        return [each for each in threads if _is_in(each, LANE_CODE, "_read_item")]
+    return []
+
+
+def loader_title(pid: int) -> str:
+    return f"Loader process {pid}"
+
+
+def awaiting(title: str) -> str:
+    """The line under a stack that says which other stack it waits for."""
+    return f"(waiting for {title.lower()})\n"
 
 
 def first_thread(stacks: str) -> str:

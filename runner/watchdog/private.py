@@ -1,12 +1,14 @@
-"""What this package relies on that torch, CPython and the C library do not promise."""
+"""What this package relies on that torch, CPython, Linux and the C library do not promise."""
 
+import _signal  # type: ignore[import-not-found]
+import _thread
 import contextlib
 import ctypes
 import io
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -19,6 +21,9 @@ AWAITING_A_BATCH = ("torch/utils/data/dataloader.py", "_get_data")
 # A loader process runs this function, and has nothing to load while that calls into one of these files.
 LOADER_LOOP = ("torch/utils/data/_utils/worker.py", "_worker_loop")
 IDLE_LOADER_CODE = ("multiprocessing/queues.py", LOADER_LOOP[0])
+# Linux shows one of these as the `wchan` of a thread that waits to receive from a Unix or a UDP socket.
+RECEIVING = ("unix_stream_read_generic", "unix_stream_data_wait", "__skb_wait_for_more_packets")
+FORK_SERVER_CODE = "from multiprocessing.forkserver import main;"  # how its `python -c` begins
 _PR_SET_NAME = 15
 # DDP's reducer advises, from C++, against an argument that the runner chooses and the user cannot change.
 NOISE = b"Warning: find_unused_parameters=True was specified in DDP constructor"
@@ -32,6 +37,24 @@ def without_noise(output: bytes) -> bytes:
 
 def frames_by_thread() -> dict[int, FrameType]:
     return sys._current_frames()
+
+
+def awaited_loaders(frame: FrameType) -> list[int]:
+    """The ids of the processes that a call of `AWAITING_A_BATCH` waits for. Batches are handed out in their order."""
+    batches = frame.f_locals["self"]
+    if frame.f_back and frame.f_back.f_code.co_name == "_reset":  # each has to answer before another epoch
+        return [each.pid for each in batches._workers]
+    return [batches._workers[batches._task_info[batches._rcvd_idx][0]].pid]
+
+
+def start_unlisted_thread(function: Callable[..., object], *arguments: object) -> None:
+    """A daemon that `threading.enumerate` does not give, unless it asks for `threading.current_thread`."""
+    _thread.start_new_thread(function, arguments)
+
+
+def handler_of(number: int) -> object:
+    """`signal.getsignal` takes the handler's `repr`, which may be slow."""
+    return _signal.getsignal(number)
 
 
 @contextlib.contextmanager

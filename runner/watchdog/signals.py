@@ -7,6 +7,7 @@ import selectors
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 from runner.watchdog import private
 
@@ -14,6 +15,24 @@ DUMP = signal.SIGUSR2
 INTERRUPT = getattr(signal, "SIGRTMIN", signal.SIGPROF)  # one that no scheduler sends
 DUMP_LOADER = INTERRUPT + 1
 _noting: list[int] = []  # the descriptor of `noted_in`, while it is in use
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_stop_handlers: list[object] = []
+_Method = TypeVar("_Method")
+
+
+def stops_the_run(method: _Method) -> _Method:
+    """Marks the driver's handler. A signal that any other handler takes is no request to stop."""
+    _stop_handlers.append(method)
+    return method
+
+
+def that_stop() -> int:
+    """A bit for each signal that would stop the run now."""
+    bits = 0
+    for number in _STOPPING:
+        if getattr(private.handler_of(number), "__func__", None) in _stop_handlers:
+            bits |= 1 << number
+    return bits
 
 
 @contextlib.contextmanager

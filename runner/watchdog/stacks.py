@@ -8,7 +8,7 @@ import traceback
 
 import psutil
 
-from runner.watchdog import loaders, places, private, signals
+from runner.watchdog import awaited, loaders, places, private, signals
 from runner.watchdog.orders import Orders
 
 REQUEST = b"?"
@@ -23,10 +23,15 @@ def write(dump: int, training_thread: int) -> None:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = private.frames_by_thread()
     del frames[threading.get_ident()]
+    titles = [places.loader_title(pid) for pid in awaited.loaders(frames.get(training_thread))]
+    if reader := awaited.reader(frames.get(training_thread)):
+        names[reader.ident] = f"{reader.name} {reader.native_id}"  # all readers have one name
+        titles.append(f"Thread {names[reader.ident]}")
     parts = [
         f"Thread {names.get(ident, ident)} (most recent call last):\n{''.join(traceback.format_stack(frames[ident]))}"
         for ident in sorted(frames, key=lambda ident: ident != training_thread)
     ]
+    parts[0] += "".join(map(places.awaiting, titles))
     innermost = frames[training_thread].f_code.co_filename if training_thread in frames else ""
     if any(file in innermost for file in private.COLLECTIVE_CODE):
         parts[0] += _WAITING

@@ -2,7 +2,6 @@
 
 import math
 import os
-import signal
 
 import psutil
 
@@ -12,16 +11,16 @@ from runner.records.attempts import Attempt
 from runner.records.cadence import Timer
 from runner.watchdog import places, stacks
 from runner.watchdog.family import Idleness
+from runner.watchdog.heartbeat import Heartbeat
 from runner.watchdog.orders import Orders
 from runner.watchdog.reports import Reports
-
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 class PendingStop:
     """A watchdog's view of a request to stop. It looks for one only once its worker seems hung."""
 
-    def __init__(self, orders: Orders, attempt: Attempt, reports: Reports) -> None:
+    def __init__(self, orders: Orders, attempt: Attempt, reports: Reports, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
         self._orders = orders
         self._attempt = attempt
         self._run = attempt.run
@@ -32,6 +31,7 @@ class PendingStop:
         self._is_given_up = False
         # The signals that the worker had caught by its last two signs of life. It has acted on the older ones.
         self._caught = (0, 0)
+        self._not_for_us = 0  # so many had come when none of them was found to be a stop
         self.idleness = Idleness()
         self._due_since: float | None = None
 
@@ -49,6 +49,7 @@ class PendingStop:
     def weigh(self, worker: psutil.Process, now: float, age: float, patience: float | None) -> None:
         """`patience` is how long the worker may be idle, and None where a stop waits in any case."""
         self.idleness.look(worker, now, age)
+        self._is_signalled()  # while the handler that took a signal is still in place
         if age >= hangs.STUCK_SECONDS and self._orders.may_end and self._has_been_given_up():
             self._due_since = now if self._due_since is None else self._due_since
         elif patience is None or self.idleness.seconds < patience or not self._orders.may_end:
@@ -56,7 +57,7 @@ class PendingStop:
         elif self._due_since is None and self.is_requested():
             if self._may_yet_save(worker):
                 self.idleness = Idleness()
-            else:
+            elif self.is_requested():  # with its stacks, the worker has said whose its handlers are now
                 self._due_since = now
 
     def overdue(self, now: float) -> float:
@@ -88,4 +89,9 @@ class PendingStop:
         caught = self._orders.caught
         if caught is None:
             return False
-        return not _STOP_SIGNALS.isdisjoint(os.pread(caught, os.fstat(caught).st_size, self._caught[0]))
+        start = max(self._caught[0], self._not_for_us)
+        numbers = os.pread(caught, os.fstat(caught).st_size, start)
+        if any(map(self._heartbeat.is_stopped_by, numbers)):
+            return True
+        self._not_for_us = start + len(numbers)
+        return False

@@ -1,18 +1,28 @@
 """What is said of a run that hangs begins with the user's own line, in whichever process or thread that is."""
 
+import contextlib
 import re
+import signal
+import tempfile
+import threading
 import time
 import traceback
 
+import kit
+import psutil
 import pytest
 from harness import LAB, assert_same_run, wait_for
+from torch.utils.data import DataLoader
 
+import runner
+from runner.data import private
+from runner.data.shard_lane import Lane
 from runner.driver import actions
 from runner.records.attempts import Attempt
 from runner.service.jobs import activity
 from runner.service.store.paths import STACK
 from runner.storage import open_store
-from runner.watchdog import places
+from runner.watchdog import loaders, places, stacks
 
 SOAK = pytest.mark.soak
 
@@ -76,6 +86,128 @@ def test_a_hang_names_the_line_of_a_loader_process_that_holds_its_gil(lab):
     place, source, title, *_ = failure.detail.splitlines()
     assert place in failure.message and "libc.pthread_mutex_lock" in source and title.startswith("Loader process")
     assert_same_run(run, lab.twin().train("loading"))
+
+
+class Stuck:
+    """One sample hangs, and some others are only slow."""
+
+    def __init__(self, hung=None, slow=()):
+        self.hung = hung
+        self.slow = slow
+
+    def __len__(self):
+        return 144
+
+    def __getitem__(self, index):
+        if index == self.hung:
+            hangs()
+        if index in self.slow:
+            is_only_slow()
+        return index
+
+
+def hangs():
+    kit.note("hung", True)
+    time.sleep(3600)
+
+
+def is_only_slow():
+    time.sleep(3600)  # so that it is at work whenever it is asked
+
+
+def waits_for_one_of_several(run, cfg):
+    ahead = DataLoader(Stuck(slow=range(36, 144)), 12, num_workers=2)
+    data = {
+        "first process": DataLoader(Stuck(24, slow=range(36, 144)), 12, num_workers=2),
+        "second process": DataLoader(Stuck(36, slow=range(48, 144)), 12, num_workers=2),
+    }.get(cfg.awaited, ahead)
+    if cfg.awaited == "validation":
+        run.validate("val", DataLoader(Stuck(0), 12, num_workers=1), lambda batch: {"loss": 0.0})
+    for _ in run.batches(data):
+        if cfg.awaited == "own loader" and run.step == 2:
+            next(iter(DataLoader(Stuck(0), num_workers=1)))
+
+
+@SOAK
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("awaited", "function"),
+    [
+        ("second process", "hangs"),
+        ("first process", "hangs"),
+        ("validation", "hangs"),
+        ("own loader", "waits_for_one_of_several"),
+    ],
+)
+def test_the_line_is_that_of_the_process_that_is_waited_for(lab, awaited, function):
+    overrides = "guards.hang=1.5s workers.restarts=0 train.shuffle=false validate.every=2steps"
+    with pytest.raises(runner.RunFailed, match=rf"at {__file__}:\d+ in {function}\. "):
+        lab.train(waits_for_one_of_several, overrides, fork=True, params={"awaited": awaited})
+
+
+def test_the_line_is_that_of_the_reader_that_is_waited_for(tmp_path):
+    def read_slowly(item):
+        yield done.wait()
+
+    def read_for_ever(item):
+        yield done.wait()
+
+    def first_line():
+        with tempfile.TemporaryFile("w+") as dump:
+            stacks.write(dump.fileno(), training.ident)
+            dump.seek(0)
+            return places.users_place(places.arranged(dump.read().split("\n\n"), []))
+
+    done = threading.Event()
+    lanes = [Lane(read, [(0, "item")], skip=0, lenient=False) for read in (read_slowly, read_for_ever, read_slowly)]
+    training = threading.Thread(target=lanes[1].peek, args=(1, lambda: None, 60), daemon=True)
+    try:
+        for lane in lanes:
+            lane.allow(1)
+        training.start()
+        assert wait_for(lambda: (place := first_line()) and place.endswith(" in read_for_ever"), 3)
+    finally:
+        done.set()
+        training.join()
+        for lane in lanes:
+            lane.close()
+
+
+def test_a_process_that_asks_about_itself_gets_the_loader_process_that_it_waits_for(lab):
+    def ask():
+        try:
+            wait_for(lambda: lab.notes("hung"))
+            time.sleep(0.3)
+            found.extend(loaders.busy_stacks(psutil.Process(), insist=True))
+        finally:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    found = []
+    offering = {"worker_init_fn": lambda _: loaders.offer_stack(), "multiprocessing_context": "fork"}
+    with contextlib.chdir(lab.folder):
+        batches = iter(DataLoader(Stuck(1, slow=[2]), num_workers=2, **offering))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=ask, daemon=True).start()
+            list(batches)
+    finally:
+        private.kill_when_blocked(batches)
+        private.stop_processes(batches)
+    assert [places.frames(each)[-1].function for each in found] == ["hangs"]
+
+
+def lists_its_threads(number):
+    kit.note("threads", [each.name for each in threading.enumerate() if each is not threading.current_thread()])
+
+
+def starts_loaders(run, cfg):
+    for _ in run.batches(DataLoader(kit.Points(24), 12, num_workers=1, worker_init_fn=lists_its_threads)):
+        pass
+
+
+def test_a_loader_process_lists_no_thread_of_ours_that_the_user_might_wait_for(lab):
+    lab.train(starts_loaders, "train.length=1ep")
+    assert lab.notes("threads") == [[]]
 
 
 def descend(depth):

@@ -4,6 +4,7 @@ import bdb
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -112,6 +113,52 @@ def test_a_stop_ends_a_hung_run_in_the_users_own_process(lab, action, function, 
     assert_stopped_for_a_hang(lab.run, function)
     assert "Saved at step 6" in script.output()
     assert_same_run(lab.train("raw"), lab.undisturbed("raw"))
+
+
+HANDLES_A_SIGNAL = """
+import ctypes, signal, sys, time
+sys.path.insert(0, {lab!r})
+import kit, runner
+
+def handle():
+    signal.signal({number}, lambda *_: kit.note("handled", True))
+
+def main(run, cfg):
+    if {when!r} == "main":
+        handle()
+    for _ in run.batches(kit.Points(120)):
+        if run.step == 6:
+            if {when!r} == "step":
+                handle()
+            kit.note("waiting", True)
+            {wait}
+
+if __name__ == "__main__":
+    if {when!r} == "before":
+        handle()
+    runner.train("config.yaml")
+"""
+SLEEPS = f"time.sleep({SLOW_SECONDS + 4})"
+# In one call, which the signal does not cut short.
+HOLDS_THE_GIL = f"ctypes.PyDLL(None).system(b'sleep {SLOW_SECONDS + 4}')"
+
+
+@SOAK
+@pytest.mark.parametrize(
+    ("number", "when", "wait"),
+    [(signal.SIGHUP, "before", SLEEPS), (signal.SIGTERM, "step", SLEEPS), (signal.SIGHUP, "main", HOLDS_THE_GIL)],
+    ids=["before the run", "in the step", "under the GIL"],
+)
+def test_a_signal_that_the_users_own_handler_takes_is_no_stop(lab, number, when, wait):
+    lab.write("script.py", HANDLES_A_SIGNAL.format(lab=str(LAB), number=int(number), when=when, wait=wait))
+    config = "main: script.py:main\nname: run\ntrain: {length: 1ep, batch_size: 12}\nguards: {hang: 20s}\n"
+    lab.write("config.yaml", config + "workers: {gpus: 0}")
+    script = lab.start_module("script")
+    wait_for(lambda: lab.notes("waiting"), 120)
+    time.sleep(0.5)
+    script.send_signal(number)
+    assert script.wait(60) == 0, script.output()
+    assert lab.notes("handled") and (lab.run.state, lab.run.summary()["attempts"]) == ("finished", 1)
 
 
 def stop_at(lab, step, rank):
@@ -240,6 +287,20 @@ def downloads(run):
             time.sleep(0.1)
 
 
+def downloads_from_a_socket(run):
+    def serve():
+        with listener.accept()[0] as line:
+            for _ in range(SLOW_SECONDS * 10):
+                line.sendall(bytes(100_000))
+                time.sleep(0.1)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        with socket.create_connection(listener.getsockname(), timeout=60) as line:
+            while line.recv(1 << 20):
+                pass
+
+
 def compiles(run):
     torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(SLOW_SECONDS) or graph)(torch.ones(1))
 
@@ -283,6 +344,7 @@ def is_slow(run, cfg):
         (says_it_is_alive, 1),
         (waits_for_a_program, 1),
         (downloads, 1),
+        (downloads_from_a_socket, 1),
         (compiles, 1),
         (is_debugged, 1),
         (waits_as_it_has_before, 1),
