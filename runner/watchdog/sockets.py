@@ -97,8 +97,10 @@ def _all_connections(family: int) -> Iterator[tuple[int, int]]:
                     raise OSError("The kernel does not list its connections.")
                 if kind == _DONE:
                     return
-                attributes = dict(_parts(message[_CONNECTION.size :], _ATTRIBUTE))
-                yield _CONNECTION.unpack_from(message)[0], sum(_COUNTERS.unpack_from(attributes.get(_TCP_INFO, b"")))
+                (inode,) = _CONNECTION.unpack_from(message)
+                if inode:  # one that its process has closed has neither an inode nor counts
+                    attributes = dict(_parts(message[_CONNECTION.size :], _ATTRIBUTE))
+                    yield inode, sum(_COUNTERS.unpack_from(attributes.get(_TCP_INFO, b"")))
 
 
 def _parts(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:

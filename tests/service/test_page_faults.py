@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def site(tmp_path_factory, browser):
     site = pages.Site(tmp_path_factory.mktemp("page"), browser)
     # A hang takes 20 s to be called one, so it begins now and its tests come last.
-    site.hung = site.start("hung", "params.hangs=true", "guards.hang=5min")
+    site.hung = site.start("hung", "params.hangs=true", "guards.hang=1h")
     yield site
     site.service.close()
 

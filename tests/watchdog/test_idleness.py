@@ -121,6 +121,16 @@ def test_the_traffic_of_other_processes_does_not_make_a_hung_worker_look_busy():
             done.set()
 
 
+def test_a_connection_that_someone_has_half_closed_does_not_hide_the_others():
+    """The kernel keeps no counts for it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        socket.create_connection(listener.getsockname()).close()
+        with listener.accept()[0] as other_end:
+            assert other_end.recv(1) == b""
+            time.sleep(0.1)
+            assert os.fstat(other_end.fileno()).st_ino in (sockets.traffic([os.getpid()]).connections or {})
+
+
 def test_where_connections_are_not_listed_the_machines_traffic_counts():
     assert sockets.Traffic(None, 700, {}).bytes_since(sockets.Traffic(None, 200, {})) == 500
 

@@ -186,11 +186,13 @@ def test_a_process_that_asks_about_itself_gets_the_loader_process_that_it_waits_
     offering = {"worker_init_fn": lambda _: loaders.offer_stack(), "multiprocessing_context": "fork"}
     with contextlib.chdir(lab.folder):
         batches = iter(DataLoader(Stuck(1, slow=[2]), num_workers=2, **offering))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
     try:
         with pytest.raises(KeyboardInterrupt):
             threading.Thread(target=ask, daemon=True).start()
             list(batches)
     finally:
+        signal.signal(signal.SIGINT, before)
         private.kill_when_blocked(batches)
         private.stop_processes(batches)
     assert [places.frames(each)[-1].function for each in found] == ["hangs"]
