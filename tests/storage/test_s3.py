@@ -67,6 +67,20 @@ def proxy(endpoint):
     _open_backend.cache_clear()  # an earlier proxy may have had this port, and its outages are remembered
     with FaultyProxy(endpoint) as proxy:
         yield proxy
+    end_abandoned_requests()
+
+
+def end_abandoned_requests():
+    """The other parts of a failed upload would try the closed proxy for two minutes, and warn in later tests."""
+
+    def give_up(link, error, *_):
+        raise error
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("runner.storage.link.Link._sit_out", give_up)
+        for thread in threading.enumerate():
+            if thread.name == "runner-storage":
+                thread.join(30)
 
 
 @pytest.fixture
