@@ -25,8 +25,11 @@ def part_count(attempt: Store, stem: str) -> int:
 
 def stems(attempt: Store) -> list[str]:
     """rank-N and watchdog-N, for each that has written anything."""
-    matches = filter(None, map(_FIRST_PART.fullmatch, attempt.names()))
-    return [f"{writer}-{rank}" for writer, rank in sorted((match[1], int(match[2])) for match in matches)]
+    return [f"{writer}-{rank}" for writer, rank in _writers(attempt.names())]
+
+
+def _writers(names: list[str]) -> list[tuple[str, int]]:
+    return sorted((match[1], int(match[2])) for match in map(_FIRST_PART.fullmatch, names) if match)
 
 
 def as_shown(line: str) -> str:
@@ -100,7 +103,7 @@ class LogReader:
         """Each with its rank. A watchdog's lines name the rank themselves, and count as rank 0's."""
         names = self._store.names()
         listed = set(names)
-        for writer, rank in sorted((match[1], int(match[2])) for match in map(_FIRST_PART.fullmatch, names) if match):
+        for writer, rank in _writers(names):
             if self._rank in (None, rank):
                 yield from self._lines(writer, rank, listed)
 

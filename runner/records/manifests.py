@@ -103,9 +103,8 @@ def surviving(store: Store, last_step: Callable[[int], float], get: Callable[[st
     found: list[Manifest] = []
     for name, step, attempt in _folders(store):
         if step <= last_step(attempt) and (manifest := get(name)):
-            if (
-                manifest.donor
-            ):  # an heir's earlier weights belong to values, and maybe to a shape, that it no longer has
+            # An heir's earlier weights belong to values, and maybe to a shape, that it no longer has.
+            if manifest.donor:
                 found.clear()
             found.append(manifest)
     return found

@@ -199,6 +199,11 @@ def _spread_of(key: str, repeats: list[dict[str, float]]) -> dict[str, float | N
     return ranking.spread(values) if all(map(math.isfinite, values)) else {"mean": math.nan, "std": None}
 
 
+def kind_of(store: Store) -> type[RunDir] | type[SweepDir] | None:
+    """It asks by name, since a listing grows with a sweep's trials or a storage's runs."""
+    return next((kind for kind in (RunDir, SweepDir) if store.modified(kind.RECORD) is not None), None)
+
+
 def open_any(location: str | os.PathLike[str]) -> RunDir | SweepDir:
     sweep = SweepDir(open_store(location))
     return sweep if sweep.exists else RunDir.open(location)

@@ -13,18 +13,15 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 Series = dict[str, dict[int, Any]]
 
 
-def by_key(store: Store) -> tuple[Series, Series]:
-    """The numbers and the media, each from a key to its value at each step."""
+def by_key(store: Store) -> Series:
+    """From each key of numbers to its value at each step."""
     series: Series = defaultdict(dict)
     for row in history.surviving_rows(store):
         step = row.pop("step")
         for key, value in row.items():
             series[key][step] = value
-    media: Series = {}
-    for key, values in series.items():
-        if dict in set(map(type, values.values())):  # the quick way through a long curve
-            media[key] = {step: each for step, each in values.items() if isinstance(each, dict)}
-    return {key: values for key, values in sorted(series.items()) if key not in media}, dict(sorted(media.items()))
+    # `map` is the quick way through a long curve.
+    return {key: values for key, values in sorted(series.items()) if dict not in set(map(type, values.values()))}
 
 
 def sparkline(values: dict[int, Any], width: int = 40) -> str:

@@ -1,12 +1,10 @@
 """The application: logging in, limits on bodies, and errors in TAO's form."""
 
 import re
-from typing import Annotated
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,12 +12,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from runner.common.errors import RunnerError
 from runner.service.api import page_routes, routes, schemas
 from runner.service.api.auth import Users
-from runner.service.api.routes import reply
+from runner.service.api.routes import Token, reply
 from runner.service.errors import Refused
 from runner.service.jobs.manager import Jobs
 
 MOST_JSON = 1 << 20
-Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
 def build(users: Users, jobs: Jobs, prefix: str) -> FastAPI:
@@ -81,13 +78,13 @@ def _logins(users: Users) -> APIRouter:
         return await log_in(body.key, request)
 
     @logins.get("/auth")
-    async def check_token(given: Bearer) -> Response:
-        return reply({"user_id": users.holder(given.credentials if given else "")})
+    async def check_token(token: Token) -> Response:
+        return reply({"user_id": users.holder(token)})
 
     @logins.post("/logout")
-    def log_out(given: Bearer) -> Response:
+    def log_out(token: Token) -> Response:
         """The token ends now."""
-        users.log_out(given.credentials if given else "")
+        users.log_out(token)
         return reply({})
 
     return logins

@@ -75,11 +75,13 @@ def router(jobs: Jobs) -> APIRouter:
 def _add_files(routes: APIRouter, subjects: Subjects) -> None:
     plotly = functools.cache(lambda: document.plotly().encode())
 
+    @functools.cache
+    def html() -> str:
+        return document.html(_SCRIPTS, plotly_at=f"plotly.js?{hashlib.sha256(plotly()).hexdigest()[:12]}")
+
     @routes.get("/", include_in_schema=False)
     def get_page() -> Response:
-        version = hashlib.sha256(plotly()).hexdigest()[:12]
-        html = document.html(_SCRIPTS, plotly_at=f"plotly.js?{version}")
-        return Response(html, headers=_UNKEPT | {"X-Frame-Options": "DENY"}, media_type="text/html")
+        return Response(html(), headers=_UNKEPT | {"X-Frame-Options": "DENY"}, media_type="text/html")
 
     @routes.get("/plotly.js", include_in_schema=False)
     def get_plotly() -> Response:

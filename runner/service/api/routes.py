@@ -26,12 +26,15 @@ Count = Annotated[int | None, Query(ge=0, le=10**9)]
 Order = Literal["name-ascending", "name-descending", "date-ascending", "date-descending"]
 
 
-async def _user(
-    user_id: str,
-    request: Request,
-    given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-) -> str:
-    if request.app.state.users.holder(given.credentials if given else "") != user_id:
+async def _token(given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]) -> str:
+    return given.credentials if given else ""
+
+
+Token = Annotated[str, Depends(_token)]
+
+
+async def _user(user_id: str, request: Request, token: Token) -> str:
+    if request.app.state.users.holder(token) != user_id:
         raise Refused("The token is another user's.", 403)
     return user_id
 

@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 
 from runner.records import manifests
 from runner.records.run import RunDir
-from runner.records.sweep import SweepDir, open_any
+from runner.records.sweep import SweepDir, kind_of, open_any
 from runner.service.errors import Refused, missing
 from runner.service.page import log
 from runner.service.page.subjects import Subject
@@ -33,7 +33,7 @@ def of(subject: Subject, what: str) -> Download:
     if kind == "log":
         chunks = log.whole(log.opened(subject, name))
         return Download(f"{stem}-{name.replace('/', '-')}.log", "text/plain", chunks)
-    if not RunDir(subject.store).exists and not SweepDir(subject.store).exists:
+    if not kind_of(subject.store):
         raise missing("run")
     stored = open_any(subject.store.location)
     if what == "metrics":

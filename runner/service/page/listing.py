@@ -1,7 +1,6 @@
 """The table of runs: a user's jobs, and the runs and sweeps that share the storage."""
 
 import os
-import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from runner.records.sweep import SweepDir
 from runner.service.page import standing
 from runner.service.page.subjects import Subject, Subjects
 from runner.service.store.database import JobRecord
-from runner.storage import Store
+from runner.storage import Store, open_store
 from runner.tracking.report import facts
 from runner.tracking.report.facts import Facts
 
@@ -30,7 +29,6 @@ class Listing:
     def __init__(self, subjects: Subjects) -> None:
         self._subjects = subjects
         self._known: dict[str, _Known] = {}
-        self._lock = threading.Lock()
 
     def rows(self, user: str, user_name: str) -> dict[str, Facts]:
         records = self._subjects.records
@@ -62,10 +60,9 @@ class Listing:
         known = self._known.get(location)
         if known and stamp is not None and known.stamp == stamp:
             return known.row
-        row = self._read(self._subjects.storage.child(os.path.relpath(location, self._subjects.storage.location)), name)
-        with self._lock:
-            is_live = row and row["state"] in standing.LIVE
-            self._known[location] = _Known(None if is_live else stamp, row)
+        row = self._read(open_store(location), name)
+        is_live = row and row["state"] in standing.LIVE
+        self._known[location] = _Known(None if is_live else stamp, row)
         return row
 
     def _read(self, store: Store, name: str) -> Facts | None:

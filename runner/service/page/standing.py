@@ -33,7 +33,7 @@ def job_state(job: JobRecord) -> str:
 def shared_state(store: Store, state: str, resume: JobRecord | None) -> str:
     """`state` is its own word, and `resume` a job that runs it or waits to."""
     if state not in LIVE:
-        return "pending" if resume and resume.status != "Error" else state
+        return "pending" if resume else state
     holder = lease.holder(store)
     return "stopping" if holder and lease.stop_requested(store, holder) else state
 

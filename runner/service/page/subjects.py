@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from runner.records.run import RunDir
-from runner.records.sweep import SweepDir
+from runner.records.sweep import SweepDir, kind_of
 from runner.service.errors import missing
 from runner.service.page.ledger import Ledger
 from runner.service.store.database import JobRecord, Records
@@ -56,12 +56,13 @@ class Subjects:
         if not _is_plain(name) or (is_trial and not _is_plain(trial)):
             raise missing("run")
         store = self.storage.child(name)
-        job = None if _kind(store) else self.records.find_job(user, name)
-        if job and job.owner.startswith("run/"):  # it only resumes a shared run
-            raise missing("run")
-        if not job and not _kind(store):
-            raise missing("run")
-        subject = Subject(name, self.folders.run(job).store if job else store, job)
+        if kind_of(store):
+            subject = Subject(name, store)
+        else:
+            job = self.records.find_job(user, name)
+            if not job or job.owner.startswith("run/"):  # such a job only resumes a shared run
+                raise missing("run")
+            subject = Subject(name, self.folders.run(job).store, job)
         return self._trial(subject, trial) if is_trial else subject
 
     @contextlib.contextmanager
@@ -84,9 +85,9 @@ class Subjects:
 
     def _trial(self, sweep: Subject, name: str) -> Subject:
         store = sweep.store.child(name)
-        if _kind(sweep.store) is not SweepDir:
+        if kind_of(sweep.store) is not SweepDir:
             raise missing("trial")
-        if _kind(store) is not RunDir:
+        if kind_of(store) is not RunDir:
             with self.opened(sweep) as memory:
                 if not isinstance(memory.stored, FollowedSweep) or not memory.stored.trial(name):
                     raise missing("trial")
@@ -100,14 +101,9 @@ def _is_plain(name: str) -> bool:
     return is_a_name and not name.startswith(".")
 
 
-def _kind(store: Store) -> type[RunDir] | type[SweepDir] | None:
-    # By name, since a listing of a sweep grows with its trials.
-    return next((kind for kind in (RunDir, SweepDir) if store.modified(kind.RECORD) is not None), None)
-
-
 def _refresh(memory: Memory, store: Store) -> None:
     """A resume may change the record, and another run may have taken the name."""
-    kind = _kind(store)
+    kind = kind_of(store)
     if kind is None:
         memory.stored = memory.identity = None
         return

@@ -9,7 +9,7 @@ from runner.records import ranking, system
 from runner.records.attempts import Attempt
 from runner.records.ranking import Row
 from runner.records.run import RunDir
-from runner.records.sweep import SweepDir, leaderboard
+from runner.records.sweep import SweepDir, kind_of, leaderboard
 from runner.tracking.report.followed import FollowedRun
 from runner.tracking.terminal import comparison
 from runner.tracking.terminal.leaderboard import best_point
@@ -124,7 +124,7 @@ def _detail(run: RunDir, attempt: int) -> str:
 def _restarts(run: FollowedRun, summary: Facts) -> list[Facts]:
     """A trial is paused and goes on many times under its scheduler, which is no restart."""
     causes = {each["attempt"] + 1: each["message"].splitlines()[0] for each in summary["failures"]}
-    usual = None if SweepDir(run.store.parent).exists else "The command was run again."
+    usual = None if kind_of(run.store.parent) is SweepDir else "The command was run again."
     restarts = [
         {"step": max(0, start), "cause": causes.get(attempt, usual)} for attempt, start in list(run.starts.items())[1:]
     ]

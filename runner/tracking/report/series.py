@@ -11,6 +11,7 @@ import numpy as np
 from runner.records import history
 from runner.records.attempts import Attempt
 from runner.records.history import Contents, Segment
+from runner.records.run import RunDir
 from runner.storage import Store
 from runner.tracking.report.column import Column, Points
 
@@ -100,7 +101,7 @@ class Series:
 
     def _even_epochs(self, steps: np.ndarray) -> np.ndarray | None:
         """Earlier releases stored only how many epochs the latest step has come to."""
-        progress = next(filter(None, (attempt.progress for attempt in reversed(Attempt.all(self.store)))), {})
+        progress = RunDir(self.store).progress
         epochs = float(Fraction(progress.get("epochs", 0)))
         return steps * epochs / progress["step"] if epochs and progress["step"] else None
 

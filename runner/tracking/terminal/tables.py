@@ -101,7 +101,7 @@ def run(stored: RunDir) -> str:
 def _curves(stored: RunDir, summary: dict[str, Any]) -> str:
     from runner.tracking import curves
 
-    numbers = [(key, values) for key, values in curves.by_key(stored.store)[0].items() if len(values) > 1]
+    numbers = [(key, values) for key, values in curves.by_key(stored.store).items() if len(values) > 1]
     numbers.sort(key=lambda each: (each[0] != summary["config"]["validate"]["metric"], "loss" not in each[0]))
     return table(
         (),
