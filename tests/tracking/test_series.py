@@ -92,6 +92,15 @@ def test_each_step_has_its_epoch_where_epochs_differ_in_length(lab):
     assert Series(run.store).catch_up().curve("loss", 100)["epoch"] == pytest.approx(by_hand)
 
 
+@pytest.mark.any_device(soak_on_gpu=True)
+def test_both_trainers_store_each_rows_epoch(lab, trainer):
+    store = lab.train(trainer, "log.every=1steps").store
+    stored = {}
+    for segment in history.segments(store):
+        stored |= history.contents(store, segment.name).epochs
+    assert stored == {step: step / 4 for step in range(1, 13)}  # of 48 samples in twelves
+
+
 class Lap(torch.utils.data.IterableDataset):
     def __init__(self, size):
         self.size = size
