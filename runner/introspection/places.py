@@ -23,21 +23,32 @@ Read = Callable[[], Any]
 Place = tuple[str, Read]
 
 
+class Constant:
+    """Reads a place that can never hold anything else."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __call__(self) -> Any:
+        return self._value
+
+
 def inside(name: str, value: Any) -> Iterator[Place]:
     """Each with a function that reads what it holds at the time of the call."""
     if isinstance(value, types.FunctionType):
         yield from _of_function(value)
     elif isinstance(value, functools.partial):
         for part in ("func", "args", "keywords"):
-            yield name or part, _constant(getattr(value, part))
+            yield name or part, Constant(getattr(value, part))
     elif isinstance(value, types.MethodType):
-        yield name or "func", _constant(value.__func__)
-        yield name or "self", _constant(value.__self__)
+        yield name or "func", Constant(value.__func__)
+        yield name or "self", Constant(value.__self__)
     elif isinstance(value, dict) and len(value) <= MOST_ITEMS:
         yield from _of_dict(name, value)
     elif isinstance(value, list | tuple | deque) and len(value) <= MOST_ITEMS:
         for at in range(len(value)):
-            yield f"{name}[{at}]", functools.partial(operator.getitem, value, at)
+            is_fixed = type(value) is tuple
+            yield f"{name}[{at}]", Constant(value[at]) if is_fixed else functools.partial(operator.getitem, value, at)
     elif isinstance(value, type):
         if is_users(value.__module__):
             yield from _of_class(name, value)
@@ -45,7 +56,7 @@ def inside(name: str, value: Any) -> Iterator[Place]:
         own = getattr(value, "__dict__", {})
         yield from _attributes(name, own, [key for key in own if key not in private.OTHER_HOOKS])
         if is_users(type(value).__module__):
-            yield name, _constant(type(value))
+            yield name, Constant(type(value))
 
 
 def _of_dict(name: str, value: dict[Any, Any]) -> Iterator[Place]:
@@ -63,7 +74,7 @@ def _of_class(name: str, kind: type) -> Iterator[Place]:
     keys = [key for key in vars(kind) if key == "__call__" or key[:2] != "__"]
     yield from _attributes(name, vars(kind), keys)
     for base in kind.__bases__:
-        yield name, _constant(base)
+        yield name, Constant(base)
 
 
 def _of_function(function: types.FunctionType) -> Iterator[Place]:
@@ -77,7 +88,7 @@ def _of_function(function: types.FunctionType) -> Iterator[Place]:
     for name in names:
         if name not in function.__globals__:
             continue
-        yield name, functools.partial(function.__globals__.get, name)
+        yield name, _item(function.__globals__, name)
         value = function.__globals__[name]
         if isinstance(value, types.ModuleType) and is_users(value.__name__):
             yield from _attributes(name, vars(value), [each for each in names if each in vars(value)])
@@ -92,7 +103,13 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 def _attributes(name: str, space: Mapping[str, Any], keys: Iterable[str]) -> Iterator[Place]:
     for key in keys:
-        yield f"{name}.{key}".lstrip("."), functools.partial(space.get, key)
+        yield f"{name}.{key}".lstrip("."), _item(space, key)
+
+
+def _item(space: Mapping[str, Any], key: str) -> Read:
+    if type(space) is dict:
+        return functools.partial(dict.get, space, key)
+    return functools.partial(space.get, key)
 
 
 def _cell_contents(cell: types.CellType) -> Any:
@@ -100,7 +117,3 @@ def _cell_contents(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:  # not yet assigned
         return None
-
-
-def _constant(value: object) -> Read:
-    return lambda: value

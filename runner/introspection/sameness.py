@@ -1,0 +1,74 @@
+"""Telling quickly that many places still hold what they held. `train.graph` asks before each replay."""
+
+import functools
+import operator
+from collections.abc import Sized
+from typing import Any
+
+import torch
+
+from runner.introspection.places import Constant, Read
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+class Sameness:
+    """Things of one kind are kept in one list, so that a single `map` reads them all without running any Python."""
+
+    def __init__(self) -> None:
+        self._dicts: list[dict[Any, Any]] = []
+        self._keys: list[Any] = []
+        self._items: list[object] = []
+        self._reads: list[Read] = []  # of the places that are not in a dict
+        self._objects: list[object] = []
+        self._containers: list[Sized] = []
+        self._lengths: list[int] = []
+        self._tensors: list[torch.Tensor] = []
+        self._flags: list[bool] = []
+        self._dense: list[torch.Tensor] = []
+        self._addresses: list[int] = []
+        self._measures: list[Read] = []
+        self._measured: list[object] = []
+
+    def holds(self) -> bool:
+        return (
+            list(map(len, self._containers)) == self._lengths  # first, so that no list is read past its end
+            and all(map(operator.is_, map(dict.get, self._dicts, self._keys), self._items))
+            and all(map(operator.is_, map(operator.call, self._reads), self._objects))
+            and list(map(_REQUIRES_GRAD, self._tensors)) == self._flags
+            and list(map(torch.Tensor.data_ptr, self._dense)) == self._addresses
+            and list(map(operator.call, self._measures)) == self._measured
+        )
+
+    def place(self, read: Read) -> object:
+        """Watch that it goes on holding the same object, and return that."""
+        value = read()
+        if isinstance(read, functools.partial) and read.func is dict.get:
+            self._dicts.append(read.args[0])
+            self._keys.append(read.args[1])
+            self._items.append(value)
+        elif not isinstance(read, Constant):
+            self._reads.append(read)
+            self._objects.append(value)
+        return value
+
+    def length(self, container: Sized) -> int:
+        self._containers.append(container)
+        self._lengths.append(len(container))
+        return self._lengths[-1]
+
+    def tensor(self, tensor: torch.Tensor) -> tuple[bool, int | None]:
+        """Whether it trains, and where its memory is."""
+        self._tensors.append(tensor)
+        self._flags.append(tensor.requires_grad)
+        if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+            return tensor.requires_grad, None
+        self._dense.append(tensor)
+        self._addresses.append(tensor.data_ptr())
+        return tensor.requires_grad, self._addresses[-1]
+
+    def measure(self, read: Read) -> object:
+        """Watch that it goes on giving an equal value."""
+        self._measures.append(read)
+        self._measured.append(read())
+        return self._measured[-1]
