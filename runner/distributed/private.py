@@ -118,7 +118,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def begin_forward(module: Any) -> None:
     """What FSDP does before a sharded module's `forward`."""
-    module._get_fsdp_state()._pre_forward(module, (), {})
+    module._get_fsdp_state()._pre_forward(module, (None,), {})  # on a GPU, torch 2.11 fails with no argument
 
 
 def end_forward(module: Any, output: Any) -> Any:
