@@ -46,8 +46,8 @@ def check(pl: ModuleType, train: Train, module: Any, arguments: dict[str, Any]) 
             raise ConfigError(f"Lightning's Trainer has no argument '{name}'.{nearest(name, free)}")
     if train.shard:
         _check_for_sharding(pl, arguments)
-    if train.graph:
-        warn("train.graph is off, because it applies to run.update and not to a Trainer's loop.")
+    if train.graph and not module.automatic_optimization:
+        warn("train.graph is off, because it does not apply to manual optimization.")
     if train.clip and arguments.get("gradient_clip_val"):
         raise ConfigError("Both train.clip and the trainer argument 'gradient_clip_val' are set. Keep one.")
     if arguments.get("reload_dataloaders_every_n_epochs", 0) > 1:

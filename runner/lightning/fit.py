@@ -8,6 +8,7 @@ from runner.common.errors import ConfigError
 from runner.common.periods import Period
 from runner.lightning import arguments
 from runner.lightning.bridge import Bridge, Split
+from runner.lightning.graphed import GraphedSteps
 from runner.lightning.loaders import Loaders
 from runner.lightning.logger import LoggerRun, make_logger
 from runner.lightning.private import (
@@ -52,7 +53,9 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any], predictions
     scoring = Scoring(bridge, context, parts.validation)
     loaders = Loaders(parts.data, parts.state, progress)
     backward = Backward(parts.parallelism)
-    trainer.strategy.delegate_to(Delegates(bridge, state, scoring, loaders, backward, parts.guard, parts.parallelism))
+    graphed = GraphedSteps(parts, bridge, backward) if context.settings.train.graph else None
+    delegates = Delegates(bridge, state, scoring, loaders, backward, parts.guard, parts.parallelism, graphed)
+    trainer.strategy.delegate_to(delegates)
     loops.take_over(
         trainer,
         context=context,

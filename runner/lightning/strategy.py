@@ -15,6 +15,7 @@ from runner.common.errors import ConfigError
 from runner.distributed.group import Group
 from runner.distributed.parallelism import Parallelism
 from runner.lightning.bridge import Bridge
+from runner.lightning.graphed import GraphedSteps
 from runner.lightning.loaders import Loaders
 from runner.lightning.private import api
 from runner.lightning.private.mixins import Mixin
@@ -45,6 +46,7 @@ class Delegates:
     backward: Backward
     guard: StepGuard
     parallelism: Parallelism
+    graphed: GraphedSteps | None
 
 
 def make_strategy(pl: ModuleType, group: Group) -> Any:
@@ -101,16 +103,24 @@ class _OnRunner(Mixin):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if not self.lightning_module.automatic_optimization:
             return super().training_step(*args, **kwargs)
-        output = None
-        try:
-            output = super().training_step(*args, **kwargs)
-        except Exception as error:
-            if not self._to.guard.tolerates(error):
-                raise
+        if graphed := self._to.graphed:
+            output = graphed.training_step(lambda batch: self._tolerantly(batch, *args[1:]), *args)
+        else:
+            output = self._tolerantly(*args, **kwargs)
         # A rank with no loss must still join the backward pass, to tell the others to skip.
         return torch.tensor(math.nan, device=self.root_device) if output is None else output
 
+    def _tolerantly(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().training_step(*args, **kwargs)
+        except Exception as error:
+            if not self._to.guard.tolerates(error):
+                raise
+        return None
+
     def backward(self, closure_loss: torch.Tensor, optimizer: Optimizer, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self._to.graphed and self._to.graphed.restore_gradients():
+            return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
         return super().backward(self._to.backward.prepare(closure_loss), optimizer, *args, **kwargs)
 
 

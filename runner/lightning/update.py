@@ -41,8 +41,9 @@ class Backward:
         self._weight = part.weight
         self._is_last = part.is_last
 
-    def prepare(self, loss: torch.Tensor) -> torch.Tensor:
+    def prepare(self, loss: torch.Tensor | None) -> torch.Tensor:
         if self._averager is None:
+            assert loss is not None
             return loss
         return self._averager.prepare(loss, self._weight, last=self._is_last)
 

@@ -6,14 +6,15 @@ import torch
 
 from runner.device.private import pytree
 from runner.training import private
+from runner.training.cuda_graph.replayable import Replayable
 from runner.training.guards import StepVerdict
-from runner.training.update import LossFn, Update
+from runner.training.update import LossFn
 
 
 class Capture:
     """A graph, the tensors that it reads and writes, and what the update logged while it was made."""
 
-    def __init__(self, graph: Any, update: Update, loss_fn: LossFn, batch: Any, *, steps: bool) -> None:
+    def __init__(self, graph: Any, update: Replayable, loss_fn: LossFn, batch: Any, *, steps: bool) -> None:
         """`steps` where the optimizers' step is a part of the graph."""
         self.graph = graph
         self.steps = steps
@@ -36,7 +37,7 @@ class Capture:
     def note_check(self) -> None:
         self.since_check = 0
 
-    def replay(self, update: Update, leaves: list[Any]) -> torch.Tensor:
+    def replay(self, update: Replayable, leaves: list[Any]) -> Any:
         for ours, theirs in zip(self._inputs, leaves, strict=True):
             if isinstance(ours, torch.Tensor):
                 ours.copy_(theirs)
@@ -54,4 +55,6 @@ class Capture:
         update.guard.note(verdict)
         if not self.steps:
             update.apply(verdict)
-        return self._loss.clone()
+        if isinstance(self._loss, torch.Tensor):
+            return self._loss.clone()
+        return pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, self._loss)

@@ -1,7 +1,7 @@
 """`train.graph`: replaying an update for as long as it is sure to do what the eager one would."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,16 +13,25 @@ from runner.introspection.change_detection import Snapshot
 from runner.training import private
 from runner.training.context import Context
 from runner.training.cuda_graph.capture import Capture
+from runner.training.cuda_graph.replayable import Replayable
 from runner.training.cuda_graph.trace import Trace
 from runner.training.gradients import skips_on_device
 from runner.training.stages import Stages
-from runner.training.update import LossFn, Update
+from runner.training.update import LossFn
 from runner.training.user_view import UserView
 
 CHECK_EVERY = 200  # replays between two eager steps that are compared with the capture
 _WORTHWHILE = 50  # replays that pay for a capture
 _STRIKES = 8  # false starts that are borne
 _CAPTURABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+
+
+class Surroundings(NamedTuple):
+    """What a loss_fn depends on."""
+
+    root: object  # through which it reaches the user's values
+    facts: Callable[[], dict[str, object]] = dict  # other values, by name, that must stay equal
+    may_step: bool = True  # the optimizers' step can be a part of the graph
 
 
 class Graphs:
@@ -35,17 +44,23 @@ class Graphs:
         self._view = view
         self._replayers: dict[tuple[str, object], _Replayer] = {}
 
-    def run(self, name: str, update: Update, loss_fn: LossFn, batch: Any) -> torch.Tensor:
-        if reason := self._obstacle():
+    def run(
+        self, name: str, update: Replayable, loss_fn: LossFn, batch: Any, around: Surroundings | None = None
+    ) -> Any:
+        if reason := self.obstacle():
             warn(f"train.graph is off, because {reason}.")
             return update.run(loss_fn, batch)
         key = name, getattr(loss_fn, "__code__", None)
         if key not in self._replayers:
             self._replayers[key] = _Replayer(name, self._context, self._stages, self._view)
         is_short = update.step.local.total < self._data.batch_size
-        return self._replayers[key].run(update, loss_fn, batch, is_short=is_short)
+        return self._replayers[key].run(update, loss_fn, batch, around or Surroundings(loss_fn), is_short=is_short)
 
-    def _obstacle(self) -> str | None:
+    @property
+    def has_refused(self) -> bool:
+        return any(each.refused for each in self._replayers.values())
+
+    def obstacle(self) -> str | None:
         if not self._context.device.graph_kind:
             return "it needs a GPU"
         if self._context.group.world_size > 1:
@@ -77,18 +92,20 @@ class _Replayer:
         self._form: Any = None
         self._trace: Trace | None = None
         self._agreed = self._announced = False
+        self._may_step = True
         self._steady = True  # the optimizers' settings have stayed as they were
         self._strikes = self._checked = 0
 
-    def run(self, update: Update, loss_fn: LossFn, batch: Any, *, is_short: bool) -> torch.Tensor:
+    def run(self, update: Replayable, loss_fn: LossFn, batch: Any, around: Surroundings, *, is_short: bool) -> Any:
         self._step = update.step.number
         leaves, structure = pytree.tree_flatten(batch)
         form = structure, [_form(each) for each in leaves]
         if self.refused or update.guard.spoiled or is_short:
             self._make_room(update)
             return update.run(loss_fn, batch)
-        if change := self._change(update, loss_fn, form):
+        if change := self._change(update, around, form):
             self._start_again(f"{change} keeps changing")
+        self._may_step = around.may_step
         self._follow_settings(update)
         if self._agreed and not self.capture:
             self._capture(update, loss_fn, batch)
@@ -96,7 +113,7 @@ class _Replayer:
             return self.capture.replay(update, leaves)
         return update.run(loss_fn, batch) if self.refused else self._run_traced(update, loss_fn, batch)
 
-    def _change(self, update: Update, loss_fn: LossFn, form: Any) -> str | None:
+    def _change(self, update: Replayable, around: Surroundings, form: Any) -> str | None:
         trained = list(map(id, update.parameters)), update.parallelism.averaged_updates, update.guard.memory
         facts = {
             "the batch's shape, or something in it that is no tensor,": form,
@@ -106,24 +123,25 @@ class _Replayer:
             "cfg": self._stages.index,
             "train.micro_batch": update.step.micro_limit,
             "what is trained": trained,
+            **around.facts(),
         }
         before, self._facts = self._facts, facts
         if self._values is None:
-            self._values = Snapshot(loss_fn)
-        elif name := self._values.change(loss_fn):
+            self._values = Snapshot(around.root)
+        elif name := self._values.change(around.root):
             return f"'{name}'"
         return next((name for name in before if before[name] != facts[name]), None)
 
-    def _follow_settings(self, update: Update) -> None:
+    def _follow_settings(self, update: Replayable) -> None:
         """A rate is a constant in a graph. As a tensor it would be rounded, and the bits would no longer be eager's."""
-        if self._steady and self._trace:
+        if self._may_step and self._steady and self._trace:
             settings = [_settings(each) for each in update.optimizers]
             self._steady = self._settings in (None, settings)
             self._settings = settings
             if not self._steady and self.capture and self.capture.steps:
                 self.capture = None
 
-    def _run_traced(self, update: Update, loss_fn: LossFn, batch: Any) -> torch.Tensor:
+    def _run_traced(self, update: Replayable, loss_fn: LossFn, batch: Any) -> Any:
         earlier = self._trace
         trace = Trace(self._device.torch)
         has_replayed = self.capture is not None
@@ -132,19 +150,20 @@ class _Replayer:
         with self._device.graph_kind.listening() as obstacles:
             loss, verdict = update.gradients(trace.around(loss_fn), batch)
         self._read |= self._view.take_reads()
-        update.finish(verdict)
+        update.guard.note(verdict)
+        update.apply(verdict)
         if update.guard.spoiled:  # its trace was cut short
             return loss
         difference = trace.difference(earlier) if earlier else None
         if has_replayed and difference:
             self._refuse(
-                f"loss_fn reads something that has changed unseen: {difference}. Steps {self._checked + 1} to "
+                f"it reads something that has changed unseen: {difference}. Steps {self._checked + 1} to "
                 f"{self._step - 1} may have used the earlier value"
             )
         elif reason := trace.obstacle or next(iter(obstacles), None):
             self._start_again(reason)  # a first step may do what no later one does
         elif difference:
-            self._start_again(f"loss_fn differs from step to step: {difference}")
+            self._start_again(f"it differs from step to step: {difference}")
             self._trace = trace
         else:
             self._trace = trace
@@ -154,24 +173,26 @@ class _Replayer:
                 self.capture.note_check()
         return loss
 
-    def _capture(self, update: Update, loss_fn: LossFn, batch: Any) -> None:
+    def _capture(self, update: Replayable, loss_fn: LossFn, batch: Any) -> None:
         assert self._trace and self._values
-        steps = self._steady and all(map(_is_capturable, update.optimizers))
+        steps = self._may_step and self._steady and all(map(_is_capturable, update.optimizers))
         trace = Trace(self._device.torch)
         try:
             capture = Capture(self._device.graph_kind(), update, _strict(trace.around(loss_fn)), batch, steps=steps)
         except Exception as error:
             return self._refuse(f"the capture failed: {str(error).strip().splitlines()[0]}")
         if difference := trace.difference(self._trace):
-            return self._refuse(f"loss_fn differs from step to step: {difference}")
+            return self._refuse(f"it differs from step to step: {difference}")
         capture.hold([*trace.outside, *(each.grad for each in self._values.tensors if each.is_leaf)])
         self.capture = capture
         if not self._announced:
             self._announced = True
-            outside = "" if steps else " Its optimizer steps outside it, since it is not fused or its settings change."
+            outside = ""
+            if self._may_step and not steps:
+                outside = " Its optimizer steps outside it, since it is not fused or its settings change."
             say(f"The update of '{self.name}' now runs as a CUDA graph.{outside}")
 
-    def _make_room(self, update: Update) -> None:
+    def _make_room(self, update: Replayable) -> None:
         """An eager step needs as much memory again as the graph holds. Where there is less, it is captured anew."""
         if self.capture and self.capture.graph.is_in_the_way():
             self.capture = None

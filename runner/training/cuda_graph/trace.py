@@ -15,6 +15,7 @@ from runner.device.private import pytree
 
 _READS = {"item", "tolist", "numpy", "cpu", "nonzero", "masked_select", "unique", "equal", "allclose"}
 _READS |= {f"__{name}__" for name in ("bool", "float", "int", "index", "array", "format", "repr", "contains")}
+_GRADIENT = vars(torch.Tensor.__base__)["grad"].__get__
 _running: list["Trace"] = []
 
 
@@ -72,6 +73,8 @@ class Trace(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if name in _READS:
             self.obstacle = f"it reads a tensor back, through {name}"
+        elif func == _GRADIENT and result is not None and not any(call == "backward" for call, _ in self.calls):
+            self.obstacle = "it reads a gradient of an earlier step"
         elif any(isinstance(each, torch.Tensor) and each.device != self.device for each in (*given, result)):
             self.obstacle = self.obstacle or f"it calls {name} on a tensor that is not on {self.device}"
         self.note_made([each for each in pytree.tree_leaves(result) if all(each is not other for other in given)])
@@ -101,15 +104,31 @@ def unseen(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For compiled code, which would compile the trace too."""
     if not _running:
         return call(*args, **kwargs)
+    trace = _running[-1]
+    with aside("a compiled module", (args[1:], kwargs)):
+        result = call(*args, **kwargs)
+        trace.note_made(result)
+    return result
+
+
+@contextlib.contextmanager
+def aside(name: str, arguments: Any) -> Iterator[None]:
+    """What happens inside counts as one call with these arguments."""
+    if not _running:
+        yield
+        return
     trace = _running.pop()
     trace.__exit__(None, None, None)
     try:
-        trace.note_call("a compiled module", pytree.tree_leaves((args[1:], kwargs)))
-        result = call(*args, **kwargs)
-        trace.note_made(result)
-        return result
+        trace.note_call(name, pytree.tree_leaves(arguments))
+        yield
     finally:
         _running.append(trace.__enter__())
+
+
+def note_obstacle(reason: str) -> None:
+    if _running:
+        _running[-1].obstacle = reason
 
 
 def _random_state() -> bytes:
