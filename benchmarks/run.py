@@ -18,8 +18,8 @@ import stock
 HERE = Path(__file__).parent
 WORK = HERE / "work"
 CPU = {"model": "mlp", "width": 384, "batch": 256, "samples": 25_600, "steps": 401, "device": "cpu"}
-CNN = {"model": "cnn", "width": 1024, "batch": 128, "samples": 60_032, "steps": 2001, "device": "cuda"}
-GPT = {"model": "gpt", "width": 384, "batch": 64, "samples": 12_800, "steps": 601, "device": "cuda"}
+CNN = {"model": "cnn", "width": 1024, "batch": 128, "samples": 60_032, "steps": 1101, "device": "cuda"}
+GPT = {"model": "gpt", "width": 384, "batch": 64, "samples": 12_800, "steps": 301, "device": "cuda"}
 DEFAULTS = {"lr": 1e-3, "loaders": 0, "ballast": 0}
 GRAPH, COMPILE = "train.graph=true", "train.compile=true"
 # On the tests' emulated GPU a row can show only that it works, so it gets little work.
@@ -232,21 +232,31 @@ def gpu_step(name, work):
     """Determinism is weighed with graphs, so that the kernels set the pace and not the host."""
 
     def row(rounds):
-        ours = {"eager": _ours(work), "graphed": _ours(work, GRAPH)}
+        stock_trainers = {f"a stock Trainer with {count} loaders": _plain_lightning(work, count) for count in (0, 4)}
+        measures = stock_trainers | {
+            "a bare loop": lambda: step_ms(peer("bare", work)),
+            "a bare loop's own graph": lambda: step_ms(peer("bare_graph", work)),
+            "eager": _ours("raw", work),
+            "graphed": _ours("raw", work, GRAPH),
+            "graphed, not deterministic": _ours("raw", work, GRAPH, "train.deterministic=false"),
+            "Lightning, eager": _ours("through_runner", work),
+            "Lightning, graphed": _ours("through_runner", work, GRAPH),
+        }
         if not EMULATED:
-            ours["compiled and graphed"] = _ours(work, GRAPH, COMPILE)
-        peers = {f"Lightning with {count} loaders": _plain_lightning(work, count) for count in (0, 4)}
-        peers["a bare loop"] = lambda: step_ms(peer("bare", work, 1))
-        free = "train.deterministic=false"
-        results = in_rounds(ours | peers | {free: _ours(work, GRAPH, free)}, rounds)
-        for way, other in [*itertools.product(ours, peers), ("graphed", free)]:
+            measures["compiled and graphed"] = _ours("raw", work, GRAPH, COMPILE)
+        results = in_rounds(measures, rounds)
+        best = min(stock_trainers, key=lambda each: statistics.median(results[each]))
+        pairs = [(way, best) for way in measures if way != best]
+        pairs += [("eager", "a bare loop"), ("graphed", "graphed, not deterministic")]
+        pairs += [(way, "a bare loop's own graph") for way in ("graphed", "graphed, not deterministic")]
+        for way, other in pairs:
             report(f"A {name} step, {way}", "ms", results[way], other, results[other])
 
     return row
 
 
-def _ours(work, *options):
-    return lambda: step_ms(train("models.py:raw", work, *options))
+def _ours(function, work, *options):
+    return lambda: step_ms(train(f"models.py:{function}", work, *options))
 
 
 def gpu_stall(rounds):

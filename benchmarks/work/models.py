@@ -106,8 +106,8 @@ def raw(run, cfg):
 
 
 def bare(cfg):
-    """Under torchrun. Its batches are indexed as the runner's are, which is faster than a DataLoader."""
-    rank, ranks, device = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), cfg.device
+    """Alone or under torchrun. Its batches are indexed as the runner's are, which is faster than a DataLoader."""
+    rank, ranks, device = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), cfg.device
     net, watch = NETS[cfg.model](cfg.width).to(device), Stopwatch()
     if ranks > 1:
         torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=ranks)
@@ -125,6 +125,31 @@ def bare(cfg):
     if ranks > 1:  # or gloo's threads may abort the process as Python ends
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
+
+
+def bare_graph(cfg):
+    """An expert's loop: the whole step is captured by hand, with no guard, log or check."""
+    net, watch = NETS[cfg.model](cfg.width).cuda(), Stopwatch()
+    opt = torch.optim.AdamW(net.parameters(), cfg.lr, fused=True, capturable=True)
+    tensors, chosen = [each.cuda() for each in data(cfg.model, cfg.samples)], torch.arange(cfg.batch, device="cuda")
+
+    def step():
+        opt.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            value = loss(net, [each[chosen] for each in tensors])
+        value.backward()
+        opt.step()
+
+    for _ in range(3):
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    while len(watch.times) < cfg.steps:
+        for rows in torch.randperm(cfg.samples, device="cuda").split(cfg.batch)[: cfg.steps - len(watch.times)]:
+            chosen.copy_(rows)
+            graph.replay()
+            watch()
+    watch.store()
 
 
 def in_turns(run, cfg):
@@ -161,7 +186,15 @@ class Rows:
         return self[torch.tensor(indices)]
 
 
-def lightning_parts(cfg, watch, package="pytorch_lightning"):
+def timing(watch, package="pytorch_lightning"):
+    class Timing(importlib.import_module(package).Callback):
+        def on_train_batch_end(self, *args):
+            watch()
+
+    return Timing()
+
+
+def lightning_parts(cfg, package="pytorch_lightning"):
     pl = importlib.import_module(package)
 
     class Module(pl.LightningModule):
@@ -177,9 +210,6 @@ def lightning_parts(cfg, watch, package="pytorch_lightning"):
             if self.device.type == "cuda":  # Lightning builds its DDP on another stream, and does not wait for that
                 torch.cuda.synchronize()
 
-        def on_train_batch_end(self, *args):
-            watch()
-
         def configure_optimizers(self):
             return optimizer(self, cfg.lr)
 
@@ -188,11 +218,11 @@ def lightning_parts(cfg, watch, package="pytorch_lightning"):
 
 
 def through_runner(run, cfg):
-    run.fit(*lightning_parts(cfg, watch := Stopwatch()))
+    run.fit(*lightning_parts(cfg), callbacks=[timing(watch := Stopwatch())])
     watch.store()
 
 
-def plain_lightning(cfg, package="pytorch_lightning", **options):
+def plain_lightning(cfg, package="pytorch_lightning", callbacks=(), **options):
     pl = importlib.import_module(package)
     quiet = {
         "logger": False,
@@ -202,9 +232,11 @@ def plain_lightning(cfg, package="pytorch_lightning", **options):
     }
     precision = "bf16-mixed" if cfg.device == "cuda" else "32-true"
     trainer = pl.Trainer(
-        **{"accelerator": cfg.device, "devices": 1, "precision": precision} | quiet | options, max_steps=cfg.steps
+        **{"accelerator": cfg.device, "devices": 1, "precision": precision} | quiet | options,
+        max_steps=cfg.steps,
+        callbacks=[*callbacks, timing(watch := Stopwatch(), package)],
     )
-    trainer.fit(*lightning_parts(cfg, watch := Stopwatch(), package))
+    trainer.fit(*lightning_parts(cfg, package))
     watch.store()
 
 

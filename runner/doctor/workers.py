@@ -12,8 +12,11 @@ from runner.doctor import probe
 from runner.doctor.finding import Finding
 from runner.driver.train import train
 from runner.records.attempts import Attempt
+from runner.records.logs import LogReader, with_rank
 from runner.storage import Store
 
+_RUN = "run"
+_LAST_LINES = 30
 _PATIENCE = "90s"  # for workers to start and meet, after which the watchdog says where they are stuck
 _NCCL_ADVICE = (
     "For NCCL's own account, run this again with NCCL_DEBUG=INFO and NCCL_DEBUG_FILE=/tmp/nccl-%p.log. If it works "
@@ -37,15 +40,21 @@ def examine(folder: Store, gpus: int) -> list[Finding]:
             run = train(_config(Path(home), folder, gpus, on_cluster), quiet=True)
     except RunnerError as error:
         advice = f"\n{_NCCL_ADVICE}" if gpus > 1 and error.exit_status == 1 else ""
-        return [*about_nodes, Finding("problem", "workers", f"{error}{advice}")]
+        return [*about_nodes, Finding("problem", "workers", f"{error}{last_output(folder.child(_RUN))}{advice}")]
     return about_nodes + _findings(run.store)
+
+
+def last_output(run: Store) -> str:
+    """The run is removed afterwards, and only its log says why a worker died."""
+    lines = [with_rank(rank, line) for rank, line in LogReader(Attempt(run, 1).store, notes=True).new_lines()]
+    return "\n".join(["\nThe workers' last output:", *lines[-_LAST_LINES:]]) if lines else ""
 
 
 def _config(home: Path, folder: Store, gpus: int, on_cluster: bool) -> Config:
     count = max(2, gpus)
     settings = {
         "main": f"{probe.__name__}:main",
-        "name": "run",
+        "name": _RUN,
         "params": {"examines": on_cluster},
         "train": {"length": "1steps", "batch_size": count},
         "workers": {"count": count, "gpus": gpus / count, "restarts": 0},

@@ -1,5 +1,6 @@
 """`runner doctor`, and GPUs that torch cannot use. A script stands in for nvidia-smi, and a folder for the PCI bus."""
 
+import ctypes
 import importlib.metadata
 import os
 import re
@@ -9,10 +10,11 @@ import sys
 import machines
 import pytest
 import torch
+from harness import wait_for
 
 import runner
 from runner.device import installed
-from runner.doctor import machine, storage
+from runner.doctor import machine, storage, workers
 from runner.storage import LocalStore, open_store
 
 TWO_CARDS = "GPU-1, 535.183.01, NVIDIA A100\nGPU-2, 535.183.01, NVIDIA A100\n"
@@ -99,3 +101,15 @@ def test_a_storage_that_cannot_delete_is_a_problem_and_the_users_files_stay(lab,
         patch.setattr(LocalStore, "delete", lambda *_: None)  # root may delete anything
         assert "Cannot delete" in storage.examine(folder).text
     assert list(lab.folder.rglob("*")) == [lab.folder / "runs", kept.parent, kept]
+
+
+def crashes(run, cfg):
+    ctypes.string_at(0)
+
+
+@pytest.mark.slow
+def test_a_dead_workers_last_output_is_shown(lab):
+    with pytest.raises(runner.RunFailed):
+        lab.train(crashes, "workers.restarts=0", fork=True)
+    shown = wait_for(lambda: workers.last_output(lab.run.store))
+    assert "Segmentation fault" in shown and "in crashes" in shown
