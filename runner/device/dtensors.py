@@ -16,7 +16,19 @@ def local(tensor: Any) -> Any:
 
 def whole(tensor: Any) -> Any:
     """Every rank must call it."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    from torch.distributed import get_backend
+    from torch.distributed.tensor import DeviceMesh, DTensor
+
+    group = tensor.device_mesh.get_group()
+    is_gathered = any(each.is_shard() for each in tensor.placements)
+    if tensor.device.type == "cpu" or get_backend(group) != "gloo" or not is_gathered:
+        return tensor.full_tensor()
+    # Ranks that share a card. The gather that DTensor asks of gloo takes a GPU's memory for the host's, and crashes.
+    mesh = DeviceMesh.from_group(group, "cpu")
+    part = DTensor.from_local(local(tensor).cpu(), mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+    return part.full_tensor().to(tensor.device)
 
 
 def split_like(target: Any, value: Any) -> Any:

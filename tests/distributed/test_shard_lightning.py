@@ -211,7 +211,9 @@ def test_weights_that_some_ranks_or_none_use_train_as_in_a_stock_trainer_and_a_p
 @pytest.mark.parametrize(
     ("habit", "message"),
     [
-        ("clamp", "'spare.weight' was changed inside a forward pass or a step"),
+        pytest.param(
+            "clamp", "'spare.weight' was changed inside a forward pass or a step", marks=RANKS_USE_OTHER_WEIGHTS
+        ),
         pytest.param(
             "assign", "an assignment to a sharded tensor's .data would be lost", marks=RANKS_USE_OTHER_WEIGHTS
         ),

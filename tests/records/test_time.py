@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import os
 import time
+from collections import Counter
 
 import kit
 import pytest
@@ -58,7 +60,10 @@ def test_one_slow_rank_is_named_and_a_restart_counts_as_recovering(lab):
 def test_a_profile_has_its_windows_steps_and_changes_no_bit(lab, trainer, capsys):
     run = runner.train(LAB / f"{trainer}.yaml", ["log.profile.after=4", f"workers.gpus={lab.gpus}"], profile=True)
     trace = json.loads(gzip.decompress((run.dir / "profile/rank-0.trace.json.gz").read_bytes()))
-    assert sum(each["name"] == "Optimizer.step#AdamW.step" for each in trace["traceEvents"]) == 5
+    steps = Counter(each["cat"] for each in trace["traceEvents"] if each["name"] == "Optimizer.step#AdamW.step")
+    assert steps["user_annotation"] == 5
+    if lab.gpus and "EMULATED_GPUS" not in os.environ:  # a real one has its own row, with the kernels
+        assert steps["gpu_user_annotation"] == 5 and any(each.get("cat") == "kernel" for each in trace["traceEvents"])
     assert (
         "aten::addmm" in (run.dir / "profile/rank-0.txt").read_text() and "Profiled 5 steps" in capsys.readouterr().out
     )
