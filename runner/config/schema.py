@@ -80,7 +80,7 @@ class Train:
     compile: bool = False
     """[Compile](performance.md#traincompile) kept modules."""
     graph: bool = False
-    """Replay `run.update`, or Lightning's `training_step` with its backward pass, as a [CUDA graph](performance.md#traingraph)."""
+    """Replay `run.update`, or Lightning's `training_step`, as a [CUDA graph](performance.md#traingraph)."""
     shard: bool = False
     """Split kept modules, or the LightningModule, among the workers, with [FSDP2](large-models.md)"""
     shard_layers: Texts = Field(default_factory=list)

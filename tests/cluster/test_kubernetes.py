@@ -1,4 +1,4 @@
-"""deploy/rayjob.yaml and its image. No KubeRay operator and no Docker engine runs: see docs/kuberay.md."""
+"""deploy/rayjob.yaml and its image. No KubeRay operator and no Docker engine runs: see docs/kubernetes.md."""
 
 import json
 import os

@@ -31,13 +31,22 @@ _LOSSES = (
 _reading: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
 
+def is_out_of_rays_reach(module: ModuleType, folders: list[Path]) -> bool:
+    """Ray's processes do not have the experiment's folders on their path.
+
+    Installed packages may lie under one of those, as when a run is launched from `/`. Ray cannot pickle itself.
+    """
+    name = vars(module).get("__file__")
+    if not isinstance(name, str):
+        return False
+    file = Path(name)
+    is_installed = "dist-packages" in file.parts or file.is_relative_to(Path(ray.__file__).parents[1])
+    return not is_installed and targets.is_users(file, folders)
+
+
 @contextlib.contextmanager
 def executor(config: Config) -> Iterator[pipelines.Executor]:
     """Sets Ray Data up for one attempt, also for the pipelines that the user's code runs by itself."""
-
-    def is_users(module: ModuleType) -> bool:
-        file = vars(module).get("__file__")
-        return isinstance(file, str) and targets.is_users(Path(file), config.folders)
 
     def execute(dataset: ray.data.Dataset, splits: int) -> Execution:
         execution = Execution(dataset, splits)
@@ -51,7 +60,7 @@ def executor(config: Config) -> Iterator[pipelines.Executor]:
     with (
         ray.data.DataContext.current(context),
         private.only_errors_logged(),
-        private.pickling_by_value(is_users),  # Ray's processes do not have the experiment's folders on their path
+        private.pickling_by_value(lambda module: is_out_of_rays_reach(module, config.folders)),
         private.outside_the_placement_group(),
     ):
         try:

@@ -1,5 +1,6 @@
 """What Ray's processes look like from outside."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import psutil
 
 WORKERS_PARENT = "raylet"  # the name of the process that starts a node's workers and agents
 FORK_CLIENT = Path(__file__).with_name("fork_client.py")
+_RAISED = re.compile(r"^\s*([\w.]+(?:Error|Exception): .*)$", re.MULTILINE)
 
 
 def autoscaler_monitors(gcs_address: str) -> Iterator[tuple[psutil.Process, str | None]]:
@@ -24,6 +26,8 @@ def why_it_died(error: str) -> str:
     """A further sentence for our message, from Ray's."""
     if "running low on memory" in error:
         return " Ray ended it because its machine was running out of memory."
+    if "Traceback (most recent call last)" in error and (causes := _RAISED.findall(error)):
+        return f" Ray's own code raised {causes[0]}"
     return ""
 
 
