@@ -4,10 +4,14 @@ import hashlib
 
 import numpy as np
 
+_EMPTY_HASH = hashlib.blake2b(digest_size=8)  # copying it is faster than making another
+
 
 def derive(*parts: int | str) -> int:
     """A 63-bit seed that depends on every part. Changing this breaks the exact resume of stored runs."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+    hashed = _EMPTY_HASH.copy()
+    hashed.update(repr(parts).encode())
+    return int.from_bytes(hashed.digest(), "little") >> 1
 
 
 def sample_order(size: int, seed: int, lap: int, shuffle: bool) -> np.ndarray:
