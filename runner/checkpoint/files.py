@@ -42,9 +42,10 @@ class Item:
 def write(
     store: Store, manifest: Manifest, items: dict[str, Item], group: Group, places: frozen.Places | None = None
 ) -> None:
-    """Every rank writes its encoded items. Afterwards the manifest lists them all, ready to commit.
+    """Every rank writes its encoded items. Afterwards rank 0's manifest lists them all, ready to commit.
 
-    The tensors in `places` are left out, since the manifest's bases hold them.
+    Another rank's lists only rank 0's files and its own, which are all that it verifies or reads. The tensors
+    in `places` are left out, since the manifest's bases hold them.
     """
     writer = FolderWriter(store, manifest.folder, group)
     states = {name: item.state for name, item in items.items()}
@@ -58,11 +59,22 @@ def write(
         written[name] = _file_name(name, items[name].kind, group.rank)
         stored = content if group.rank else content["whole"]
         writer.save(written[name], stored, as_on_host=items[name].kind != "other", compact=bool(places))
-    for rank, (names, theirs) in enumerate(group.exchange("listing checkpoint files", (written, writer.facts))):
-        manifest.files |= theirs
+
+    def enter(rank: int, names: dict[str, str], facts: dict[str, dict[str, Any]]) -> None:
+        manifest.files |= facts
         for name, file_name in names.items():
             entry = manifest.state.setdefault(name, {"kind": items[name].kind, "files": {}})
             entry["files"][str(rank)] = file_name
+
+    def enter_all(ranks: list[tuple[dict[str, str], dict[str, dict[str, Any]]]]) -> Any:
+        for rank, each in enumerate(ranks):
+            enter(rank, *each)
+        return ranks[0]
+
+    of_main = group.decide("listing checkpoint files", (written, writer.facts), enter_all)
+    if not group.is_main:
+        enter(0, *of_main)
+        enter(group.rank, written, writer.facts)
 
 
 def _file_name(name: str, kind: str, rank: int) -> str:
@@ -89,12 +101,16 @@ def _differences(states: dict[str, Any], items: dict[str, Item], group: Group, s
 
 def _refuse_drift(changed: dict[str, list[Key]], items: dict[str, Item], group: Group, step: int) -> None:
     drifted = [dotted((name, *key)) for name, keys in changed.items() for key in keys if key in items[name].replicated]
-    for rank, names in enumerate(group.exchange("comparing replicas", drifted[:1])):
-        if names:
-            raise ConfigError(
-                f"At step {step}, '{names[0]}' differs between rank 0 and rank {rank}, so the workers are training "
-                "different models. Step through run.update, or call the module that run.parallel(module) returns."
-            )
+    if first := group.decide("comparing replicas", drifted[:1], _first_drift):
+        rank, name = first
+        raise ConfigError(
+            f"At step {step}, '{name}' differs between rank 0 and rank {rank}, so the workers are training "
+            "different models. Step through run.update, or call the module that run.parallel(module) returns."
+        )
+
+
+def _first_drift(ranks: list[list[str]]) -> tuple[int, str] | None:
+    return next(((rank, names[0]) for rank, names in enumerate(ranks) if names), None)
 
 
 def _parts(state: Any, key: Key = ()) -> Iterable[tuple[Key, Any]]:

@@ -105,7 +105,7 @@ class Saver:
             return False
         size = staging.size(items)
         worth = (size >= BACKGROUND_BYTES or is_uri(self.store.location)) and self._staging.has_room(items)
-        return all(self.group.exchange("about to save", worth))
+        return self.group.decide("about to save", worth, all)
 
     def _commit(
         self, manifest: Manifest, intact: int | None, kept: list[Manifest] | None, items: dict[str, Item], group: Group

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 import weakref
 from collections.abc import Iterable, Iterator
 
@@ -12,7 +13,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
-from runner.distributed import private
+from runner.distributed import on_host, private
 from runner.distributed.group import Group
 from runner.distributed.parallelism import Parallelism, StepHealth
 from runner.watchdog.heartbeat import Phase
@@ -42,6 +43,7 @@ class DataParallel(Parallelism):
             return module
         wrapper = WeightedDDP(module, self.group, self.health, self._reentrant, views=False)
         self._wrappers.add(wrapper)
+        self.has_wrappers = True
         return wrapper
 
     def averager(self, name: str, parameters: list[nn.Parameter], modules: Iterable[nn.Module]) -> "Averager":
@@ -71,6 +73,7 @@ class DataParallel(Parallelism):
         def notice(owner: nn.Module, name: str, child: nn.Module) -> None:
             if isinstance(owner, DistributedDataParallel) and not isinstance(owner, WeightedDDP):
                 self._users_wrappers.add(owner)
+                self.has_wrappers = True
 
         if self.group.world_size == 1:
             return contextlib.nullcontext()
@@ -118,7 +121,12 @@ class WeightedDDP(private.ReentrantDDP):
             # Searching for unused parameters also stops DDP from regrouping its buckets after a first
             # step. That changes the order of the sums, so three ranks would not resume exactly.
             super().__init__(module, reentrant, find_unused_parameters=True, gradient_as_bucket_view=views)
-        self.register_comm_hook((group, health), _average_bucket)
+        # Without views, DDP leaves an unused parameter's earlier gradient alone, so it must always be told the truth.
+        trained = [each for each in module.parameters() if each.requires_grad]
+        if views and on_host.fits(trained) and not sparse_layers(trained, [module]):
+            self.register_comm_hook(on_host.HostAveraging(self, group, health), on_host.HostAveraging.send)
+        else:
+            self.register_comm_hook((group, health), _average_bucket)
 
 
 def _average_bucket(state: tuple[Group, StepHealth], bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -158,9 +166,7 @@ class Averager:
         self._is_stand_in = False  # the loss that was last prepared
 
     def has(self, parameters: list[nn.Parameter]) -> bool:
-        if len(parameters) != len(self.parameters):
-            return False
-        return all(a is b for a, b in zip(parameters, self.parameters, strict=True))
+        return len(parameters) == len(self.parameters) and all(map(operator.is_, parameters, self.parameters))
 
     def prepare(self, loss: torch.Tensor | None, weight: float, *, last: bool) -> torch.Tensor:
         """Only the `last` micro-batch of a step sends gradients.
@@ -175,7 +181,7 @@ class Averager:
         if weight != 1 or not (self._health.reads_freely and math.isfinite(loss.item())):
             loss = loss * (loss.detach() * 0 + weight)
         if self._ddp is not None and last:
-            return self._ddp(loss)
+            return self._ddp.expect_backward(loss)
         return loss
 
     def backward(self, loss: torch.Tensor) -> None:

@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import json
+import operator
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,14 +18,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from runner.common.errors import ConfigError
 from runner.device import installed
 from runner.device.base import Device
-from runner.distributed import private
+from runner.distributed import private, star
 from runner.lifecycle.placement import Placement
 from runner.watchdog.heartbeat import Heartbeat, Phase
 
 T = TypeVar("T")
+R = TypeVar("R")
 # The watchdog ends a hang, and names the right rank. torch's own limit would blame a waiting one.
 _TIMEOUT = timedelta(days=7)
-_INLINE_BYTES = 504
+_SHORT_BYTES = 504
 
 
 def _meet(placement: Placement) -> dist.Store:
@@ -57,6 +59,19 @@ def _cards(store: dist.Store | None, placement: Placement, device: Device) -> li
         return [mine]
     store.set(f"card of rank {placement.rank}", json.dumps(mine))
     return [Card(*json.loads(store.get(f"card of rank {rank}"))) for rank in range(placement.world_size)]
+
+
+def _parting(purposes: Sequence[str]) -> str | None:
+    if len(set(purposes)) == 1:
+        return None
+    doing = "; ".join(f"rank {rank} is {each}" for rank, each in enumerate(purposes))
+    return f"The ranks have parted ways: {doing}. Every rank must make the same calls on `run`."
+
+
+def _all_or_the_longest(parts: list[bytes | int]) -> list[bytes] | int:
+    """A rank whose value is long has given only its length."""
+    short = [each for each in parts if isinstance(each, bytes)]
+    return short if len(short) == len(parts) else max(each for each in parts if isinstance(each, int))
 
 
 class Group:
@@ -118,23 +133,48 @@ class Group:
         other.control = self._spare_control
         return other
 
+    def decide(self, purpose: str, value: T, conclude: Callable[[list[T]], R]) -> R:
+        """Rank 0 concludes from every rank's value, and all get its result.
+
+        Ranks that came here for different purposes fail rather than mix them up.
+        """
+        if self.world_size == 1:
+            return conclude([value])
+        assert self.control
+        if not self.is_main:
+            data = pickle.dumps((purpose, value))
+            with self.heartbeat.during(Phase.COLLECTIVE):
+                reply = star.ask(self.control, data)
+            problem, result = pickle.loads(reply)
+        else:
+            with self.heartbeat.during(Phase.COLLECTIVE):
+                others = star.hear(self.control)
+                purposes, values = zip((purpose, value), *map(pickle.loads, others), strict=True)
+                problem = _parting(purposes)
+                result = None if problem else conclude(list(values))
+                star.answer(self.control, pickle.dumps((problem, result)))
+        if problem:
+            raise ConfigError(problem)
+        return result
+
     def exchange(self, purpose: str, value: T) -> list[T]:
-        """Every rank's value. Ranks that came here for different purposes fail rather than mix them up."""
+        """Every rank's value. Each rank's work then grows with their number, which under `decide` it does not."""
         if self.world_size == 1:
             return [value]
-        data = pickle.dumps((purpose, value))
-        with self.heartbeat.during(Phase.COLLECTIVE):
-            heads = self._gather(len(data).to_bytes(8, "little") + data[:_INLINE_BYTES], 8 + _INLINE_BYTES)
-            longest = max(int.from_bytes(head[:8], "little") for head in heads)
-            parts = [head[8:] for head in heads] if longest <= _INLINE_BYTES else self._gather(data, longest)
-        purposes, values = zip(*map(pickle.loads, parts), strict=True)
-        if len(set(purposes)) > 1:
-            doing = "; ".join(f"rank {rank} is {each}" for rank, each in enumerate(purposes))
-            raise ConfigError(f"The ranks have parted ways: {doing}. Every rank must make the same calls on `run`.")
-        return list(values)
+        data = pickle.dumps(value)
+        # Long values go around the ring, since rank 0 would have to send them all to everyone.
+        parts = self.decide(purpose, data if len(data) <= _SHORT_BYTES else len(data), _all_or_the_longest)
+        if isinstance(parts, int):
+            with self.heartbeat.during(Phase.COLLECTIVE):
+                parts = self._gather(data, parts)
+        return list(map(pickle.loads, parts))
 
     def from_main(self, purpose: str, value: T) -> T:
-        return self.exchange(purpose, value if self.is_main else None)[0]  # type: ignore[return-value]
+        """On rank 0 too it is a copy, if there are others."""
+        if self.world_size == 1:
+            return value
+        data = pickle.dumps(value) if self.is_main else b""
+        return pickle.loads(self.decide(purpose, data, operator.itemgetter(0)))
 
     def to_main(self, data: bytes, sizes: Sequence[int]) -> list[bytes]:
         """Every rank's bytes, whose `sizes` have been exchanged, for rank 0 alone. The others get an empty list."""

@@ -33,6 +33,7 @@ class Parallelism(ABC):
     """How kept modules are placed, how their gradients are averaged, and how their saved state fits them."""
 
     is_sharded = False  # every forward and backward pass is a collective, so all ranks must make as many
+    has_wrappers = False  # whether `without_wrappers` may have anything to do
 
     def __init__(self, group: Group, health: StepHealth) -> None:
         self.group = group
@@ -102,5 +103,5 @@ class Parallelism(ABC):
 
 
 def trainable(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return list(dict.fromkeys(p for group in groups for p in group["params"] if p.requires_grad))
+    listed = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+    return list({id(p): p for p in listed if p.requires_grad}.values())  # a tensor's own hash is slow

@@ -86,10 +86,11 @@ class Passes:
 
     def after_backward(self) -> None:
         """A weight that no rank has used gets no gradient, as in plain PyTorch."""
-        ranks = self._group.exchange("ending a sharded pass", (self._order, self._unused()))
+        # Ranks nearly always agree, so each hears only the different answers.
+        answers = self._group.decide("ending a sharded pass", (self._order, self._unused()), set)
         self._used.clear()
         self._order = 0
-        orders, unused = zip(*ranks, strict=True)
+        orders, unused = zip(*answers, strict=True)
         if len(set(orders)) > 1:
             raise ConfigError(
                 "The ranks have called different layers in this step, so train.shard has gathered the wrong weights. "

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +30,25 @@ class ReentrantDDP(DistributedDataParallel):
         """DDP would broadcast buffers in its next forward pass, which a rank with no batch never makes."""
         self.require_forward_param_sync = False
 
+    def keep_uses_here(self) -> torch.Tensor:
+        """DDP will no longer add up over the ranks which parameters were used.
+
+        Returns its count for each. Before a backward pass ends, the caller must make those the counts of all ranks.
+        """
+        self._nobody = _Nobody()  # the reducer would not keep its Python half alive
+        self.reducer._update_process_group(self._nobody)
+        return self.reducer._get_local_used_map()
+
+    def expect_backward(self, loss: torch.Tensor) -> torch.Tensor:
+        """As a call of a module that returns its input. Most of such a call is spent on what one loss cannot need."""
+        is_plain = self.reentrant is False and self._lazy_init_ran and not self.modules_buffers
+        if not is_plain or self._use_python_reducer or not torch.is_grad_enabled():
+            return self(loss)
+        self.reducer.prepare_for_forward()
+        self.reducer._rebuild_buckets()  # while DDP searches, this only checks that the last pass has ended
+        self.reducer.prepare_for_backward([loss])
+        return loss
+
     def _post_forward(self, output: Any) -> Any:
         """The search cannot see into a reentrant checkpoint, so such gradients are sent once they are all there."""
         if self.reentrant is False or not (torch.is_grad_enabled() and self.require_backward_grad_sync):
@@ -50,7 +69,7 @@ class ReentrantDDP(DistributedDataParallel):
     def _send_afterwards(self, gradient: torch.Tensor) -> None:
         """After every pass, since a gradient penalty's comes before the real one. Averaging twice does no harm."""
         self._owes_gradients = True
-        torch.autograd.Variable._execution_engine.queue_callback(self._send)
+        after_backward(self._send)
 
     def _send(self) -> None:
         """After a pass that adds nothing, DDP sends what has accumulated, as it does after `no_sync`."""
@@ -61,6 +80,24 @@ class ReentrantDDP(DistributedDataParallel):
                 nothing = _NoGradient.apply(parameter)
                 self.reducer.prepare_for_backward([nothing])
                 nothing.backward()
+
+
+class _Nobody(dist.ProcessGroup):
+    """A group of this one rank. A real one would wake a thread for each sum."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
+        done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        done.set_result([])
+        self._done = torch._C._distributed_c10d._create_work_from_future(done)
+
+    def allreduce(self, *args: Any, **kwargs: Any) -> Any:
+        return self._done
+
+
+def after_backward(call: Callable[[], None]) -> None:
+    """From inside a backward pass. Such calls are made at its end, in the order in which they were asked for."""
+    torch.autograd.Variable._execution_engine.queue_callback(call)
 
 
 @contextlib.contextmanager

@@ -65,9 +65,8 @@ class TreeAverager(ddp.Averager):
     def begin(self, samples: int) -> None:
         """`samples` are those of the global batch."""
         group = self._group
-        ranks = [tree.own_slices(self._slices, samples, rank, group.world_size) for rank in range(group.world_size)]
-        self._own = ranks[group.rank]
-        self._ranks = [tree.subtrees(each) for each in ranks]
+        self._own = tree.own_slices(self._slices, samples, group.rank, group.world_size)
+        self._ranks = _subtrees_of_all(self._slices, samples, group.world_size)
         self._earlier = {each: each.grad.clone() for each in self.parameters if each.grad is not None}
         self._sent = 0
         self._remove_hooks()
@@ -135,6 +134,11 @@ class TreeAverager(ddp.Averager):
     def _clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+
+@functools.lru_cache(4)
+def _subtrees_of_all(slices: int, samples: int, ranks: int) -> buckets.Ranks:
+    return [tree.subtrees(tree.own_slices(slices, samples, rank, ranks)) for rank in range(ranks)]
 
 
 def _refuse_layers(parameters: list[nn.Parameter], modules: Iterable[nn.Module]) -> None:

@@ -99,3 +99,21 @@ def test_a_blocks_gathered_copies_are_found_beside_its_parts(one_rank):
     layer.unshard()
     ((found, gathered),) = private.gathered_parameters(layer)
     assert found is part and gathered is layer.weight, "FSDP keeps a parameter's two forms elsewhere"
+
+
+def test_ddp_believes_the_counts_of_uses_that_it_is_given(one_rank):
+    def send(state, bucket):
+        private.after_backward(lambda: uses.fill_(1))
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    layer = nn.Identity()
+    layer.used, layer.unused = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
+    ddp = private.ReentrantDDP(layer, False, find_unused_parameters=True)
+    uses = ddp.keep_uses_here()
+    ddp.register_comm_hook(None, send)
+    for _ in range(2):  # the first goes through DDP's own forward pass
+        layer.zero_grad()
+        ddp.expect_backward(layer.used * 3).backward()
+        assert (layer.used.grad, layer.unused.grad) == (3, 0), "the reducer's local_used_map or its passes have changed"
