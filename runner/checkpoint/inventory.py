@@ -19,15 +19,16 @@ class Inventory:
         """`cfg` is what `main` is given. A module may hold it, and the stages set it."""
         self.device = device
         self.kept: dict[str, Kept] = {}
+        # Each step asks for these. They are replaced whenever something is kept, and never changed.
+        self.modules: dict[str, nn.Module] = {}
+        self.optimizers: dict[str, Optimizer] = {}
         self._cfg = cfg
 
-    @property
-    def modules(self) -> dict[str, nn.Module]:
-        return {name: kept.target for name, kept in self.kept.items() if isinstance(kept.target, nn.Module)}
-
-    @property
-    def optimizers(self) -> dict[str, Optimizer]:
-        return {name: kept.target for name, kept in self.kept.items() if isinstance(kept.target, Optimizer)}
+    def _enter(self, name: str, kept: Kept) -> None:
+        self.kept[name] = kept
+        targets = {name: each.target for name, each in self.kept.items()}
+        self.modules = {name: each for name, each in targets.items() if isinstance(each, nn.Module)}
+        self.optimizers = {name: each for name, each in targets.items() if isinstance(each, Optimizer)}
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:

@@ -146,7 +146,7 @@ class State(Inventory):
         self.add(name, Kept(target, target.state_dict, target.load_state_dict))
 
     def add(self, name: str, kept: Kept) -> None:
-        self.kept[name] = kept
+        self._enter(name, kept)
         if self.schedules and kept.is_scheduler:
             self.schedules.note(name, kept.target)
         if name in self.saved:

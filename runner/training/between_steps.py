@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from runner.common.clock import Clock
 from runner.common.errors import Stopped
 from runner.common.format import describe_values
 from runner.common.log import say, warn
@@ -13,9 +14,11 @@ from runner.training.context import Context
 from runner.training.logbook import Logbook
 from runner.training.observers import Observers
 from runner.training.progress import Progress
-from runner.training.requests import Requests
+from runner.training.requests import NOTHING, Requests
 from runner.training.validation import Validation
 from runner.watchdog.heartbeat import Phase
+
+Mark = tuple[int, int, int, int | None]  # the first fields of a Clock, which are cheaper to note than its position
 
 
 class BetweenSteps:
@@ -38,21 +41,28 @@ class BetweenSteps:
         self._validation = validation
         self._checkpoints = checkpoints
         self._requests = Requests(context.settings, context.group, context.recorder)
-        self._last_validation_check = self._last_run = progress.clock.position
+        self._last_validation_check = self._last_run = self._mark()
+        self._quiet_until = 0.0  # no period ends before this step
+        self._quiet_in: tuple[int, int | None] | None = None  # the epoch and its steps, for which that holds
         self.halt: Literal["stopped", "pruned"] | None = None  # once that is agreed and saved
 
     @property
     def has_run_here(self) -> bool:
-        return self._last_run == self._progress.clock.position
+        return _position(self._last_run) == self._progress.clock.position
 
     def run(self) -> None:
         progress, policy = self._progress, self._settings.checkpoint
         asked = self._requests.poll()
         self._checkpoints.saver.poll()
+        if asked is NOTHING and self._is_quiet():
+            self._last_validation_check = self._last_run = self._mark()
+            self.publish()
+            return
 
         self.validate_if_due()
-        before, now = self._last_run, progress.clock.position
-        self._last_run = now
+        before, now = _position(self._last_run), progress.clock.position
+        self._last_run = self._mark()
+        self._look_ahead()
         if progress.is_over or asked.log or _due(self._settings.log.every, before, now):
             self._logbook.flush()
         is_scored = self._validation.is_unjudged
@@ -76,8 +86,10 @@ class BetweenSteps:
 
     def validate_if_due(self) -> None:
         """Periodic work comes first. Lightning calls this early, since its epoch-end hooks need the scores."""
-        before, now = self._last_validation_check, self._progress.clock.position
-        self._last_validation_check = now
+        last, self._last_validation_check = self._last_validation_check, self._mark()
+        if self._is_quiet():
+            return
+        before, now = _position(last), self._progress.clock.position
         for observer in self._observers:
             observer.before_validation(before, now)
         every = self._settings.validate.every
@@ -116,20 +128,31 @@ class BetweenSteps:
         """For the terminal, and for whoever else follows the run."""
         if not self._context.group.is_main:
             return
-        progress, clock = self._progress, self._progress.clock
-        position = clock.position
-        self._context.recorder.publish(
-            {
-                "step": clock.step,
-                "epoch": clock.epoch,
-                "epochs": str(position.epochs),
-                "progress": progress.length.progress(position),
-                "values": {key: value for key, (_, value) in self._logbook.latest.items()},
-                "best": self._validation.scoreboard.best,
-                "damaged": self._checkpoints.damaged,
-                "ended": progress.ended,
-                "training": progress.is_started,
-            }
+        report = self._progress.report()
+        report["values"] = self._logbook.values
+        report["best"] = self._validation.scoreboard.best
+        report["damaged"] = self._checkpoints.damaged
+        report["ended"] = self._progress.ended
+        report["training"] = self._progress.is_started
+        self._context.recorder.publish(report)
+
+    def _mark(self) -> Mark:
+        clock = self._progress.clock
+        return clock.step, clock.epoch, clock.offset, clock.epoch_steps
+
+    def _look_ahead(self) -> None:
+        settings, clock = self._settings, self._progress.clock
+        periods = settings.validate.every, settings.log.every, settings.checkpoint.every, settings.checkpoint.keep_every
+        self._quiet_until = clock.step + min(map(self._progress.steps_until, periods))
+        self._quiet_in = clock.epoch, clock.epoch_steps
+
+    def _is_quiet(self) -> bool:
+        """Whether nothing can be due, as after most steps."""
+        clock = self._progress.clock
+        return (
+            clock.step < self._quiet_until
+            and self._quiet_in == (clock.epoch, clock.epoch_steps)
+            and not (self._observers.are_periodic or self._validation.is_unjudged or self._progress.is_over)
         )
 
     def _conclude_validation(self) -> bool:
@@ -181,6 +204,10 @@ class BetweenSteps:
         values = self._validation.score(self._validation.tests)
         self._logbook.record(step, values)  # with the weights that earned them
         say(f"Tested the {which} weights, of step {step}: {describe_values(values)}")
+
+
+def _position(mark: Mark) -> Position:
+    return Clock(*mark).position
 
 
 def _due(period: Period | None, before: Position, now: Position) -> bool:

@@ -2,6 +2,7 @@
 
 import cmath
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,7 +21,7 @@ class Rollback:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._slots: list[tuple[nn.Module, str]] = []
+        self._slots: list[tuple[Any, str]] = []  # a layer's table of buffers, and a name in it
         self._copies: _Copies | None = None
 
     @property
@@ -31,7 +32,7 @@ class Rollback:
     def watch(self, modules: Iterable[nn.Module]) -> None:
         layers = dict.fromkeys(layer for module in modules for layer in module.modules())
         self._slots = [
-            (layer, name)
+            (private.buffer_table(layer), name)
             for layer in layers
             for name, buffer in layer.named_buffers(recurse=False)
             if private.is_persistent(layer, name)
@@ -43,18 +44,25 @@ class Rollback:
         ]
 
     def remember(self) -> None:
-        buffers = private.buffers_at(self._slots)
+        if not self._slots:
+            return
+        buffers = self._buffers()
         if buffers:
             if not (self._copies and self._copies.follow(buffers)):
                 self._copies = _Copies(buffers)
-            copy_all(self._copies.before_parts, self._copies.buffers)
+            self._copies.take(self._copies.before)
 
     def undo_if(self, bad: torch.Tensor) -> None:
         copies = self._copies
-        if copies and copies.follow(private.buffers_at(self._slots)):
-            copy_all(copies.now_parts, copies.buffers)
+        if copies and copies.follow(self._buffers()):
+            copies.take(copies.now)
             torch.where(bad.to(self.device), copies.before, copies.now, out=copies.now)
             copy_all(copies.buffers, copies.now_parts)
+
+    def _buffers(self) -> list[torch.Tensor]:
+        """Those that are set."""
+        found = [table[name] for table, name in self._slots if name in table]
+        return [each for each in found if each is not None]
 
 
 class _Copies:
@@ -66,19 +74,24 @@ class _Copies:
         self.follow(buffers)
         self.before = torch.cat([each.reshape(-1) for each in self.buffers])
         self.now = torch.empty_like(self.before)
-        self.before_parts = self._parts(self.before)
         self.now_parts = self._parts(self.now)
 
     def follow(self, buffers: list[torch.Tensor]) -> bool:
         """A module may replace a buffer. Returns whether the copies still fit."""
-        addresses = [each.data_ptr() for each in buffers]
+        addresses = list(map(torch.Tensor.data_ptr, buffers))
         if addresses != self._addresses:
             if [(each.shape, each.dtype) for each in buffers] != self._forms:
                 return False
             self._addresses = addresses
             # .data, because an autograd graph that is still to be used may hold these buffers.
             self.buffers = [each.data for each in buffers]
+            is_flat = all(each.is_contiguous() for each in self.buffers)
+            self._flat = [each.view(-1) for each in self.buffers] if is_flat else None
         return True
+
+    def take(self, copy: torch.Tensor) -> None:
+        """On a CPU, joining them is several times as fast as copying each."""
+        torch.cat(self._flat or [each.reshape(-1) for each in self.buffers], out=copy)
 
     def _parts(self, flat: torch.Tensor) -> list[torch.Tensor]:
         parts = flat.split([shape.numel() for shape, _ in self._forms])

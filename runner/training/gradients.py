@@ -1,6 +1,7 @@
 """Measuring and cancelling an optimizer's gradients without waiting for the device."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ from runner.training import private
 
 _AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _READ_BACK = (torch.optim.Adafactor, torch.optim.ASGD)
+_STOCK_ZERO_GRAD = Optimizer.zero_grad
+_gradient_of = operator.attrgetter("grad")
 
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> list[nn.Parameter]:
@@ -21,8 +24,18 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> list[nn.Parameter]:
 
 def dense_values(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
     """Every gradient that there is, and of a sparse one its values."""
-    present = (p.grad for p in parameters_of(optimizers) if p.grad is not None)
-    return [each.coalesce().values() if each.is_sparse else each for each in present]
+    gradients = map(_gradient_of, parameters_of(optimizers))
+    return [each.coalesce().values() if each.is_sparse else each for each in gradients if each is not None]
+
+
+def clear(optimizer: Optimizer) -> None:
+    """torch's own `zero_grad` spends most of its time on telling the profiler and the compiler."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not _STOCK_ZERO_GRAD:
+        optimizer.zero_grad(set_to_none=True)
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def total_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
@@ -34,10 +47,12 @@ def quick_norm(gradients: list[torch.Tensor]) -> float:
     """On a CPU a dot product is several times as fast as torch's norm."""
     total = 0.0
     for gradient in gradients:
-        flat = gradient.reshape(-1)
-        if flat.element_size() < 4:
-            flat = flat.float()
-        total += torch.vdot(flat, flat).item().real
+        flat = gradient.ravel()
+        if flat.dtype is torch.float32:
+            total += flat.dot(flat).item()
+        else:
+            flat = flat.float() if flat.element_size() < 4 else flat
+            total += flat.vdot(flat).item().real
     return math.sqrt(total)
 
 

@@ -1,7 +1,7 @@
 """Skipping bad steps, with all ranks in agreement, and failing when there are too many."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -136,8 +136,8 @@ class StepGuard:
             return torch.zeros(()), None
         norm: torch.Tensor | float
         bad: Any
-        if self.reads_freely and not clips:  # a clip needs torch's own bits
-            norm = gradients.quick_norm(dense)
+        if self.reads_freely:
+            norm = gradients.total_norm(dense) if clips else gradients.quick_norm(dense)  # a clip needs torch's bits
             bad = self.spoiled or not math.isfinite(norm)
         else:
             norm = gradients.total_norm(dense)
@@ -214,12 +214,15 @@ class StepGuard:
                 self.tally.streak = 0
         return [step for step, (bad, _) in steps.items() if bad]
 
-    def check_loss(self, key: str, value: float, step: int) -> None:
+    def check_losses(self, row: Mapping[str, Any], step: int) -> None:
         limit = self.limits.max_loss
-        if limit is not None and "loss" in key.lower() and value > limit:
-            raise Diverged(
-                f"Training diverged: '{key}' is {value:.4g} at step {step}, above guards.max_loss ({limit:g})."
-            )
+        if limit is None:
+            return
+        for key, value in row.items():
+            if "loss" in key.lower() and not isinstance(value, dict) and value > limit:
+                raise Diverged(
+                    f"Training diverged: '{key}' is {value:.4g} at step {step}, above guards.max_loss ({limit:g})."
+                )
 
     def check_learned(self) -> None:
         if self.tally.skipped and not self.tally.applied:
@@ -243,8 +246,7 @@ class StepGuard:
     def _settle_faults(self) -> set[int]:
         if not self.limits.bad_batches:
             return set()
-        ranks = self.group.exchange("counting bad batches", self._faults)
-        faults = {step: (epoch, text) for each in reversed(ranks) for step, epoch, text in each}
+        faults = self.group.decide("counting bad batches", self._faults, _first_faults)
         self._faults = []
         for step, (epoch, text) in sorted(faults.items()):
             if epoch != self.tally.bad_epoch:
@@ -258,6 +260,11 @@ class StepGuard:
                 )
             say(f"Skipped step {step}: its batch failed on {text}")
         return set(faults)
+
+
+def _first_faults(ranks: list[list[tuple[int, int, str]]]) -> dict[int, tuple[int, str]]:
+    """For each step that had any, the epoch and the fault of the lowest rank."""
+    return {step: (epoch, text) for each in reversed(ranks) for step, epoch, text in each}
 
 
 def _reason_to_wait(settings: Settings, had_bad_step: bool) -> str | None:

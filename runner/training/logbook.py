@@ -1,5 +1,6 @@
 """From a logged value to its row in the history."""
 
+import itertools
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,11 +20,14 @@ class Logbook:
     """Values wait in the meter until they are flushed, which is when the host waits for the device."""
 
     def __init__(self, context: Context, clock: Clock, resume: Resume, guard: StepGuard) -> None:
-        self.meter = Meter(context.group, outlasts_resizing=bool(context.settings.train.virtual_workers))
+        is_virtual = bool(context.settings.train.virtual_workers)
+        self.meter = Meter(context.group, reads_freely=guard.reads_freely, outlasts_resizing=is_virtual)
         self.latest: dict[str, tuple[int, float]] = {}  # each key's step and value
         if resume.saved:
             self.meter.load_state_dict(resume.saved["meter"])
             self.latest = resume.saved["boundary"]["latest"]
+        # The same without their steps. It is replaced and never changed, since another thread reads it.
+        self.values = {key: value for key, (_, value) in self.latest.items()}
         self._context = context
         self._clock = clock
         self._resume = resume
@@ -39,14 +43,16 @@ class Logbook:
             return
         number = step.number if step else self._clock.step
         self._logged_at[number] = time.time()
-        for key, value in values.items():
-            if isinstance(value, Media):
-                if context.group.is_main:
-                    self.meter.point(key, context.recorder.store_media(value.encode()), number)
-            elif step:
-                self.meter.latest(key, value, number, step.samples, part=step.part.number if step.part else 0)
-            else:
-                self.meter.point(key, scalar(key, value), number)
+        if not step or any(issubclass(kind, Media) for kind in set(map(type, values.values()))):
+            for key, value in values.items():
+                if isinstance(value, Media):
+                    if context.group.is_main:
+                        self.meter.point(key, context.recorder.store_media(value.encode()), number)
+                elif not step:
+                    self.meter.point(key, scalar(key, value), number)
+            values = {key: value for key, value in values.items() if not isinstance(value, Media)}
+        if step:
+            self.meter.latest(values, number, step.samples, part=step.part.number if step.part else 0)
 
     def values_now(self) -> dict[str, float]:
         """Those that have been flushed for the step that ended last."""
@@ -67,15 +73,13 @@ class Logbook:
             self.meter.point("skipped", 1, step)
         for step, values in self.meter.flush(periods).items():
             self.record(step, values)
-            for key, value in values.items():
-                if not isinstance(value, dict):
-                    self._guard.check_loss(key, value, step)
+            self._guard.check_losses(values, step)
         self._logged_at.clear()
 
     def record(self, step: int, values: dict[str, Any]) -> None:
         if self._context.recorder.history:
             at = self._logged_at.get(step) if step < self._clock.step else None
             self._context.recorder.history.add(step, values, at, self._clock.counted_up_to(step))
-        for key, value in values.items():
-            if not isinstance(value, dict):
-                self.latest[key] = step, value
+        numbers = {key: value for key, value in values.items() if not isinstance(value, dict)}
+        self.latest.update(zip(numbers, zip(itertools.repeat(step), numbers.values()), strict=True))
+        self.values = self.values | numbers

@@ -220,5 +220,5 @@ class Loop:
             self._observers.add(WatchForUnkept(self._unkept))
 
     def _advance_stage(self) -> None:
-        if not self._progress.is_over and self._stages.advance(self._progress.clock.position):
+        if self._stages.has_any and not self._progress.is_over and self._stages.advance(self._progress.clock.position):
             self._data.forget_copies()

@@ -26,12 +26,15 @@ class Observers:
 
     def __init__(self) -> None:
         self._all: list[Observer] = []
+        self.are_periodic = False  # whether any has work between steps
 
     def __iter__(self) -> Iterator[Observer]:
         return iter(self._all)
 
     def add(self, observer: Observer, *, first: bool = False) -> None:
         self._all.insert(0 if first else len(self._all), observer)
+        if type(observer).before_validation is not Observer.before_validation:
+            self.are_periodic = True
 
     def count(self, kind: type[Observer]) -> int:
         return sum(isinstance(each, kind) for each in self._all)

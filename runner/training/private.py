@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,10 +25,9 @@ def is_persistent(layer: nn.Module, buffer: str) -> bool:
     return buffer not in layer._non_persistent_buffers_set
 
 
-def buffers_at(slots: Iterable[tuple[nn.Module, str]]) -> list[torch.Tensor]:
-    """Those that are set. `getattr` on a module is too slow to do for each buffer in each step."""
-    found = (layer._buffers.get(name) for layer, name in slots)
-    return [each for each in found if each is not None]
+def buffer_table(layer: nn.Module) -> Any:
+    """The layer's own buffers by name, as they are at any time. `getattr` is too slow to do for each in each step."""
+    return layer._buffers
 
 
 def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import enum
+import math
 from typing import Any
 
 from runner.common.clock import Clock
 from runner.common.errors import ConfigError
+from runner.common.periods import Period
 from runner.config.schema import Settings
 
 PATIENCE = "guards.patience"  # a stored reason that names it is taken back when the patience is raised
@@ -25,6 +27,8 @@ class Progress:
 
     def __init__(self, settings: Settings, saved: dict[str, Any]) -> None:
         self.length = settings.train.length
+        self._counts_steps = self.length.unit == "steps"
+        self._amount = self.length.amount.as_integer_ratio()
         self.place = Place.SET_UP
         self.clock = Clock(**saved.get("clock", {}))
         self.attempted_step = self.clock.step  # the one that an error is reported at
@@ -39,11 +43,50 @@ class Progress:
 
     @property
     def is_over(self) -> bool:
-        return self.ended is not None or self.length.reached(self.clock.position)
+        done, whole = self._done()
+        return self.ended is not None or done >= whole
 
     @property
     def wants_step(self) -> bool:
         return not self.is_over and not self.clock.epoch_is_spent
+
+    def report(self) -> dict[str, Any]:
+        """Where the run is, as those who follow it read it."""
+        done, whole = self._done()
+        above, below = self._epochs()
+        common = math.gcd(above, below)
+        return {
+            "step": self.clock.step,
+            "epoch": self.clock.epoch,
+            "epochs": str(above // common) if common == below else f"{above // common}/{below // common}",
+            "progress": min(1.0, done / whole),
+        }
+
+    def steps_until(self, period: Period | None) -> float:
+        """How many more steps make it due, if this epoch goes on for so long."""
+        clock = self.clock
+        if period is None or period.is_time:
+            return math.inf
+        above, below = period.amount.as_integer_ratio()
+        if period.unit == "steps":
+            return above - clock.step % above
+        if not clock.epoch_steps:
+            return math.inf
+        done, per_epoch = self._epochs()
+        length = above * per_epoch  # of the period, in steps times `below`
+        return -((done * below % length - length) // below)
+
+    def _epochs(self) -> tuple[int, int]:
+        """`clock.position.epochs` as a ratio. Each step asks, and after a step's work a Fraction takes microseconds."""
+        clock = self.clock
+        if not clock.epoch_steps:
+            return clock.epoch, 1
+        return clock.epoch * clock.epoch_steps + clock.offset, clock.epoch_steps
+
+    def _done(self) -> tuple[int, int]:
+        """The finished part of the length, as a ratio."""
+        above, below = (self.clock.step, 1) if self._counts_steps else self._epochs()
+        return above * self._amount[1], below * self._amount[0]
 
     def start(self) -> None:
         if self.is_started:

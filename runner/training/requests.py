@@ -22,6 +22,9 @@ class Asked(NamedTuple):
     log: bool = False
 
 
+NOTHING = Asked()
+
+
 class Requests:
     """Every rank polls it after every step."""
 
@@ -37,28 +40,26 @@ class Requests:
     def poll(self) -> Asked:
         self._countdown -= 1
         if self._countdown:
-            return Asked()
+            return NOTHING
         now = time.monotonic()
         request = self._recorder.save_request
         stop = self._recorder.stop_requested
         save = request != self._served or now - self._saved >= self._save_seconds
         log = now - self._logged >= self._log_seconds
-        stop, save, log, self._stride = self._group.from_main(
-            "between steps", (stop, save, log, self._next_stride(now))
-        )
+        if self._group.world_size > 1:
+            decided = stop, save, log, self._next_stride(now)
+            stop, save, log, self._stride = self._group.from_main("between steps", decided)
         self._asked = now
         self._countdown = self._stride
         self._served = request
         if log:
             self._logged = now
-        return Asked(stop, save, log)
+        return Asked(stop, save, log) if stop or save or log else NOTHING
 
     def note_save(self) -> None:
         self._saved = time.monotonic()
 
     def _next_stride(self, now: float) -> int:
-        if self._group.world_size == 1:
-            return 1
         stride = int(_ASK_SECONDS * self._stride / max(now - self._asked, 1e-9))
         return min(max(stride, 1), _MOST_STEPS_BETWEEN)
 

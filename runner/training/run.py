@@ -252,7 +252,7 @@ class Run:
     @property
     def step(self) -> int:
         """How many global batches are finished."""
-        return self._parts.view.position.step
+        return self._parts.view.step
 
     @property
     def step_in_epoch(self) -> int:

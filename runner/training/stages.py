@@ -19,6 +19,7 @@ class Stages:
         self.config = config
         self._staged = config.staged_for(run)
         self.kind = kind
+        self.has_any = bool(config.stages)
         self._listeners: list[Callable[[], object]] = []
         # Set-up always sees the first values, so that a resumed run builds what the first attempt built.
         self.index = self.reached(Position())
@@ -68,7 +69,7 @@ class Stages:
             listener()
 
     def advance(self, at: Position) -> bool:
-        index = self.reached(at) if self.config.stages else 0
+        index = self.reached(at)
         if index == self.index:
             return False
         if problem := self._futile(index):

@@ -41,8 +41,12 @@ class Step:
 
     def cut(self, batch: Any) -> list[tuple[Any, int]]:
         """Micro-batches with their sizes. `batch` is this step's, as the trainer has moved or changed it."""
+        largest = self._micro_batching.largest_share(self.local)
+        if self.micro_limit is None:
+            self.micro_size = largest
+            return [(batch, self.local.size)]
         self.micro_size = self._micro_batching.size(self.local, self.number)
-        self.is_split = self.micro_size < self._micro_batching.largest_share(self.local)
+        self.is_split = self.micro_size < largest
         return self._micro_batching.cut(batch, self.local, self.number, stacked=self.is_stacked)
 
     def cut_slice(self, piece: Slice) -> list[tuple[Any, int]]:

@@ -22,6 +22,7 @@ from runner.training.step import Step
 LossFn = Callable[[Any], Any]
 Loss = torch.Tensor | Pair | None  # None where the batch has failed
 
+_SINGLE = (torch.Tensor, float)  # which are told from a pair at once
 MIXED_LOSSES = (
     "loss_fn returned a (sum, count) pair for some batches and one number for others. Return the pair every time: "
     "its count may be zero."
@@ -52,10 +53,11 @@ class Update:
     def gradients(self, loss_fn: LossFn, batch: Any) -> tuple[torch.Tensor, StepVerdict | None]:
         clip = self.context.settings.train.clip
         for optimizer in self.optimizers:
-            optimizer.zero_grad(set_to_none=True)
+            gradients.clear(optimizer)
         loss, empty = self._accumulate(loss_fn, batch)
-        scale = gradients.loss_scale(self.scaler, self.context.device.torch)
+        scale = None
         if self.scaler:
+            scale = gradients.loss_scale(self.scaler, self.context.device.torch)
             for optimizer in self.optimizers:
                 self.scaler.unscale_(optimizer)
             self.scaler.update()
@@ -110,21 +112,23 @@ class Update:
         parts = self.step.cut(batch)
         if self.parallelism.is_sharded and self.step.is_split:
             # Each pass is a collective, so a rank with a smaller share may need an idle one.
-            most = max(self.context.group.exchange("counting micro-batches", len(parts)))
+            most = self.context.group.decide("counting micro-batches", len(parts), max)
             idle = (parts[-1][0], 0)
             parts += [idle] * (most - len(parts))
         return parts
 
     def _forward(self, loss_fn: LossFn, part: MicroBatch) -> Loss:
-        context = self.context
         try:
-            with autocast(context.device, context.settings.train.precision), self.parallelism.without_wrappers():
-                output = loss_fn(part.batch)
+            output = self._call(loss_fn, part.batch)
         except Exception as error:
             if not self.guard.tolerates(error):
                 raise
             return None
-        values = _values_in(output, context.device.torch)
+        if self.guard.reads_freely and type(output) is torch.Tensor and not output.ndim:  # the usual case, in short
+            if self._counts_in_logs(part):
+                self.meter.average_number(f"{self.prefix}loss", output.item(), self.step.number, part.size)
+            return output
+        values = _values_in(output, self.context.device.torch)
         loss = values.pop("loss")
         if loss is not None:
             values[f"{self.prefix}loss"] = loss
@@ -134,21 +138,25 @@ class Update:
             return loss.reshape(()) if loss.ndim else loss
         return loss if isinstance(loss, Pair) else None
 
+    def _call(self, loss_fn: LossFn, batch: Any) -> Any:
+        precision = self.context.settings.train.precision
+        if precision == "fp32" and not self.parallelism.has_wrappers:
+            return loss_fn(batch)
+        with autocast(self.context.device, precision), self.parallelism.without_wrappers():
+            return loss_fn(batch)
+
     def _counts_in_logs(self, part: MicroBatch) -> bool:
         return bool(part.size) and not self.guard.spoiled
 
     def _log_norm(self, norm: torch.Tensor | float) -> None:
-        self.meter.average(f"{self.prefix}grad_norm", norm, self.step.number, 1)
+        self.meter.average({f"{self.prefix}grad_norm": norm}, self.step.number, 1, {})
 
     def _log(self, values: dict[str, Any], size: int) -> None:
-        for key, value in values.items():
-            weight: torch.Tensor | float = size
-            if isinstance(value, Pair):
-                weight = value.number
-                value = value.mean
-            if self.guard.reads_freely and isinstance(value, torch.Tensor) and value.numel() == 1:
-                value = value.item()
-            self.meter.average(key, value, self.step.number, weight)
+        counts = {}
+        if Pair in map(type, values.values()):
+            counts = {key: value.number for key, value in values.items() if isinstance(value, Pair)}
+            values = values | {key: values[key].mean for key in counts}
+        self.meter.average(values, self.step.number, size, counts)
 
 
 def _values_in(output: Any, device: torch.device) -> dict[str, Any]:
@@ -157,7 +165,7 @@ def _values_in(output: Any, device: torch.device) -> dict[str, Any]:
     if "loss" not in values:
         raise ConfigError(f"loss_fn returned a dict with no 'loss'. It has: {', '.join(map(str, values))}.")
     for key, value in values.items():
-        if halves := pair(value):
+        if type(value) not in _SINGLE and (halves := pair(value)):
             values[key] = Pair.of(key, *halves, device)
     loss = values["loss"]
     is_sequence = isinstance(loss, tuple | list) and not isinstance(loss, Pair)

@@ -58,13 +58,15 @@ class Updater:
         self._kinds = Kinds(context.group)
         self._seen: set[str] = set()
         self._stand_in_names: dict[Optimizer, str] = {}  # of optimizers that were not kept
+        self._labels: dict[tuple[int, ...], tuple[str, str]] = {}  # by the ids of an update's optimizers
+        self._labelled_among: object = None  # the kept optimizers, when those were made
         self._last_step = 0  # that had an update
         self._last_optimizers: set[Optimizer] = set()  # which were updated in it
         state.track("unapplied.gradients", Gradients(self._gradients_in_use))
         state.track("inner.optimizers", InnerOptimizers(lambda: state.optimizers.values()))
 
     def update(self, step: Step | None, optimizers: Sequence[Optimizer], loss_fn: LossFn, batch: Any) -> torch.Tensor:
-        name = self._name(optimizers)
+        name, prefix = self._label(optimizers)
         if step is None or self.is_active:
             raise ConfigError("run.update belongs in the body of `for batch in run.batches(...)`, outside any loss_fn.")
         step.note_training()
@@ -84,7 +86,7 @@ class Updater:
             self._guard,
             self._meter,
             step,
-            prefix=self._prefix(name),
+            prefix=prefix,
             optimizers=optimizers,
             parameters=parameters,
             scaler=self._scaler(name),
@@ -140,6 +142,17 @@ class Updater:
             if not any(each.training for each in module.modules()) and set(parameters) & set(module.parameters()):
                 warn(f"'{name}' is being trained in eval mode, with no dropout. Unless you mean to, call train().")
 
+    def _label(self, optimizers: Sequence[Optimizer]) -> tuple[str, str]:
+        """An update's name, and the prefix of its keys. They stay until the run has another optimizer."""
+        if self._labelled_among is not self._state.optimizers:
+            self._labelled_among = self._state.optimizers
+            self._labels.clear()
+        key = tuple(map(id, optimizers))
+        if key not in self._labels:
+            name = self._name(optimizers)
+            self._labels[key] = name, self._prefix(name)
+        return self._labels[key]
+
     def _name(self, optimizers: Sequence[Optimizer]) -> str:
         if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
             raise ConfigError("The first argument of run.update is an optimizer, or a list of them.")
@@ -152,6 +165,8 @@ class Updater:
             if optimizer not in names:
                 self._unkept.named.add(optimizer)
                 warn("run.update was given an optimizer that run.keep was not, so a resume will lose its state.")
+                if optimizer not in self._stand_in_names:
+                    self._labels.clear()
                 stand_in = f"optimizer{len(self._stand_in_names) + 1}"
                 names[optimizer] = self._stand_in_names.setdefault(optimizer, stand_in)
         return "+".join(names[each] for each in optimizers)

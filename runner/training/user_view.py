@@ -27,9 +27,15 @@ class UserView:
         return clock.position
 
     @property
+    def step(self) -> int:
+        self._reads.add("step")
+        clock = self._progress.clock
+        return clock.step - clock.offset if self._is_replaying_an_epoch else clock.step
+
+    @property
     def step_in_epoch(self) -> int:
         clock = self._progress.clock
-        return clock.offset - (clock.step - self.position.step)
+        return clock.offset - (clock.step - self.step)
 
     @property
     def epoch(self) -> int:

@@ -24,8 +24,9 @@ def test_a_modules_buffers_are_found_and_told_apart():
     layer.register_buffer("unset", None)
     found = [private.is_persistent(layer, name) for name in ("saved", "unsaved")]
     assert found == [True, False], "Module._non_persistent_buffers_set has changed"
-    (buffer,) = private.buffers_at([(layer, "saved"), (layer, "unset")])
-    assert buffer is layer.saved, "Module._buffers has changed"
+    table = private.buffer_table(layer)
+    layer.double()
+    assert table["saved"] is layer.saved and table["unset"] is None, "Module._buffers has changed"
 
 
 def test_lists_of_tensors_are_copied_and_multiplied_in_place():
