@@ -86,10 +86,10 @@ class _Nobody(dist.ProcessGroup):
     """A group of this one rank. A real one would wake a thread for each sum."""
 
     def __init__(self) -> None:
-        super().__init__(0, 1)  # type: ignore[call-arg, arg-type]
+        super().__init__(0, 1)  # type: ignore[call-arg]
         done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
         done.set_result([])
-        self._done = torch._C._distributed_c10d._create_work_from_future(done)
+        self._done = torch._C._distributed_c10d._create_work_from_future(done)  # type: ignore[attr-defined]
 
     def allreduce(self, *args: Any, **kwargs: Any) -> Any:
         return self._done
