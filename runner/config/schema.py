@@ -78,9 +78,9 @@ class Train:
     """TensorFloat-32 for matrix products and convolutions on a GPU. Default: torch's own, which is for convolutions
     only."""
     compile: bool = False
-    """[Compile](performance.md#traincompile) kept modules."""
+    """[Compile](graphs.md#traincompile) kept modules."""
     graph: bool = False
-    """Replay `run.update`, or Lightning's `training_step`, as a [CUDA graph](performance.md#traingraph)."""
+    """Replay `run.update`, or Lightning's `training_step`, as a [CUDA graph](graphs.md#traingraph)."""
     shard: bool = False
     """Split kept modules, or the LightningModule, among the workers, with [FSDP2](large-models.md)"""
     shard_layers: Texts = Field(default_factory=list)
