@@ -1,6 +1,6 @@
 """`train.graph`: replaying an update for as long as it is sure to do what the eager one would."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +10,11 @@ from runner.common.log import say, warn
 from runner.data.training_data import TrainingData
 from runner.device.private import pytree
 from runner.introspection.change_detection import Snapshot
-from runner.training import private
 from runner.training.context import Context
 from runner.training.cuda_graph.capture import Capture
+from runner.training.cuda_graph.optimizers import Settings, is_capturable
 from runner.training.cuda_graph.replayable import Replayable
 from runner.training.cuda_graph.trace import Trace
-from runner.training.gradients import skips_on_device
 from runner.training.stages import Stages
 from runner.training.update import LossFn
 from runner.training.user_view import UserView
@@ -23,7 +22,6 @@ from runner.training.user_view import UserView
 CHECK_EVERY = 200  # replays between two eager steps that are compared with the capture
 _WORTHWHILE = 50  # replays that pay for a capture
 _STRIKES = 8  # false starts that are borne
-_CAPTURABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
 class Surroundings(NamedTuple):
@@ -86,7 +84,7 @@ class _Replayer:
         self.capture: Capture | None = None
         self.refused = False
         self._values: Snapshot | None = None
-        self._settings: list[Any] | None = None
+        self._settings: Settings | None = None
         self._facts: dict[str, Any] = {}
         self._read: set[str] = set()
         self._form: Any = None
@@ -135,9 +133,8 @@ class _Replayer:
     def _follow_settings(self, update: Replayable) -> None:
         """A rate is a constant in a graph. As a tensor it would be rounded, and the bits would no longer be eager's."""
         if self._may_step and self._steady and self._trace:
-            settings = [_settings(each) for each in update.optimizers]
-            self._steady = self._settings in (None, settings)
-            self._settings = settings
+            self._settings = self._settings or Settings(update.optimizers)
+            self._steady = self._settings.are_those_of(update.optimizers)
             if not self._steady and self.capture and self.capture.steps:
                 self.capture = None
 
@@ -175,7 +172,7 @@ class _Replayer:
 
     def _capture(self, update: Replayable, loss_fn: LossFn, batch: Any) -> None:
         assert self._trace and self._values
-        steps = self._may_step and self._steady and all(map(_is_capturable, update.optimizers))
+        steps = self._may_step and self._steady and all(map(is_capturable, update.optimizers))
         trace = Trace(self._device.torch)
         try:
             capture = Capture(self._device.graph_kind(), update, _strict(trace.around(loss_fn)), batch, steps=steps)
@@ -217,25 +214,6 @@ def _form(leaf: Any) -> Any:
         # Gradients could not flow out of a graph, to wherever such a tensor came from.
         return object() if leaf.requires_grad else (leaf.shape, leaf.stride(), leaf.dtype, leaf.device)
     return leaf if isinstance(leaf, str | int | float | None) else object()
-
-
-def _settings(optimizer: torch.optim.Optimizer) -> Any:
-    """What a captured step would freeze: each group's options, and the places of the state's tensors."""
-    options = [each for each in _options(optimizer) if not torch.is_tensor(each)]
-    return options, [id(each) for state in optimizer.state.values() for each in state.values()]
-
-
-def _options(optimizer: torch.optim.Optimizer) -> Iterator[Any]:
-    for key, value in (pair for group in optimizer.param_groups for pair in group.items()):
-        if key not in ("params", "param_names"):
-            yield from value if isinstance(value, tuple | list) else [value]
-
-
-def _is_capturable(optimizer: torch.optim.Optimizer) -> bool:
-    hooked = private.has_step_hooks(optimizer)
-    # A scheduler changes a tensor in place, and a kernel takes one on the host as a constant.
-    has_tensors = any(map(torch.is_tensor, _options(optimizer)))
-    return type(optimizer) in _CAPTURABLE and skips_on_device(optimizer) and not hooked and not has_tensors
 
 
 def _strict(loss_fn: LossFn) -> LossFn:
