@@ -6,6 +6,8 @@ import pickle
 import random
 import types
 from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +25,8 @@ class Snapshot:
     It does not see inside a container of more than 256 items, or an object that keeps its state in C.
     """
 
-    def __init__(self, root: object) -> None:
+    def __init__(self, root: object, inside: Callable[[str, Any], Iterable[places.Place]] = places.inside) -> None:
+        self._inside = inside
         self._take(root)
 
     def change(self, root: object) -> str | None:
@@ -57,7 +60,7 @@ class Snapshot:
         name, value, _ = part
         if isinstance(value, places.SCALARS):
             return []
-        inside = [Part(label, self._sameness.place(read)) for label, read in places.inside(name, value)]
+        inside = [Part(label, self._sameness.place(read)) for label, read in self._inside(name, value)]
         self._places += len(inside)
         self._meaning.append((name, (_identity(value, has_parts=bool(inside)), self._measure(value))))
         return inside

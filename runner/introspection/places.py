@@ -59,6 +59,26 @@ def inside(name: str, value: Any) -> Iterator[Place]:
             yield name, Constant(type(value))
 
 
+def inside_a_step(name: str, value: Any) -> Iterator[Place]:
+    """Also the places that only a training step needs watched. They are no part of any stored name."""
+    yield from inside(name, value)
+    if isinstance(value, torch.Tensor):
+        for table in private.TENSOR_HOOKS if value.requires_grad else ():
+            yield f"the hooks of {name}", functools.partial(getattr, value, table)
+    elif isinstance(value, torch.nn.Module):
+        for table in private.BACKWARD_HOOKS:
+            yield f"the backward hooks of {name}", Constant(getattr(value, table))
+    elif isinstance(value, staticmethod | classmethod):
+        yield name, Constant(value.__func__)
+    elif isinstance(value, property):
+        yield name, Constant(value.fget)
+    elif is_users(type(value).__module__):
+        for kind in type(value).__mro__:
+            for key, member in vars(kind).items():
+                if isinstance(member, types.MemberDescriptorType) and key[:2] != "__":  # a slot
+                    yield f"{name}.{key}", functools.partial(getattr, value, key, None)
+
+
 def _of_dict(name: str, value: dict[Any, Any]) -> Iterator[Place]:
     for at, key in enumerate(value):
         if name.endswith(_MEMBER_TABLES):

@@ -26,6 +26,7 @@ from runner.lightning.update import Backward
 from runner.training.assembly import Parts
 from runner.training.cuda_graph import trace
 from runner.training.cuda_graph.replay import Graphs, Surroundings
+from runner.training.gradients import parameters_of
 from runner.training.guards import StepGuard, StepVerdict
 from runner.training.metrics import Meter
 from runner.training.step import Step
@@ -47,6 +48,7 @@ class GraphedSteps:
         self._trainer = _WatchedTrainer(bridge.trainer)
         self._logs: _Logs | None = None
         self._is_off = False
+        self._last: Step | None = None
         self._made: list[tuple[nn.Parameter, torch.Tensor | None]] | None = None
 
     def training_step(self, eagerly: LossFn, batch: Any, *others: Any) -> Any:
@@ -56,7 +58,8 @@ class GraphedSteps:
         self._made = None
         parameters = trainable(optimizers)
         logs = self._prepared(step)
-        if logs is None or not parameters:
+        is_again, self._last = step is self._last, step  # a replay would overwrite the first pass's gradients
+        if logs is None or not parameters or is_again:
             return eagerly(batch)
         passes = _Passes(
             step=step,
@@ -73,7 +76,9 @@ class GraphedSteps:
         with logs.stand_ins.swapped():
             output = self._graphs.run(_NAME, passes, lambda batch: module.training_step(batch, *others), batch, around)
         if passes.is_differentiated:
-            self._made = [(each, each.grad) for each in parameters]
+            self._made = [(each, each.grad) for each in parameters_of(optimizers)]  # the step may have unfrozen some
+            for parameter, _ in self._made:
+                parameter.grad = None  # or an optimizer that zeroes in place would wipe them
         return output
 
     def restore_gradients(self) -> bool:
@@ -198,20 +203,19 @@ def _obstacle(bridge: Bridge) -> str | None:
     for owner, hook in hooks:
         if bridge.overrides(owner, hook):
             return f"{type(owner).__name__}.{hook} would have to run inside the graph"
-    if _uses_batch_idx(module.training_step):
+    return _use_of_batch_idx(module.training_step)
+
+
+def _use_of_batch_idx(training_step: Any) -> str | None:
+    """By its code, since a step may act on it only rarely. Passing it on counts as a use."""
+    arguments = list(inspect.signature(training_step, follow_wrapped=False).parameters.values())
+    code = getattr(training_step, "__code__", None)
+    if code is None or arguments[0].kind is inspect.Parameter.VAR_POSITIONAL:
+        return "a decorator or *args hides whether training_step uses batch_idx, which a graph would freeze"
+    used: set[object] = set()
+    for each in dis.get_instructions(code):
+        if each.opname != "STORE_FAST":
+            used.update(each.argval if isinstance(each.argval, tuple) else [each.argval])
+    if len(arguments) > 1 and used & {arguments[1].name, "locals"}:
         return "training_step uses batch_idx, which a graph would freeze"
     return None
-
-
-def _uses_batch_idx(training_step: Any) -> bool:
-    """By its code, since a step may act on it only rarely. Passing it on counts as a use."""
-    names = list(inspect.signature(training_step, follow_wrapped=False).parameters.values())
-    function = getattr(training_step, "__func__", training_step)
-    if not hasattr(function, "__code__") or names[0].kind is inspect.Parameter.VAR_POSITIONAL:
-        return True
-    if len(names) == 1:
-        return False
-    used: set[object] = set()
-    for each in dis.get_instructions(function.__code__):
-        used.update(each.argval if isinstance(each.argval, tuple) else [each.argval])
-    return bool(used & {names[1].name, "locals"})

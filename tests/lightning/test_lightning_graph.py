@@ -1,5 +1,7 @@
 """`train.graph` with a Trainer: on a GPU where there is one, and always with a tape in the graph's place."""
 
+import dataclasses
+
 import kit
 import pytest
 import pytorch_lightning as pl
@@ -92,13 +94,82 @@ class OwnBackward(Model):
         (2 * loss).backward()
 
 
+class ZeroingInPlace(torch.optim.SGD):
+    def zero_grad(self, set_to_none=False):
+        super().zero_grad(set_to_none)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: float = 1.0
+
+
+LATE = Slotted()
+
+
+class Habits(Model):
+    """Each changes something from the second epoch on, or handles gradients in a way of its own."""
+
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.outside = torch.nn.Parameter(torch.ones(2))
+        self.net[0].requires_grad_(kind != "unfreezing")
+        LATE.value = 1.0
+
+    @property
+    def late(self):
+        return LATE.value
+
+    def factor(self):
+        if self.kind == "unfreezing" and self.current_epoch == 1:
+            self.net[0].requires_grad_(True)
+        if self.kind == "handed on":
+            self.seen.append(2.0)
+        return self.late * self.outside.mean()
+
+    def on_train_epoch_start(self):
+        if self.current_epoch != 1:
+            return
+        LATE.value = 2.0 if self.kind == "slot" else 1.0
+        if self.kind == "tensor hook":
+            self.net[0].weight.register_hook(torch.neg)
+        if self.kind == "module hook":
+            self.net[-1].register_full_backward_hook(lambda module, inputs, outputs: (-inputs[0],))
+
+    def on_after_backward(self):
+        pass
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.kind == "outside":
+            self.outside.data -= 0.1 * self.outside.grad
+            self.outside.grad = None
+        while self.seen:
+            self.net[0].bias.data *= self.seen.pop()
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        if self.kind != "two passes":
+            return super().optimizer_step(epoch, batch_idx, optimizer, closure)
+        closure()
+        first = self.net[0].weight.grad
+        self.net[0].weight.data += 0.1 * first
+        optimizer.step(closure)
+        self.net[0].weight.data -= 0.1 * first
+
+    def configure_optimizers(self):
+        return (ZeroingInPlace if self.kind == "in place" else torch.optim.SGD)(self.net.parameters(), 0.1)
+
+
+HABITS = ["in place", "tensor hook", "module hook", "outside", "unfreezing", "slot", "two passes"]
+
+
 def loader():
     points = kit.Points(96)
     return DataLoader(TensorDataset(points.features, points.labels), 12)
 
 
 def experiment(run, cfg):
-    module = {"batch_idx": ByIndex, "backward": OwnBackward}.get(cfg.kind, Model)(cfg.kind)
+    kinds = {"batch_idx": ByIndex, "backward": OwnBackward} | dict.fromkeys([*HABITS, "handed on"], Habits)
+    module = kinds.get(cfg.kind, Model)(cfg.kind)
     run.fit(module, loader(), val_dataloaders=loader())
 
 
@@ -118,6 +189,13 @@ def test_replayed_steps_have_the_bits_and_the_history_of_eager_ones(both, kind, 
     assert kind != "nan" or list(column(run, "skipped")) == [10]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", HABITS)
+def test_late_changes_and_gradients_that_the_module_handles_are_followed(both, kind):
+    _, replays, warnings = both(kind)
+    assert replays >= 15 and not warnings
+
+
 def test_the_weights_are_those_of_a_stock_trainer(both, device):
     run, replays, _ = both("stock", "train.shuffle=false")
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
@@ -134,6 +212,7 @@ def test_the_weights_are_those_of_a_stock_trainer(both, device):
         ("global_step", "", "trainer.global_step keeps changing"),
         ("optimizer", "", "trainer.optimizers keeps changing"),
         ("outputs", "", "'self.seen' keeps changing"),
+        ("handed on", "", "'self.seen' keeps changing"),
         ("gradient", "", "reads a gradient of an earlier step"),
         ("batch_idx", "", "uses batch_idx"),
         ("backward", "", "OwnBackward.backward would have to run inside"),

@@ -9,6 +9,7 @@ from runner.common.errors import RunnerError
 from runner.common.log import say, warn
 from runner.data.training_data import TrainingData
 from runner.device.private import pytree
+from runner.introspection import places
 from runner.introspection.change_detection import Snapshot
 from runner.training.context import Context
 from runner.training.cuda_graph.capture import Capture
@@ -109,7 +110,7 @@ class _Replayer:
             self._capture(update, loss_fn, batch)
         if self.capture and self.capture.since_check < CHECK_EVERY:
             return self.capture.replay(update, leaves)
-        return update.run(loss_fn, batch) if self.refused else self._run_traced(update, loss_fn, batch)
+        return update.run(loss_fn, batch) if self.refused else self._run_traced(update, loss_fn, batch, around)
 
     def _change(self, update: Replayable, around: Surroundings, form: Any) -> str | None:
         trained = list(map(id, update.parameters)), update.parallelism.averaged_updates, update.guard.memory
@@ -125,9 +126,11 @@ class _Replayer:
         }
         before, self._facts = self._facts, facts
         if self._values is None:
-            self._values = Snapshot(around.root)
+            self._values = Snapshot(around.root, places.inside_a_step)
         elif name := self._values.change(around.root):
             return f"'{name}'"
+        if self.capture and not self.capture.has_its_gradients():
+            return "the gradient of a tensor that the optimizer does not train"
         return next((name for name in before if before[name] != facts[name]), None)
 
     def _follow_settings(self, update: Replayable) -> None:
@@ -138,7 +141,8 @@ class _Replayer:
             if not self._steady and self.capture and self.capture.steps:
                 self.capture = None
 
-    def _run_traced(self, update: Replayable, loss_fn: LossFn, batch: Any) -> Any:
+    def _run_traced(self, update: Replayable, loss_fn: LossFn, batch: Any, around: Surroundings) -> Any:
+        assert self._values
         earlier = self._trace
         trace = Trace(self._device.torch)
         has_replayed = self.capture is not None
@@ -147,6 +151,7 @@ class _Replayer:
         with self._device.graph_kind.listening() as obstacles:
             loss, verdict = update.gradients(trace.around(loss_fn), batch)
         self._read |= self._view.take_reads()
+        changed = self._values.change(around.root)  # other code may undo it before the next step
         update.guard.note(verdict)
         update.apply(verdict)
         if update.guard.spoiled:  # its trace was cut short
@@ -159,6 +164,8 @@ class _Replayer:
             )
         elif reason := trace.obstacle or next(iter(obstacles), None):
             self._start_again(reason)  # a first step may do what no later one does
+        elif changed:
+            self._start_again(f"'{changed}' keeps changing")
         elif difference:
             self._start_again(f"it differs from step to step: {difference}")
             self._trace = trace
@@ -174,13 +181,14 @@ class _Replayer:
         assert self._trace and self._values
         steps = self._may_step and self._steady and all(map(is_capturable, update.optimizers))
         trace = Trace(self._device.torch)
+        traced = _strict(trace.around(loss_fn))
         try:
-            capture = Capture(self._device.graph_kind(), update, _strict(trace.around(loss_fn)), batch, steps=steps)
+            capture = Capture(self._device.graph_kind(), update, traced, batch, self._values.tensors, steps=steps)
         except Exception as error:
             return self._refuse(f"the capture failed: {str(error).strip().splitlines()[0]}")
         if difference := trace.difference(self._trace):
             return self._refuse(f"it differs from step to step: {difference}")
-        capture.hold([*trace.outside, *(each.grad for each in self._values.tensors if each.is_leaf)])
+        capture.hold(trace.outside)
         self.capture = capture
         if not self._announced:
             self._announced = True
