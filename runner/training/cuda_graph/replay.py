@@ -1,6 +1,6 @@
 """`train.graph`: replaying an update for as long as it is sure to do what the eager one would."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +9,13 @@ from runner.common.errors import RunnerError
 from runner.common.log import say, warn
 from runner.data.training_data import TrainingData
 from runner.device.private import pytree
+from runner.introspection import places
 from runner.introspection.change_detection import Snapshot
-from runner.training import private
 from runner.training.context import Context
 from runner.training.cuda_graph.capture import Capture
+from runner.training.cuda_graph.optimizers import Settings, is_capturable
 from runner.training.cuda_graph.replayable import Replayable
 from runner.training.cuda_graph.trace import Trace
-from runner.training.gradients import skips_on_device
 from runner.training.stages import Stages
 from runner.training.update import LossFn
 from runner.training.user_view import UserView
@@ -23,7 +23,6 @@ from runner.training.user_view import UserView
 CHECK_EVERY = 200  # replays between two eager steps that are compared with the capture
 _WORTHWHILE = 50  # replays that pay for a capture
 _STRIKES = 8  # false starts that are borne
-_CAPTURABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
 class Surroundings(NamedTuple):
@@ -86,7 +85,7 @@ class _Replayer:
         self.capture: Capture | None = None
         self.refused = False
         self._values: Snapshot | None = None
-        self._settings: list[Any] | None = None
+        self._settings: Settings | None = None
         self._facts: dict[str, Any] = {}
         self._read: set[str] = set()
         self._form: Any = None
@@ -111,7 +110,7 @@ class _Replayer:
             self._capture(update, loss_fn, batch)
         if self.capture and self.capture.since_check < CHECK_EVERY:
             return self.capture.replay(update, leaves)
-        return update.run(loss_fn, batch) if self.refused else self._run_traced(update, loss_fn, batch)
+        return update.run(loss_fn, batch) if self.refused else self._run_traced(update, loss_fn, batch, around)
 
     def _change(self, update: Replayable, around: Surroundings, form: Any) -> str | None:
         trained = list(map(id, update.parameters)), update.parallelism.averaged_updates, update.guard.memory
@@ -127,21 +126,23 @@ class _Replayer:
         }
         before, self._facts = self._facts, facts
         if self._values is None:
-            self._values = Snapshot(around.root)
+            self._values = Snapshot(around.root, places.inside_a_step)
         elif name := self._values.change(around.root):
             return f"'{name}'"
+        if self.capture and not self.capture.has_its_gradients():
+            return "the gradient of a tensor that the optimizer does not train"
         return next((name for name in before if before[name] != facts[name]), None)
 
     def _follow_settings(self, update: Replayable) -> None:
         """A rate is a constant in a graph. As a tensor it would be rounded, and the bits would no longer be eager's."""
         if self._may_step and self._steady and self._trace:
-            settings = [_settings(each) for each in update.optimizers]
-            self._steady = self._settings in (None, settings)
-            self._settings = settings
+            self._settings = self._settings or Settings(update.optimizers)
+            self._steady = self._settings.are_those_of(update.optimizers)
             if not self._steady and self.capture and self.capture.steps:
                 self.capture = None
 
-    def _run_traced(self, update: Replayable, loss_fn: LossFn, batch: Any) -> Any:
+    def _run_traced(self, update: Replayable, loss_fn: LossFn, batch: Any, around: Surroundings) -> Any:
+        assert self._values
         earlier = self._trace
         trace = Trace(self._device.torch)
         has_replayed = self.capture is not None
@@ -150,6 +151,7 @@ class _Replayer:
         with self._device.graph_kind.listening() as obstacles:
             loss, verdict = update.gradients(trace.around(loss_fn), batch)
         self._read |= self._view.take_reads()
+        changed = self._values.change(around.root)  # other code may undo it before the next step
         update.guard.note(verdict)
         update.apply(verdict)
         if update.guard.spoiled:  # its trace was cut short
@@ -162,6 +164,8 @@ class _Replayer:
             )
         elif reason := trace.obstacle or next(iter(obstacles), None):
             self._start_again(reason)  # a first step may do what no later one does
+        elif changed:
+            self._start_again(f"'{changed}' keeps changing")
         elif difference:
             self._start_again(f"it differs from step to step: {difference}")
             self._trace = trace
@@ -175,15 +179,16 @@ class _Replayer:
 
     def _capture(self, update: Replayable, loss_fn: LossFn, batch: Any) -> None:
         assert self._trace and self._values
-        steps = self._may_step and self._steady and all(map(_is_capturable, update.optimizers))
+        steps = self._may_step and self._steady and all(map(is_capturable, update.optimizers))
         trace = Trace(self._device.torch)
+        traced = _strict(trace.around(loss_fn))
         try:
-            capture = Capture(self._device.graph_kind(), update, _strict(trace.around(loss_fn)), batch, steps=steps)
+            capture = Capture(self._device.graph_kind(), update, traced, batch, self._values.tensors, steps=steps)
         except Exception as error:
             return self._refuse(f"the capture failed: {str(error).strip().splitlines()[0]}")
         if difference := trace.difference(self._trace):
             return self._refuse(f"it differs from step to step: {difference}")
-        capture.hold([*trace.outside, *(each.grad for each in self._values.tensors if each.is_leaf)])
+        capture.hold(trace.outside)
         self.capture = capture
         if not self._announced:
             self._announced = True
@@ -217,25 +222,6 @@ def _form(leaf: Any) -> Any:
         # Gradients could not flow out of a graph, to wherever such a tensor came from.
         return object() if leaf.requires_grad else (leaf.shape, leaf.stride(), leaf.dtype, leaf.device)
     return leaf if isinstance(leaf, str | int | float | None) else object()
-
-
-def _settings(optimizer: torch.optim.Optimizer) -> Any:
-    """What a captured step would freeze: each group's options, and the places of the state's tensors."""
-    options = [each for each in _options(optimizer) if not torch.is_tensor(each)]
-    return options, [id(each) for state in optimizer.state.values() for each in state.values()]
-
-
-def _options(optimizer: torch.optim.Optimizer) -> Iterator[Any]:
-    for key, value in (pair for group in optimizer.param_groups for pair in group.items()):
-        if key not in ("params", "param_names"):
-            yield from value if isinstance(value, tuple | list) else [value]
-
-
-def _is_capturable(optimizer: torch.optim.Optimizer) -> bool:
-    hooked = private.has_step_hooks(optimizer)
-    # A scheduler changes a tensor in place, and a kernel takes one on the host as a constant.
-    has_tensors = any(map(torch.is_tensor, _options(optimizer)))
-    return type(optimizer) in _CAPTURABLE and skips_on_device(optimizer) and not hooked and not has_tensors
 
 
 def _strict(loss_fn: LossFn) -> LossFn:
