@@ -5,6 +5,7 @@ Each leaves its accounts in rank-RANK.json, in the working folder.
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -62,14 +63,14 @@ def main(run, cfg):
     tensors = turns.examples(1000 * cfg.batch)
     opt = turns.optimizer(net)
     run.keep(net=net, opt=opt)
-    accounts, bare = Accounts(run._context.heartbeat), None
+    accounts = Accounts(run._context.heartbeat)
+    bare_loop = functools.cache(lambda: turns.BareLoop(run, net, opt, tensors, cfg.batch))  # once opt has its state
     save = Checkpoints.save
 
     def measured_save(self, **options):
-        nonlocal bare
         accounts.charge("step", TURN)
         with turns.without_the_runner(run):
-            bare = bare or turns.BareLoop(run, net, opt, tensors, cfg.batch)
+            bare = bare_loop()
             accounts.charge("neither")
             bare.take_turn(TURN)
         accounts.charge("bare", TURN)
