@@ -15,7 +15,11 @@ from runner.storage import Store, is_uri
 
 
 def read_checkpoint(reference: str | os.PathLike[str], name: str) -> tuple[dict[str, Any], Any]:
-    """A run's `params`, and the state that it kept under a name, on the CPU. `reference` is RUN[@best|@last|@STEP]."""
+    """Return a run's `params`, and the state that it kept under `name`, on the CPU.
+
+    `reference` is a run's folder or URI, which may end in `@best`, `@last` or `@STEP`. Without one of those, it means
+    the best checkpoint, or the last if there is no best.
+    """
     if not arguments.is_path(reference):
         arguments.refuse("The reference", reference, "a run's path or URI, such as run.dir or 'runs/a@last'")
     arguments.check("'name'", name, str, "the name that run.keep was given, such as 'net'")

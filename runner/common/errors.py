@@ -9,7 +9,7 @@ from runner.common.masking import masked
 
 
 class RunnerError(Exception):
-    """Its text says what is wrong, where, and what to do."""
+    """The base of the runner's errors. Its text says what is wrong, where, and what to do."""
 
     exit_status = 1
 

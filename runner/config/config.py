@@ -45,6 +45,7 @@ class Config:
         return getattr(self.settings, name)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return every setting, as nested dicts."""
         return as_dict(self.settings)
 
     def to_record(self) -> tuple[dict[str, Any], list[dict[Any, Any]]]:

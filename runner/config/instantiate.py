@@ -24,9 +24,10 @@ class BadCall(ConfigError):
 
 
 def instantiate(node: Any, *args: Any, **kwargs: Any) -> Any:
-    """Build what a mapping's `_target_` or `class_path` names, inner ones first. Other values come back as plain data.
+    """Build what a mapping's `_target_` or `class_path` names, as in `runner.instantiate(cfg.opt, net.parameters())`.
 
-    `_args_` gives positional arguments, and `_partial_: true` returns a function to call later.
+    Inner mappings are built first, and other values come back as plain data. `args` and `kwargs` are further arguments.
+    In the mapping, `_args_` gives positional arguments, and `_partial_: true` returns a function to call later.
     """
     with placing_errors(node):
         return _build(node, args, kwargs, Any, as_omegaconf=foreign_of(node).hydra)

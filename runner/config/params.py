@@ -27,9 +27,10 @@ class Live:
 
 
 class Params(MutableMapping[Any, Any]):
-    """Reads as attributes or as a mapping. Lists come out as plain lists.
+    """The `cfg` that `main` receives: a read-only view of the config's `params`, which follows the stages.
 
-    It is a MutableMapping only because Lightning's `save_hyperparameters` accepts no other kind.
+    Read it as `cfg.opt.lr` or `cfg["opt"]["lr"]`, or unpack it with `**cfg.opt`. Lists come out as plain lists. Its
+    class is a MutableMapping only because Lightning's `save_hyperparameters` accepts no other kind.
     """
 
     __slots__ = ("_key", "_live")
@@ -39,6 +40,7 @@ class Params(MutableMapping[Any, Any]):
         object.__setattr__(self, "_key", key)
 
     def to_dict(self) -> dict[Any, Any]:
+        """Return a copy as plain dicts, which you may change."""
         self._live.reads.add(self._key)
         return copy.deepcopy(self._node())
 

@@ -29,9 +29,10 @@ _OVERRIDES = "a mapping such as {'params.lr': 0.1}, or a list such as ['params.l
 
 
 def load(path: Source, overrides: Overrides = ()) -> Config:
-    """Read a config: a file, a mapping of settings, or a function of (run, cfg).
+    """Read and check a config, without training.
 
-    `overrides` are `key=value` strings, or a mapping from dotted keys to values. For a function they are its settings.
+    `path` is a file, a mapping of settings, or a function of `(run, cfg)`. `overrides` are `key=value` strings, or a
+    mapping from dotted keys to values. For a function, they are all of its settings. Raises ConfigError.
     """
     if not isinstance(path, Config):
         return draft(path, overrides).build()

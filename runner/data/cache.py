@@ -40,9 +40,10 @@ _copies: dict[Hashable, _Copy] = {}
 
 
 def cached(function: Callable[P, T]) -> Callable[P, T]:
-    """Keep what a function of plain arguments returns for later trials in the same process.
+    """A decorator for a function that loads data, so that a sweep's later trials in one process reuse its result.
 
-    It runs with a seed of its own, so a trial's bits do not depend on whether it ran.
+    The function takes plain arguments, and has no closure. It runs with a seed of its own, so a trial's bits do not
+    depend on whether it ran.
     """
     if not hasattr(function, "__code__"):
         arguments.refuse("What runner.cached was given", function, "a function")

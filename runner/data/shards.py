@@ -16,10 +16,10 @@ from runner.data.shard_samples import Decoder
 class Shards(IterableDataset[Any]):
     """The way to train on more data than a machine holds. It goes wherever data does, in a DataLoader too.
 
-    `items`: a list, usually of files or URIs, that is the same on every rank.
-    `read(item)`: yields the item's samples, in a fixed order.
-    `decode(sample)`: does the costly and random work, on the rank that trains on the sample.
-    `shuffle`: how many samples are mixed at a time.
+    - `items` is a list, usually of files or URIs, that is the same on every rank.
+    - `read(item)` yields the item's samples, in a fixed order.
+    - `decode(sample)` does the costly and random work, on the rank that trains on the sample.
+    - `shuffle` is how many samples are mixed at a time.
     """
 
     def __init__(

@@ -9,11 +9,11 @@ from runner.common.errors import ConfigError
 
 
 class Stream:
-    """Data with statements about it. It goes wherever data does, in a DataLoader too.
+    """Data, with what the runner would otherwise have to guess about it. It goes wherever data does.
 
-    `per_rank`: each rank's data is its own share already. Otherwise every rank has the whole.
-    `batched`: it yields ready batches, which are not collated again.
-    `replay`: a resume reads it again from the start of its lap, and its `state_dict` is ignored.
+    - `per_rank` says that each rank's data is its own share already. Otherwise every rank has the whole.
+    - `batched` says that it yields ready batches, which are not collated again.
+    - `replay` makes a resume read it again from the start of its lap, and ignore its `state_dict`.
     """
 
     def __new__(cls, data: Any = None, *statements: bool, **named: bool) -> "Stream":

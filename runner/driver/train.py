@@ -44,10 +44,17 @@ def train(
     profile: bool = False,
     quiet: bool = False,
 ) -> RunDir:
-    """Start or continue a run, and return it.
+    """Start or continue a run, as `runner train` does, and return it.
 
-    `config` is a file, a mapping of settings, or a function of (run, cfg). A function's are the `overrides`.
-    Raises ConfigError or RunFailed. After Ctrl-C, SIGTERM or SIGHUP it saves, then raises KeyboardInterrupt or
+    - `config` is a file, a mapping of settings, a function of `(run, cfg)`, or what `load` returns.
+    - `overrides` are `key=value` strings, or a mapping from dotted keys to values. For a function, they are all of its
+      settings.
+    - `fresh` starts over. The earlier run is renamed, and not deleted.
+    - `debug` trains a few steps in one process, with anomaly detection, and saves nothing.
+    - `profile` records a few steps with torch's profiler.
+    - `quiet` prints only warnings and errors.
+
+    Raises ConfigError or RunFailed. After Ctrl-C, SIGTERM or SIGHUP it saves, and then raises KeyboardInterrupt or
     SystemExit.
     """
     arguments.check_flags(fresh=fresh, debug=debug, profile=profile, quiet=quiet)

@@ -25,7 +25,11 @@ class Media:
 
 @dataclass
 class Image(Media):
-    """A PIL image, a file, or a tensor or array of shape HW, CHW or HWC, with floats in 0..1 or bytes."""
+    """A picture to log.
+
+    `data` is a PIL image, a file, or a tensor or array of shape HW, CHW or HWC. Its values are bytes, or floats from 0
+    to 1.
+    """
 
     data: Any
     caption: str | None = None
@@ -38,7 +42,7 @@ class Image(Media):
 
 @dataclass
 class Video(Media):
-    """A sequence of frames, each as `Image` takes them."""
+    """A video to log, which is stored as a GIF. Each of `frames` is something that `Image` takes."""
 
     frames: Any
     fps: float = 10
@@ -55,7 +59,7 @@ class Video(Media):
 
 @dataclass
 class Text(Media):
-    """Such as a sample from a language model."""
+    """Text to log, such as a sample from a language model."""
 
     text: str
 
@@ -65,7 +69,7 @@ class Text(Media):
 
 @dataclass
 class Histogram(Media):
-    """The distribution of the finite values in a tensor or array."""
+    """A histogram to log, of the finite values in a tensor or array."""
 
     values: Any
     bins: int = 64

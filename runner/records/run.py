@@ -15,12 +15,13 @@ from runner.storage import is_uri, open_store
 
 
 class RunDir(Stored):
-    """A stored run. Each property reads the directory as it is now."""
+    """A stored run, as `runner.train` returns it. It reads the directory, so it can follow a run that is live."""
 
     RECORD = removal.RUN_RECORD
 
     @classmethod
     def open(cls, location: str | os.PathLike[str]) -> "RunDir":
+        """Open the run in a folder or at a URI. Raises ConfigError if there is none."""
         run = cls(open_store(location))
         if not run.exists:
             run.refuse_if_half_removed()
@@ -48,6 +49,7 @@ class RunDir(Stored):
 
     @property
     def config(self) -> dict[str, Any]:
+        """The resolved config, as nested dicts."""
         return self.record["config"]
 
     @property
@@ -57,6 +59,7 @@ class RunDir(Stored):
     @property
     def step(self) -> int:
         # progress.json is written on a timer, so a killed run may have saved beyond it.
+        """How many steps the run has finished."""
         return max([self.progress.get("step", 0), *(manifest.step for manifest in self.checkpoints)])
 
     @property
@@ -75,7 +78,10 @@ class RunDir(Stored):
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The best score, with its step and its checkpoint's folder (None where none was kept)."""
+        """The best score, as a dict of `metric`, `step`, `value` and `checkpoint`, or None if there is none yet.
+
+        `checkpoint` is that checkpoint's folder, or None if it was not kept.
+        """
         metric, mode = self.goal
         damaged = self.progress.get("damaged", [])
         ranked = manifests.ranked([each for each in self.checkpoints if each.name not in damaged], metric, mode)
@@ -89,6 +95,7 @@ class RunDir(Stored):
         return {"metric": metric, **best, "checkpoint": next(folders, None)}
 
     def metrics(self) -> list[dict[str, Any]]:
+        """Read the history, as a list of rows. Each is a dict of `step` and the values that were logged there."""
         return history.read(self.store)
 
     def brief(self) -> dict[str, Any]:
@@ -107,7 +114,7 @@ class RunDir(Stored):
         }
 
     def summary(self) -> dict[str, Any]:
-        """What `runner show --json` prints."""
+        """Return what `runner show --json` prints."""
         status = self.status
         progress = self.progress
         attempts = Attempt.all(self.store)

@@ -40,10 +40,12 @@ class Stored:
 
     @property
     def name(self) -> str:
+        """The name of its directory."""
         return self.store.name
 
     @property
     def dir(self) -> Path | str:
+        """Its directory: a Path, or a URI for remote storage."""
         return self.store.location if is_uri(self.store.location) else Path(self.store.location)
 
     @property
@@ -56,6 +58,7 @@ class Stored:
 
     @property
     def state(self) -> str:
+        """One of `pending`, `running`, `finished`, `stopped` and `failed`, or for a sweep's trial also `pruned`."""
         return self.status["state"]
 
     def summary(self) -> dict[str, Any]:

@@ -25,12 +25,13 @@ BEST_CONFIG = "best.yaml"
 
 
 class SweepDir(Stored):
-    """A stored sweep. Each property reads the directory as it is now."""
+    """A stored sweep, as `runner.sweep` returns it. It reads the directory, so it can follow a sweep that is live."""
 
     RECORD = removal.SWEEP_RECORD
 
     @classmethod
     def open(cls, location: str | os.PathLike[str]) -> "SweepDir":
+        """Open the sweep in a folder or at a URI. Raises ConfigError if there is none."""
         sweep = cls(open_store(location))
         if not sweep.exists:
             raise ConfigError(f"{sweep.store.label} is not a sweep's directory.")
@@ -48,7 +49,7 @@ class SweepDir(Stored):
 
     @property
     def trials(self) -> list[Row]:
-        """In the order in which they were suggested."""
+        """A dict for each trial, with its `name`, `state`, `params` and `best`, in the order they were suggested."""
         record = self.record
         rows = [row(self.store, trial, record["metric"]) for trial in self._journal().trials.values()]
         repeated = record.get("repeated")  # which earlier releases did not store
@@ -60,11 +61,12 @@ class SweepDir(Stored):
 
     @property
     def best(self) -> Row | None:
-        """The best trial of the point with the best mean. `mean` and `std` are the point's."""
+        """The best trial's dict, or None. With `repeats`, it is the best trial of the point with the best mean."""
         return _best(leaderboard(self.trials, self.record["mode"]))
 
     @property
     def best_run(self) -> RunDir:
+        """The best trial as a run. Raises ConfigError if no trial has a finite score."""
         best = self.best
         if not best:
             raise ConfigError(f"Sweep '{self.name}' has no trial with a finite '{self.record['metric']}'.")
@@ -78,18 +80,19 @@ class SweepDir(Stored):
         return run if run.exists else None
 
     def run(self, trial: str) -> RunDir:
+        """Open a trial by its name, such as "trial-0003"."""
         run = RunDir(self.store.child(trial))
         if not run.exists:
             raise ConfigError(f"Sweep '{self.name}' has no run '{trial}'.{nearest(trial, self.store.names())}")
         return run
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Every trial's history, each row with its trial's name."""
+        """Read every trial's history. Each row has its trial's name under `trial`."""
         names = Journal(self.store).trials
         return [{"trial": name} | each for name in names for each in RunDir(self.store.child(name)).metrics()]
 
     def frame(self, metrics: Sequence[str] = ()) -> "pandas.DataFrame":
-        """A row for each trial, best first, with a column for each swept key and each further metric."""
+        """Return a pandas table of the trials, best first, with a column for each swept key and each of `metrics`."""
         import pandas
 
         record = self.record
@@ -126,7 +129,7 @@ class SweepDir(Stored):
         }
 
     def summary(self, metrics: Sequence[str] = ()) -> dict[str, Any]:
-        """What `runner show --json` prints. `metrics` are logged keys to give beside the sweep's own `metrics`."""
+        """Return what `runner show --json` prints. `metrics` are logged keys to add to the sweep's own `metrics`."""
         status = self.status
         record = self.record
         trials = self.trials

@@ -58,11 +58,13 @@ def sweep(
     fresh: bool = False,
     quiet: bool = False,
 ) -> SweepDir:
-    """Start or continue a sweep, and return it. `config` is a config to go with `space`, or a sweep's file.
+    """Start or continue a sweep, as `runner sweep` does, and return it.
 
-    As for `train`, the config may be a mapping, or a function with its settings in `overrides`.
-    The keywords are the file's keys. `space`, `search` and `scheduler` also take Ray Tune's own objects.
-    Raises ConfigError or RunFailed. After Ctrl-C or SIGTERM it saves, then raises KeyboardInterrupt or SystemExit.
+    `config` is a sweep's file, or with `space` anything that `train` takes. The keywords from `space` to `keep_best`
+    are the keys of a sweep's file. `space`, `search` and `scheduler` also take Ray Tune's own objects. `retry_failed`
+    continues the trials that have failed. `fresh` and `quiet` are as for `train`.
+
+    Raises ConfigError or RunFailed. After Ctrl-C or SIGTERM it saves, and then raises KeyboardInterrupt or SystemExit.
     """
     arguments.check("'space'", space, Mapping | None, "a mapping such as {'params.lr': {'loguniform': [1e-4, 1e-1]}}")
     arguments.check("'start'", start, Iterable | None, "a list of points, such as [{'params.lr': 0.01}]")

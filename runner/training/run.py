@@ -33,7 +33,7 @@ Scores = Callable[[Any], Mapping[str, Any] | None]
 class Run:
     """What `main(run, cfg)` trains through: it keeps state, hands out batches, steps optimizers, validates and logs.
 
-    Every rank has one, and every rank must make the same calls on it.
+    Every rank has one, and every rank must make the same calls on it, except `log` and `alive`.
     """
 
     def __init__(self, parts: Parts, cleanup: ExitStack, predictions: Predictions) -> None:
@@ -60,14 +60,18 @@ class Run:
         self._site: outer_loop.Site = []  # of the call of `batches` that trains the whole run
 
     def keep(self, /, **named: Any) -> None:
-        """Name state to save: anything with `state_dict`, a random generator or a tensor.
+        """Name the state to save, as in `run.keep(net=net, opt=opt)`.
 
-        Modules move to the device. Each thing is restored, or warm-started, at once.
+        It takes anything with `state_dict` and `load_state_dict`, a random generator or a tensor. Modules move to the
+        device. On a resume, or with `init.from`, each thing gets its stored values at once.
         """
         self._parts.state.keep(named)
 
     def epochs(self) -> Iterator[int]:
-        """Epoch numbers from 0. An epoch is validated and saved when the next one is requested."""
+        """Yield the epochs' numbers, from 0, until `train.length`. Use it for code that runs between epochs.
+
+        An epoch is validated and saved when you ask for the next one. A resume begins at the epoch that was under way.
+        """
         was_spent = any(each.message.startswith(outer_loop.SPENT) for each in self._context.failures)
         if was_spent and self._parts.resume.is_replaying and self._context.trains:
             raise ConfigError(f"{outer_loop.SPENT} Those steps cannot be mended, so start again with --fresh.")
@@ -88,10 +92,13 @@ class Run:
         self._context.seed("after the loop")
 
     def batches(self, data: Any) -> Iterator[Any]:
-        """This worker's share of each global batch, on the device.
+        """Yield this worker's share of each global batch, on the device.
 
-        It goes on until `train.length`, or inside `epochs()` until the epoch ends. `data` is a Dataset, a
-        DataLoader or a tuple of tensors.
+        It goes on until `train.length`, or inside `epochs()` until the epoch ends. Each time that you ask for the next
+        batch, the run may log, validate, save or stop.
+
+        `data` is a Dataset, a DataLoader, a tuple of tensors, a `Stream`, `Shards` or a Ray data set. Give every rank
+        the whole of it.
         """
         is_whole_run = not self._in_epochs and not self._context.only_evaluates
         if not is_whole_run:
@@ -134,10 +141,15 @@ class Run:
         return slicing.join(step, own, self._parts.progress.clock.epoch)
 
     def update(self, opt: Optimizer | Sequence[Optimizer], loss_fn: Callable[[Any], Any], batch: Any) -> torch.Tensor:
-        """One optimizer step on `loss_fn(batch)`: a mean, a `(sum, count)` pair, or a dict with "loss" and more to log.
+        """Take one optimizer step on `loss_fn(batch)`.
 
-        A list of optimizers shares one backward pass and one clip. Returns this worker's loss, detached, or
-        under `train.virtual_workers` the global batch's.
+        It clears the gradients, runs each micro-batch forward and backward, averages the gradients over the workers,
+        clips them and steps. If they are not finite, it skips the step. A list of optimizers shares one backward pass
+        and one clip.
+
+        `loss_fn` returns the batch's mean loss, a `(sum, count)` pair, or a dict with either under "loss" and more
+        values to log. `update` returns this worker's loss, detached, or under `train.virtual_workers` the global
+        batch's.
         """
         optimizers: list[Any] = list(opt) if isinstance(opt, list | tuple) else [opt]
         return self._updater.update(self._loop.step, optimizers, loss_fn, batch)
@@ -147,18 +159,26 @@ class Run:
         self._updater.before_own_step(self._loop.step, optimizer, has_closure=has_closure)
 
     def parallel(self, module: torch.nn.Module) -> torch.nn.Module:
-        """The module on the device and wrapped for this group, for a loop with its own backward and step."""
+        """Move the module to the device and wrap it in DDP, for a loop with its own backward pass and step.
+
+        With one worker, it returns the module itself. A loop that uses `update` does not need it.
+        """
         return self._parts.parallelism.wrap(module)
 
     def validate(self, name: str, data: Any, fn: Scores, *, metrics: Mapping[str, Any] | None = None) -> None:
-        """Score `data` at each `validate.every`, logging what `fn(batch)` returns as `name/key`.
+        """Declare a set to score at each `validate.every`, and when the run finishes.
 
-        A value is a batch mean or a `(sum, count)` pair. `metrics` are torchmetrics objects that `fn` updates.
+        `fn(batch)` runs in evaluation mode, without gradients. It returns a dict, whose values are logged as
+        `name/key`. A value is the batch's mean or a `(sum, count)` pair. `metrics` are torchmetrics objects by name,
+        which `fn` updates.
         """
         self._declare(name, data, fn, metrics or {}, is_test=False)
 
     def test(self, name: str, data: Any, fn: Scores, *, metrics: Mapping[str, Any] | None = None) -> None:
-        """As `validate`, but only on the best checkpoint when the run finishes, and in `runner eval`."""
+        """Declare a set as `validate` does, but to score only when the run finishes, and in `runner eval`.
+
+        The run scores it on its best checkpoint, or on the last if there is no best.
+        """
         self._declare(name, data, fn, metrics or {}, is_test=True)
 
     def _declare(self, name: str, data: Any, fn: Scores, metrics: Mapping[str, Any], *, is_test: bool) -> None:
@@ -193,7 +213,7 @@ class Run:
         observers.add(AfterValidation(self._context, fn, index=observers.count(AfterValidation)))
 
     def total_steps(self, data: Any = None) -> int:
-        """The steps in `train.length`, for a schedule. A length in epochs needs the training data."""
+        """Count the steps in `train.length`, for a schedule. A length in epochs needs the training data."""
         train = self._context.settings.train
         if train.length.unit == "steps":
             return int(train.length.amount)
@@ -223,7 +243,10 @@ class Run:
             stages.on_change(lambda: fn(stages.cfg))
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """All ranks' rows in rank order, with gradients, for a loss that needs the whole batch."""
+        """Return all ranks' rows in rank order, with gradients, for a loss that needs the whole batch.
+
+        It cannot be used in validation, with `train.virtual_workers`, or while `train.micro_batch` splits the batch.
+        """
         if self._parts.slicing:
             raise ConfigError(
                 "run.gather cannot be used with train.virtual_workers, since the slices of a batch are not computed at "
@@ -239,11 +262,18 @@ class Run:
         return self._context.group.gather(tensor)
 
     def log(self, /, **values: Any) -> None:
-        """Record numbers, averaged over the ranks that log them, and rank 0's Image, Video and Histogram."""
+        """Add values to the history, as in `run.log(lr=0.1)`.
+
+        Numbers are averaged over the ranks that log them. An `Image`, `Video`, `Text` or `Histogram` is taken from rank
+        0.
+        """
         self._loop.log(values)
 
     def fit(self, module: Any, data: Any = None, **trainer_args: Any) -> None:
-        """Train a LightningModule with a real `pl.Trainer`. `data` is a LightningDataModule, a loader or None."""
+        """Train a LightningModule with a real `pl.Trainer`, which gets `trainer_args`.
+
+        `data` is a LightningDataModule, one or several loaders, or None if the module has its own.
+        """
         from runner.lightning.fit import fit
 
         self._own_steps.remove()  # the Trainer has a guard of its own
@@ -276,18 +306,22 @@ class Run:
 
     @property
     def device(self) -> torch.device:
+        """The device that this worker trains on."""
         return self._context.device.torch
 
     @property
     def rank(self) -> int:
+        """This worker's number, from 0."""
         return self._context.group.rank
 
     @property
     def is_main(self) -> bool:
+        """Whether this is rank 0."""
         return self._context.group.is_main
 
     @property
     def world_size(self) -> int:
+        """How many workers there are."""
         return self._context.group.world_size
 
     @property

@@ -19,9 +19,10 @@ _started = contextlib.ExitStack()  # the embedded Ray, which lasts as long as th
 
 
 def trainable(config: sources.Source, overrides: Overrides = ()) -> "type[tune.Trainable]":
-    """A trainable for Ray Tune's own `Tuner`. Each trial is a run, with the keys of `param_space` as overrides.
+    """Make a trainable for Ray Tune's own `Tuner`, from anything that `train` takes.
 
-    It reports each validation, with `step`, `epoch` and `run`, and gives Tune a checkpoint of it. Raises ConfigError.
+    Each trial is a run, with the keys of `param_space` as overrides. It reports each validation, with `step`, `epoch`
+    and `run`, and gives Tune a checkpoint of it. Raises ConfigError.
     """
     draft = sources.draft(config, overrides)
     from runner.sweeps import private
