@@ -1,4 +1,8 @@
-"""Write the table in docs/config.md, and docs/config.schema.json, from runner/config/schema.py."""
+"""Write the parts of the manual that come from the source.
+
+The table in docs/config.md, and docs/config.schema.json, come from runner/config/schema.py. docs/api.md comes from the
+docstrings of what `runner` exports.
+"""
 
 import ast
 import dataclasses
@@ -6,12 +10,14 @@ import inspect
 import itertools
 import json
 import re
+import textwrap
 import types
 import typing
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+import runner
 from runner.common.periods import Period
 from runner.config import placement, schema
 
@@ -36,6 +42,44 @@ INTERPOLATED = {"type": "string", "pattern": r"\$\{|^\?\?\?$"}
 PERIOD = {"type": "string", "pattern": r"^\s*([\d.][\d._eE+-]*\s*[a-zA-Z]+|never)\s*$"}
 SIZE = {"type": "string", "pattern": r"^\s*[\d.]+\s*([kKmMgGtT][iI]?)?[bB]?\s*$"}
 TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", dict: "object", type(None): "null"}
+
+# Each part of docs/api.md, with the pages that explain it, and its names. A class is followed by its public members.
+API = {
+    "Inside an experiment": (
+        "[Writing an experiment](experiments.md) shows how these fit together.",
+        [
+            "Run keep batches epochs update validate test log fit predict total_steps every after_validation on_change "
+            "parallel gather alive step step_in_epoch epoch progress scores device rank is_main world_size dir",
+            "Params to_dict",
+            "instantiate",
+        ],
+    ),
+    "Data": ("See [Data and seeds](data.md) and [Shards](shards.md).", ["Stream", "Shards", "cached"]),
+    "Values to log": ("Give these to `run.log`.", ["Image", "Video", "Text", "Histogram"]),
+    "Starting runs and sweeps": (
+        "See [Python and notebooks](python.md), [Sweeps](sweeps.md) and [Your own Tune script](tune.md).",
+        ["train", "sweep", "trainable", "load", "Config to_dict"],
+    ),
+    "Reading results": (
+        "None of these changes what is stored.",
+        [
+            "read_checkpoint",
+            "RunDir open name dir state step best config metrics summary",
+            "SweepDir open name dir state trials best best_run run frame metrics summary",
+        ],
+    ),
+    "Errors": ("The other two are kinds of `RunnerError`.", ["RunnerError", "ConfigError", "RunFailed"]),
+}
+API_START = """# Python API
+
+<!-- Made by scripts/reference.py from the docstrings. Change those, and run it. -->
+
+This page lists all that `import runner` offers. Whatever it leaves out is internal, and may change in any release.
+The settings are in [Configs](config.md), and the command line is in [Commands](commands.md).
+"""
+# What a program calls the object, where it is not the class that the program names.
+INSTANCES = {"Run": "run", "Params": "cfg"}
+BUILT_BY_USERS = ("Stream", "Shards", "Image", "Video", "Text", "Histogram")
 
 
 def forms(hint):
@@ -117,6 +161,44 @@ def shown(default):
     return f"`{default if isinstance(default, str) else json.dumps(default)}`"
 
 
+def call_text(name, function):
+    """How to call it. Annotations are left out, since the unions of paths and mappings would bury the names."""
+    parameters = inspect.signature(function).parameters.values()
+    plain = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return f"{name}{inspect.Signature(plain)}"
+
+
+def api_entry(level, name, thing, call=None):
+    if not thing.__doc__:
+        raise SystemExit(f"{name} is public, so it needs a docstring.")
+    blocks = [f"{'#' * level} `{name}`"]
+    if call:
+        lines = textwrap.wrap(call_text(name, call), 110, subsequent_indent="    ")
+        blocks.append("\n".join(["```python", *lines, "```"]))
+    return [*blocks, inspect.cleandoc(thing.__doc__)]
+
+
+def api_entries(name, *members):
+    thing = getattr(runner, name)
+    if inspect.isfunction(thing):
+        return api_entry(3, f"runner.{name}", thing, thing)
+    blocks = api_entry(3, f"runner.{name}", thing, thing.__init__ if name in BUILT_BY_USERS else None)
+    for each in members:
+        member = getattr(thing, each)
+        blocks += api_entry(4, f"{INSTANCES.get(name, name)}.{each}", member, member if callable(member) else None)
+    return blocks
+
+
+def api_page():
+    contents = " · ".join(f"[{title}](#{title.lower().replace(' ', '-')})" for title in API)
+    blocks = [API_START.strip(), contents]
+    for title, (introduction, entries) in API.items():
+        blocks += [f"## {title}", introduction]
+        for entry in entries:
+            blocks += api_entries(*entry.split())
+    return "\n\n".join(blocks) + "\n"
+
+
 def files():
     layers = [(key, text, None, {"description": unlinked(text)}) for key, text in LAYERS.items()]
     keys = [*layers, *described(schema.Settings)]
@@ -129,6 +211,7 @@ def files():
     return {
         DOCS / "config.md": before + mark + "\n".join(["", *rows, "", rest[rest.index("<!-- End") :]]),
         DOCS / "config.schema.json": json.dumps(json_schema | section(keys, ""), indent=1) + "\n",
+        DOCS / "api.md": api_page(),
     }
 
 
