@@ -1,5 +1,6 @@
 """The manual's examples run, and its tables are complete."""
 
+import ast
 import functools
 import json
 import re
@@ -101,8 +102,34 @@ def test_the_reference_is_current_and_its_schema_takes_every_config_here():
         assert not schema.is_valid(tree), wrong
 
 
+def test_the_api_page_has_all_that_a_release_has_promised():
+    page = (ROOT / "docs/api.md").read_text().replace("`run.", "`Run.").replace("`cfg.", "`Params.")
+    promised = re.findall(r"^(\w+\.\w+)", (ROOT / "tests/frozen/surface.txt").read_text(), re.MULTILINE)
+    names = {*promised, *(f"runner.{name}" for name in runner.__all__)}
+    assert "Run.keep" in names
+    assert sorted(name for name in names if f"# `{name}`\n" not in page) == []
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    texts = []
+    for file in (ROOT / "runner").rglob("*.py"):
+        constants = [node.value for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Constant)]
+        texts.append("\n".join(each for each in constants if isinstance(each, str)))
+    page = re.sub(r"\n## NCCL.*?(?=\n## )", "", (ROOT / "docs/troubleshooting.md").read_text(), flags=re.DOTALL)
+    quoted = re.findall(r"^\| `([^`]+)` \|", page[page.index("\n## Installing") :], re.MULTILINE)
+    assert quoted
+    for message in quoted:
+        parts = [part.strip() for part in message.split("...")]
+        assert any(all(part in text for part in parts) for text in texts), message
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
 def test_every_link_in_the_manual_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*/README.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/*/README.md")]:
         for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
