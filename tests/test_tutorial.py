@@ -14,10 +14,11 @@ import runner
 from runner.cli import commands
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
-# What depends on the machine or the moment: a job's id, the processor, the curves, numbers and the columns' widths.
+# What depends on the machine or the moment: a job's id, the hardware, the curves, numbers and the columns' widths.
 VARYING = [
     (r"config-[\w-]+", "JOB"),
     (r"CPU \(.*?\)", "CPU"),
+    (r"GPUs .*, so runs", "GPUs so runs"),
     ("[▁-█]+", "CURVE"),
     (r"\d[\d.]*(e-\d+|\+\w+)?", "0"),
     (" +", " "),
