@@ -86,7 +86,8 @@ def test_all_of_it_prints_what_is_shown_when_typed_into_a_shell(lab):
     del machine.env["RAY_AUTH_MODE"], machine.env["RAY_AUTH_TOKEN"]  # the reader makes a token
     # Ray's usual ports may be taken by the developer's own cluster, or by another test's.
     ports = {name: machines.free_port() for name in ("port", "dashboard-port", "ray-client-server-port")}
-    own_ports = " ".join(f"--{name}={port}" for name, port in (ports | {"dashboard-agent-listen-port": 0}).items())
+    ports |= {"dashboard-agent-listen-port": 0, "min-worker-port": 0, "max-worker-port": 0}
+    own_ports = " ".join(f"--{name}={port}" for name, port in ports.items())
     machine.env |= {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{ports['dashboard-port']}", "CUDA_VISIBLE_DEVICES": ""}
 
     def start_and_wait_for(shown, command):
