@@ -1,347 +1,131 @@
 """Injects faults into real commands at seeded random instants, and compares each run with an undisturbed twin.
 
-python benchmarks/chaos.py [--short | --hangs] [--only process|ray|resized] [--kind FAULT] [--seed N]
+With no argument it lands at least 1,000 faults. It fails on any difference, and on any process that is left.
 """
 
 import argparse
-import collections
 import contextlib
-import itertools
-import json
+import dataclasses
+import functools
+import multiprocessing
 import os
-import random
-import resource
-import shutil
+import shlex
 import signal
-import statistics
 import sys
 import tempfile
 import time
-import traceback
 from pathlib import Path
 
-import psutil
-
 sys.path[:0] = [str(Path(__file__).parents[1] / "tests" / folder) for folder in ("support", "lab")]
-from harness import LAB, Lab, assert_same_run, wait_for
+import warm
 
-from runner.records.attempts import Attempt
-from runner.tracking.terminal.tables import table
+warm._server()  # one for all the runs, whose imports go on beside ours
 
-HANG_SECONDS = 3
-# More than a restarted run can take before its progress shows here, or the run would end before its faults do.
-STEPS_A_FAULT = 24
-KINDS = [
-    "SIGKILL of a worker",
-    "SIGKILL of the driver",
-    "SIGKILL during a save",
-    "SIGKILL during start-up",
-    "SIGSTOP",
-    "a sleeping rank",
-    "SIGTERM",
-    "a damaged checkpoint",
-    "a segmentation fault",
-    "SIGHUP to every process",
-    "SIGUSR1 to every process",
-    "SIGKILL of a watchdog",
-    "SIGKILL of the tracker",
-    "a deleted run directory",
-]
-RESIZE = "another number of workers"
-VIRTUAL_WORKERS = 4
-AT_THE_END = "SIGKILL as the run ends"
-MISSED = "SIGKILL that missed its save or checkpoint"
-HANG_TARGET_SECONDS = 20
-# Each entry is a trainer, a worker count, how many runs, and how many faults in each before the one at its end.
-FULL = [("raw", 1, 5, 15), ("lightning", 1, 5, 14), ("raw", 3, 2, 12), ("lightning", 3, 2, 12)]
-# These have virtual workers, and begin on one real worker. Every second fault changes the number.
-FULL += [("raw", "resized", 1, 12), ("lightning", "resized", 1, 12)]
-SHORT = [("raw", 1, 1, 8), ("lightning", 1, 1, 4), ("raw", 2, 1, 3)]
+import chaos_plan as plan
+import chaos_report as report
+from chaos_run import Result, time_hangs, torment
+
+from runner.common.processes import cores
+
+JOBS_A_CORE = 2.5  # much of a run is waiting
 
 
-class Victim:
-    """One run, and the command that is training it."""
-
-    def __init__(self, lab, trainer, workers, steps, rng, tracker=False):
-        self.lab = lab
-        self.is_resized = workers == "resized"
-        self.workers = 1 if self.is_resized else workers
-        self.steps = steps
-        self.rng = rng
-        self.options = [
-            *(f"train.length={steps}steps", f"guards.hang={HANG_SECONDS}s"),
-            *("params.size=84", "params.loaders=1", "params.delay=0.02", "train.batch_size=11"),
-            *("checkpoint.every=0.15s", "validate.every=5steps", f"log.tensorboard={json.dumps(tracker)}"),
-        ]
-        if self.is_resized:
-            self.options.append(f"train.virtual_workers={VIRTUAL_WORKERS}")
-        self.command = ["train", LAB / f"{trainer}.yaml", *self.options]
-        self.hang_costs = []
-        self.driver = None
-        self.start_up_seconds = 0
-
-    def start(self):
-        self.driver = self.lab.start(*self.command, f"workers.count={self.workers}")
-
-    def begin(self):
-        began = time.monotonic()
-        self.start()
-        self.wait_for_new_attempt(0)
-        self.start_up_seconds = time.monotonic() - began
-
-    def steps_begun(self):
-        """The number of each step that rank 0 has begun, in order. A line may still be half written."""
-        with contextlib.suppress(json.JSONDecodeError):
-            steps = [step for step, _, _ in self.lab.notes("batch", 0)]
-            return [step for step, _ in itertools.groupby(steps)] if self.is_resized else steps  # each slice notes it
-        return self.steps_begun()
-
-    def wait_until(self, condition):
-        wait_for(lambda: condition() or self.driver.poll() is not None, 300)
-        assert self.driver.poll() is None, f"The command ended with {self.driver.poll()}:\n{self.driver.output()}"
-
-    def wait_for_new_attempt(self, after):
-        def stepping():
-            attempt = Attempt.latest(self.lab.run.store) if (self.lab.folder / "runs/run/run.json").exists() else None
-            return attempt and attempt.number > after and attempt.progress.get("training")
-
-        self.wait_until(stepping)
-        begun = len(self.steps_begun())
-        self.wait_until(lambda: len(self.steps_begun()) > begun + 1)
-
-    def inject(self, kind, step):
-        """Returns whether the fault landed as its kind says."""
-        self.wait_until(lambda: self.steps_begun()[-1] >= step)
-        time.sleep(self.rng.uniform(0, 0.04))
-        attempt = Attempt.latest(self.lab.run.store)
-        rank = self.rng.randrange(self.workers)
-        landed = True
-        worker = psutil.Process(wait_for(lambda: attempt.heartbeats().get(rank))["pid"])
-        if kind in ("SIGSTOP", "a sleeping rank", "SIGKILL of a watchdog"):
-            self.hang(kind, worker, rank, attempt)
-            return True
-        if kind in ("SIGUSR1 to every process", "SIGKILL of the tracker"):
-            self.go_on_through(kind, attempt)
-            return True
-        if kind == "a deleted run directory":
-            self.delete()
-            return True
-        if kind == RESIZE:
-            self.workers = self.rng.choice([each for each in range(1, VIRTUAL_WORKERS + 1) if each != self.workers])
-            kind = self.rng.choice(["SIGTERM", "SIGKILL of the driver"])
-        if kind == "SIGTERM":
-            self.driver.terminate()
-            self.ended(143)
-        elif kind == "SIGHUP to every process":
-            self.signal_all(signal.SIGHUP)
-            self.ended(129)
-        elif kind == "a segmentation fault":
-            worker.rlimit(resource.RLIMIT_CORE, (0, 0))
-            worker.send_signal(signal.SIGSEGV)
-        elif kind == "SIGKILL during a save":
-            landed = self.kill_in_save(psutil.Process(attempt.heartbeats()[0]["pid"]))
-        elif kind == "SIGKILL of a worker":
-            worker.kill()
-        else:
-            self.kill_driver()
-        if kind == "a damaged checkpoint":
-            landed = self.damage()
-        if kind == "SIGKILL during start-up":
-            self.kill_in_start_up()
-            attempt = Attempt.latest(self.lab.run.store)
-        if self.driver.poll() is not None:
-            self.start()
-        self.wait_for_new_attempt(attempt.number)
-        return landed
-
-    def kill_in_start_up(self):
-        """Within the time that the first start took, and at the first step if this one is quicker."""
-        begun = len(self.steps_begun())
-        deadline = time.monotonic() + self.rng.uniform(0, self.start_up_seconds)
-        self.start()
-        self.wait_until(lambda: time.monotonic() > deadline or len(self.steps_begun()) > begun)
-        self.kill_driver()
-
-    def kill_at_the_end(self):
-        """Aims at the last validation, the last save and the status. Returns whether the command was still there."""
-        wait_for(lambda: self.steps_begun()[-1] == self.steps, 300)
-        time.sleep(self.rng.uniform(0, 0.1))
-        self.driver.kill()
-        killed = self.driver.wait() == -signal.SIGKILL
-        self.ended(-signal.SIGKILL if killed else 0)
-        self.start()
-        return killed
-
-    def hang(self, kind, worker, rank, attempt):
-        """A killed watchdog is followed by a hang, which only its replacement can notice."""
-        if kind == "SIGKILL of a watchdog":
-            helper(worker, "runner.watchdog.monitor").kill()
-        if kind == "SIGSTOP":
-            worker.suspend()
-        else:
-            self.lab.plan("sleep", step=self.steps_begun()[-1] + 3, rank=rank)
-            self.wait_until(lambda: not list(self.lab.folder.glob("fault-*")))
-        began = time.monotonic()
-        self.wait_for_new_attempt(attempt.number)
-        self.hang_costs.append(time.monotonic() - began - HANG_SECONDS)
-        assert (attempt.failure.kind, attempt.failure.rank) == ("hang", rank), attempt.failure
-
-    def go_on_through(self, kind, attempt):
-        """These cost no restart."""
-        if kind == "SIGKILL of the tracker":
-            replaced = self.driver.output().count("a new one takes over")
-            helper(psutil.Process(self.driver.pid), "runner.tracking.trackers.process").kill()
-            self.wait_until(lambda: self.driver.output().count("a new one takes over") > replaced)
-        else:
-            request = attempt.asked("save")
-            self.signal_all(signal.SIGUSR1)
-            self.wait_until(lambda: attempt.asked("save") != request)
-        begun = len(self.steps_begun())
-        self.wait_until(lambda: len(self.steps_begun()) > begun + 2)
-        assert Attempt.latest(self.lab.run.store).number == attempt.number and not attempt.failure, attempt.failure
-
-    def delete(self):
-        """As `rm -rf` does, while the run writes. The same command then starts from the beginning."""
-        shutil.rmtree(self.lab.run.dir, ignore_errors=True)
-        self.ended(1)
-        assert "deleted" in self.driver.output(), self.driver.output()
-        self.start()
-        self.wait_for_new_attempt(0)
-
-    def signal_all(self, number):
-        for process in self.lab.processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
-
-    def kill_driver(self):
-        self.driver.kill()
-        self.ended(-signal.SIGKILL)
-
-    def kill_in_save(self, process):
-        folder = self.lab.folder / "runs/run/checkpoints"
-        before = set(os.listdir(folder)) if folder.exists() else set()
-        while not (new := set(os.listdir(folder) if folder.exists() else ()) - before):
-            assert self.driver.poll() is None
-        process.kill()
-        return not (folder / new.pop() / "manifest.json").exists()
-
-    def damage(self):
-        for newest in self.lab.run.checkpoints[-1:]:
-            file = self.lab.run.dir / newest.folder / self.rng.choice([*newest.files, "manifest.json"])
-            data = file.read_bytes()
-            at = self.rng.randrange(len(data) - 3)
-            harm = self.rng.choice([data[:at], data[:at] + bytes([data[at] ^ 255]) + data[at + 1 :], None])
-            if harm is None:
-                file.unlink()
-            else:
-                file.write_bytes(harm)
-            return True
-        return False
-
-    def ended(self, status):
-        assert self.driver.wait(300) == status, f"{self.driver.output()}\nIt ended with {self.driver.poll()}."
-        wait_for(lambda: not self.lab.processes(), 30)
-
-
-def helper(parent, module):
-    """The child process that runs one of the runner's modules."""
-
-    def find():
-        for child in parent.children():
-            with contextlib.suppress(psutil.Error):
-                if module in " ".join(child.cmdline()):
-                    return child
-        return None
-
-    return wait_for(find)
-
-
-def kinds_in_turn(rng, kinds):
-    while True:
-        yield from rng.sample(kinds, len(kinds))
-
-
-def torment(folder, trainer, workers, runs, faults, rng, kinds):
-    """Returns the kinds of the faults that landed, what each hang cost, and how many runs went wrong."""
-    steps = STEPS_A_FAULT * (faults + 2)
-    landed = []
-    costs = []
-    failed = 0
-    twin = Victim(Lab(folder / "twin"), trainer, workers, steps, rng)
-    twin.start()
-    twin.ended(0)
-    for number in range(runs):
-        planned = [RESIZE if twin.is_resized and at % 2 == 0 else next(kinds) for at in range(faults)]
-        tracker = "SIGKILL of the tracker" in planned
-        victim = Victim(Lab(folder / f"run-{number}"), trainer, workers, steps, rng, tracker)
-        try:
-            victim.begin()
-            for fault, kind in enumerate(planned):
-                step = STEPS_A_FAULT * fault + rng.randrange(2, STEPS_A_FAULT)
-                landed.append(kind if victim.inject(kind, step) else MISSED)
-            if victim.kill_at_the_end():
-                landed.append(AT_THE_END)
-            victim.ended(0)
-            assert_same_run(victim.lab.run, twin.lab.run)
-            print(f"{trainer} on {workers}: run {number + 1} of {runs} equals its twin", flush=True)
-        except AssertionError:
-            traceback.print_exc()
-            failed += 1
-        finally:
-            for process in victim.lab.processes():
-                process.kill()
-        costs += victim.hang_costs
-    return landed, costs, failed
-
-
-def time_hangs(folder, rng):
-    victim = Victim(Lab(folder), "lightning", 3, 1000, rng)
-    try:
-        victim.begin()
-        for kind in ["SIGSTOP", "a sleeping rank"] * 2:
-            victim.inject(kind, victim.steps_begun()[-1] + 10)
-            print(f"{kind}: {victim.hang_costs[-1]:.1f} s beyond guards.hang", flush=True)
-    finally:
-        victim.kill_driver()
-
-
-def main():
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--short", action="store_true", help="a few faults of each kind, as in CI")
+    parser.add_argument("--short", action="store_true", help="one fault of each kind, as in CI")
     parser.add_argument("--hangs", action="store_true", help="only time four hangs, in the slowest setting")
-    parser.add_argument("--only", choices=["process", "ray", "resized"], help="only such runs")
-    parser.add_argument("--kind", action="append", choices=KINDS, help="only this fault; may be repeated")
+    parser.add_argument("--only", action="append", choices=plan.TAGS, help="only such runs; repeat it to narrow them")
+    parser.add_argument("--run", action="append", metavar="NAME", help="only this run; may be repeated")
+    parser.add_argument("--kind", action="append", choices=plan.KINDS, help="only this fault; may be repeated")
+    parser.add_argument("--faults", type=int, metavar="N", help="only the first N faults of each run, and its last")
     parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
+    parser.add_argument("--jobs", type=int, default=min(8, round(JOBS_A_CORE * cores())), help="runs side by side")
+    return parser.parse_args()
+
+
+def chosen(arguments: argparse.Namespace) -> list[plan.Run]:
+    runs = plan.runs(arguments.seed, arguments.short, arguments.kind)
+    if arguments.run:
+        if unknown := set(arguments.run) - {run.name for run in runs}:
+            sys.exit(f"There is no run {', '.join(unknown)}. There are: {', '.join(run.name for run in runs)}.")
+        runs = [dataclasses.replace(run, is_spare=False) for run in runs if run.name in arguments.run]
+    runs = [run for run in runs if set(arguments.only or ()) <= set(run.setting.tags)]
+    if not runs:
+        sys.exit("No run has all of those settings.")
+    return [dataclasses.replace(run, faults=run.faults[: arguments.faults]) for run in runs]
+
+
+def command_to_repeat(run: plan.Run, arguments: argparse.Namespace) -> str:
+    words = ["python", sys.argv[0], "--seed", str(arguments.seed), "--run", run.name]
+    if arguments.short:
+        words.append("--short")
+    if arguments.faults is not None:
+        words += ["--faults", str(arguments.faults)]
+    for kind in arguments.kind or ():
+        words += ["--kind", kind]
+    return shlex.join(words)
+
+
+def become_a_job() -> None:
+    """The pool ends its processes with SIGTERM, and each must then clear away its run's."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+
+
+def make(runs: list[plan.Run], root: Path, arguments: argparse.Namespace) -> list[Result]:
+    results = []
+    with multiprocessing.get_context("fork").Pool(min(arguments.jobs, len(runs)), become_a_job) as pool:
+        for result in pool.imap_unordered(functools.partial(torment, root), runs):
+            results.append(result)
+            title = f"[{len(results)}/{len(runs)}] {result.run.name}"
+            faults = f"{result.landed.total()} faults, in {result.seconds:.0f} s"
+            if result.error:
+                print(f"{title} WENT WRONG after {faults}:\n{result.error}", flush=True)
+            else:
+                print(f"{title} equals its twin after {faults}", flush=True)
+    return results
+
+
+def soak(root: Path, arguments: argparse.Namespace) -> list[str]:
+    """Returns what is wrong."""
+    began = time.monotonic()
+    runs = chosen(arguments)
+    is_whole = not (arguments.short or arguments.only or arguments.run or arguments.kind) and arguments.faults is None
+    least = plan.LEAST_FAULTS if is_whole else 0
+    results = make([run for run in runs if not run.is_spare], root, arguments)
+    for spare in (run for run in runs if run.is_spare):
+        if report.landed(results) < least:
+            results += make([spare], root, arguments)
+    print("", report.by_kind(results), report.by_setting(results), report.of_hangs(results), sep="\n\n")
+    failed = [result for result in results if result.error]
+    print(
+        f"{len(results) - len(failed)} of {len(results)} runs equal their twins and left no process, after "
+        f"{report.landed(results):,} faults, in {time.monotonic() - began:.0f} s with --jobs {arguments.jobs}.",
+        flush=True,
+    )
+    wrong = [
+        f"{each.run.name} went wrong, and is kept in {each.folder}. To repeat it: "
+        + command_to_repeat(each.run, arguments)
+        for each in failed
+    ]
+    if report.landed(results) < least:
+        wrong.append(f"Fewer than {least:,} faults landed.")
+    return wrong
+
+
+def main() -> None:
+    arguments = parse()
     os.environ.pop("RAY_ADDRESS", None)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the commands would rightly ignore it
-    rng = random.Random(arguments.seed)
-    kinds = kinds_in_turn(rng, arguments.kind or KINDS)
-    counts = {}
-    hangs = []
-    worst = 0
-    failures = 0
-    with tempfile.TemporaryDirectory(prefix="chaos-") as root:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    root = Path(tempfile.mkdtemp(prefix="chaos-"))
+    try:
         if arguments.hangs:
-            return time_hangs(root, rng)
-        for trainer, workers, runs, faults in SHORT if arguments.short else FULL:
-            setting = {1: "process", "resized": "resized"}.get(workers, "ray")
-            if arguments.only not in (None, setting):
-                continue
-            name = f"{trainer}, " + {"process": "one worker", "ray": f"{workers} on Ray"}.get(setting, setting)
-            folder = Path(root, f"{trainer}-{workers}")
-            folder.mkdir()
-            landed, costs, failed = torment(folder, trainer, workers, runs, faults, rng, kinds)
-            failures += failed
-            counts[name] = collections.Counter(landed)
-            worst = max([worst, *costs])
-            if costs:
-                hangs.append((name, len(costs), f"{statistics.median(costs):.1f} s", f"{max(costs):.1f} s"))
-    rows = [(kind, *(each[kind] for each in counts.values())) for kind in (*KINDS, RESIZE, AT_THE_END, MISSED)]
-    print(table(("fault", *counts), [*rows, ("all", *(each.total() for each in counts.values()))]), end="\n\n")
-    print(table(("from a hang to the next step, less guards.hang", "hangs", "median", "worst"), hangs))
-    print(f"The target of {HANG_TARGET_SECONDS} s is {'met' if worst <= HANG_TARGET_SECONDS else 'MISSED'}.")
-    sys.exit(f"{failures} runs went wrong." if failures else 0)
+            time_hangs(root, arguments.seed)
+        elif wrong := soak(root, arguments):
+            sys.exit("\n".join(wrong))
+    finally:
+        with contextlib.suppress(OSError):  # it holds the runs that went wrong, or were interrupted
+            root.rmdir()
 
 
 if __name__ == "__main__":
