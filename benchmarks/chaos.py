@@ -96,7 +96,8 @@ def soak(root: Path, arguments: argparse.Namespace) -> list[str]:
     for spare in (run for run in runs if run.is_spare):
         if report.landed(results) < least:
             results += make([spare], root, arguments)
-    print("", report.by_kind(results), report.by_setting(results), report.of_hangs(results), sep="\n\n")
+    print()
+    print(report.by_kind(results), report.by_setting(results), report.of_hangs(results), sep="\n\n")
     failed = [result for result in results if result.error]
     print(
         f"{len(results) - len(failed)} of {len(results)} runs equal their twins and left no process, after "

@@ -88,8 +88,9 @@ class Faults:
             checkpoint = self._next_checkpoint(folder)
             time.sleep(self.rng.uniform(0, 0.004))
             worker.suspend()
-            victim.wait_until(lambda: worker.status() == psutil.STATUS_STOPPED, pause=0.001)
-            if checkpoint.exists() and not (checkpoint / "manifest.json").exists():
+            victim.wait_until(lambda: worker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE), pause=0.001)
+            is_unfinished = checkpoint.exists() and not (checkpoint / "manifest.json").exists()
+            if is_unfinished and not victim.attempt_of(step).successor():  # whose save that would be
                 return self._end_worker(step, signal.SIGKILL)
             worker.resume()
         raise Missed

@@ -87,23 +87,21 @@ FULL = [
     (Setting("raw", "shards", "sweep", sweep="random"), 18),
     (Setting("raw", "indexed", "resized"), 8),
     (Setting("lightning", "indexed", "ray", workers=3), 10),
-    *((setting, 27) for setting in ONE_WORKER * 4),
+    *((setting, 28) for setting in ONE_WORKER * 4),
 ]
 SPARE = [(setting, 13) for setting in ONE_WORKER]
 SHORT = [
     (Setting("raw", "indexed", "ray", workers=2), 3),
     (Setting("raw", "shards", "process"), 8),
-    (Setting("lightning", "stream", "process"), 4),
+    (Setting("lightning", "stream", "process"), 6),
 ]
+SHORT_DECKS = {"process": KINDS, "ray": [CRASH, ASK_TO_SAVE, KILL_DRIVER]}
 
 
 def runs(seed: int, short: bool, kinds: Sequence[str] | None) -> list[Run]:
     """`kinds` takes the place of every deck."""
     rng = random.Random(seed)
-    if short:  # one deck, so that every kind comes once
-        decks = dict.fromkeys(DECKS, _dealt(rng, kinds or KINDS))
-    else:
-        decks = {place: _dealt(rng, kinds or deck) for place, deck in DECKS.items()}
+    decks = {place: _dealt(rng, kinds or deck) for place, deck in (SHORT_DECKS if short else DECKS).items()}
     planned: list[Run] = []
     for at, (setting, count) in enumerate(SHORT if short else FULL + SPARE):
         deck = decks[setting.place]
