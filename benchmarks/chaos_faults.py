@@ -84,9 +84,9 @@ class Faults:
         victim = self.victim
         worker = self._worker(step)
         folder = victim.run_named(step.run).dir / "checkpoints"
-        for _ in range(_SAVES_TO_TRY):
+        for tried in range(_SAVES_TO_TRY):
             checkpoint = self._next_checkpoint(folder)
-            time.sleep(self.rng.uniform(0, 0.004))
+            time.sleep(self.rng.uniform(0, 0.004) / 2**tried)
             worker.suspend()
             victim.wait_until(lambda: worker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE), pause=0.001)
             is_unfinished = checkpoint.exists() and not (checkpoint / "manifest.json").exists()
@@ -106,7 +106,7 @@ class Faults:
         raise Missed  # its trial has ended
 
     def _freeze(self, step: Step) -> None:
-        if self.victim.setting.sweep:  # between two trials, an actor has no limit on its time
+        if self.victim.setting.sweep:  # an actor has no time limit between trials, or while it awaits a verdict
             step = self._put_to_sleep(step.rank)
         self._worker(step).suspend()
         self._recover_from_hang(step)
