@@ -58,6 +58,7 @@ class BatchSource(ABC):
         self.batch_size = batch_size(source, settings) or 0
         self.virtual_workers = self.train.virtual_workers
         self.splits = bool(self.train.micro_batch or self.virtual_workers) and not source.batched
+        self.is_stacked = source.stacked
         if source.per_rank:
             self._refuse_own_shares()
 

@@ -1,5 +1,6 @@
 """Where a training batch is chosen, for a data set with a length. `iterable.py` does it for a stream."""
 
+import contextlib
 from collections.abc import Generator, Iterator
 
 from runner.common import seeds
@@ -11,10 +12,11 @@ from runner.data.batch_source import UNEVEN, BatchSource, LocalBatch
 from runner.data.cursor import Cursor
 from runner.data.cuts import Cuts, EvenCuts
 from runner.data.orders import Order, Orders
-from runner.data.source import Source
+from runner.data.source import Source, Tensors
 from runner.distributed.group import Group
 
 _NO_ORDER = Order(range(0))  # replaces a lap's, so that its memory is free for the next
+_PLANNED = 32  # batches of tensors whose indices are found together
 
 
 class IndexedBatches(BatchSource):
@@ -26,7 +28,7 @@ class IndexedBatches(BatchSource):
         """`orders` may have the lap's order from an earlier epoch."""
         super().__init__(source, cursor, settings, group)
         self._orders = orders or Orders(settings, group)
-        self._loaded: Generator[loader.Loaded, None, None] | None = None
+        self._shares: Generator[LocalBatch, None, None] | None = None
         self._own = (group.rank,) if source.per_rank and group.world_size > 1 else ()  # a further part of each seed
         self._late = None if cursor.lap or source.workers else carried.LateGenerators(source)
         cursor.sharded = source.per_rank or None
@@ -39,19 +41,9 @@ class IndexedBatches(BatchSource):
             self.pause()
             self.cursor.next_lap()
             self._plan()
-        if self._loaded is None:
-            self._loaded = self._load()
-        loaded = next(self._loaded)
-        if self._late and not self._late.look():
-            self._late = None
-        if self.source.batched:
-            size = batches.count(loaded.batch)
-            sizes = self.group.exchange("counting a ready batch", size) if self.source.per_rank else [size]
-            share = self._share_of_ready(loaded.batch, sizes, self.source.per_rank, loaded.fault)
-        elif self.virtual_workers:
-            share = self._share_of_slices(loaded, cuts.total(self._parts, self.cursor.offset))
-        else:
-            share = self._share(loaded, cuts.total(self._parts, self.cursor.offset))
+        if self._shares is None:
+            self._shares = self._selected() if self._is_plain_selection() else self._read()
+        share = next(self._shares)
         self.cursor.offset += 1
         self.spent = self.cursor.offset == self.steps
         return share
@@ -62,9 +54,9 @@ class IndexedBatches(BatchSource):
         return self.cursor
 
     def pause(self) -> None:
-        if self._loaded is not None:
-            self._loaded.close()
-            self._loaded = None
+        if self._shares is not None:
+            self._shares.close()
+            self._shares = None
 
     def close(self) -> None:
         self.pause()
@@ -104,6 +96,36 @@ class IndexedBatches(BatchSource):
         mine = seeds.share(self.batch_size, self.group.rank, self.group.world_size)
         size = mine.stop - mine.start if self.source.per_rank else self.batch_size
         return EvenCuts(length, size, self.train.drop_last)
+
+    def _is_plain_selection(self) -> bool:
+        """Whether the batches are rows of tensors, in an order of ours, so that none can fail."""
+        is_whole = not (self.source.per_rank or self.virtual_workers)
+        return isinstance(self.source.dataset, Tensors) and self.cursor.draw is None and is_whole
+
+    def _selected(self) -> Generator[LocalBatch, None, None]:
+        """What `_read` would give. A step leaves the caches cold, so each of its layers would cost microseconds."""
+        for first in range(self.cursor.offset, self.steps or 0, _PLANNED):
+            plan = []
+            for step in range(first, min(first + _PLANNED, self.steps or 0)):
+                places = self._cuts.places(step)
+                mine = places[seeds.share(len(places), self.group.rank, self.group.world_size)]
+                plan.append((self._order.tensor_at(mine), len(mine), len(places)))
+            for index, size, total in plan:
+                yield LocalBatch(self.source.dataset.select(index), size, total)
+
+    def _read(self) -> Generator[LocalBatch, None, None]:
+        with contextlib.closing(self._load()) as stream:
+            yield from map(self._share_of, stream)
+
+    def _share_of(self, loaded: loader.Loaded) -> LocalBatch:
+        if self._late and not self._late.look():
+            self._late = None
+        if self.source.batched:
+            size = batches.count(loaded.batch)
+            sizes = self.group.exchange("counting a ready batch", size) if self.source.per_rank else [size]
+            return self._share_of_ready(loaded.batch, sizes, self.source.per_rank, loaded.fault)
+        total = cuts.total(self._parts, self.cursor.offset)
+        return self._share_of_slices(loaded, total) if self.virtual_workers else self._share(loaded, total)
 
     def _load(self) -> Generator[loader.Loaded, None, None]:
         cursor = self.cursor

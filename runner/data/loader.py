@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, IterDataPipe, StackDataset, Subset, default_collate
 
-from runner.data import batches, loader_workers, own_generators, web_pipelines
+from runner.data import batches, loader_workers, own_generators, seeded_samples, web_pipelines
 from runner.data.shard_samples import Decoder
 from runner.data.source import Source, Tensors
 from runner.device.rng import seed_cpu
@@ -116,10 +116,9 @@ class _Reader:
             self._seed(request.seed, request.position)
             samples = self.dataset.__getitems__(request.indices)
         else:
-            samples = []
-            for position, index in enumerate(request.indices, request.position):
-                self._seed(request.seed, position)
-                samples.append(self.dataset[index])
+            samples = seeded_samples.read(
+                self.dataset, request.indices, request.seed, request.position, self._seed, has_own=bool(self.generators)
+            )
         return collated(samples, len(request.indices), self.collate, splits=self.manner.splits)
 
     def _seed(self, *parts: int) -> None:

@@ -4,6 +4,7 @@ import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from runner.common import seeds
 from runner.common.log import say, warn
@@ -29,6 +30,10 @@ class Order(NamedTuple):
     def at(self, places: range) -> list[int]:
         part = self.indices[places.start : places.stop]
         return list(part) if isinstance(part, range) else part.tolist()
+
+    def tensor_at(self, places: range) -> torch.Tensor:
+        part = self.indices[places.start : places.stop]
+        return torch.from_numpy(np.arange(part.start, part.stop) if isinstance(part, range) else part)
 
 
 class Orders:

@@ -41,9 +41,14 @@ class Tensors:
 
     def rows(self, indices: list[int]) -> Any:
         places = np.array(indices)
-        index = torch.from_numpy(np.where(places < 0, places + len(self), places))
+        return self.select(torch.from_numpy(np.where(places < 0, places + len(self), places)))
+
+    def select(self, index: torch.Tensor) -> Any:
+        """The rows at indices that are not negative."""
         if not self.device:
-            return self.pack(tensor.index_select(0, index.to(tensor.device)) for tensor in self.tensors)
+            return self.pack(
+                [each.index_select(0, index if each.is_cpu else index.to(each.device)) for each in self.tensors]
+            )
         index = self.device.pin(index).to(self.device.torch, non_blocking=True)
         return self.pack(on_device(tensor, self.device.torch).index_select(0, index) for tensor in self.tensors)
 

@@ -87,7 +87,7 @@ class TrainingData:
     def is_stacked(self) -> bool:
         """Whether torch's default collation makes the batches."""
         assert self.batches
-        return self.batches.source.stacked
+        return self.batches.is_stacked
 
     def restore(self, cursor: dict[str, Any], batch_size: int) -> None:
         self.cursor = Cursor(**cursor)

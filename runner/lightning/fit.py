@@ -19,6 +19,7 @@ from runner.lightning.private import (
     micro_batches,
     prediction,
     results,
+    shortcuts,
     slices,
 )
 from runner.lightning.private.quiet import quiet
@@ -74,13 +75,14 @@ def fit(parts: Parts, module: Any, data: Any, given: dict[str, Any], predictions
     if predictions.are_wanted and bridge.has_data("predict"):
         prediction.take_over(trainer, context=context, pl=pl, predictions=predictions)
         predictions.add("Lightning's own", bridge.predict)
+    shortcuts.take_over(trainer, pl=pl)
     accept_ray_data(trainer)
     api.leave_signals_alone(trainer)
     # Only some ranks prepare data, and only once, so a random split in `setup` must not depend on it.
     api.call_after_prepare_data(trainer, lambda: context.seed("lightning set-up"))
     api.call_before_sanity_check(trainer, state.attributes.mark)
 
-    with results.numbers_logged_without_a_wait(pl):
+    with results.numbers_logged_without_a_wait(pl), shortcuts.signatures_read_once(pl):
         bridge.fit(resumes=state.is_saved)
 
 
