@@ -16,18 +16,21 @@ import lightning_turns
 
 def main(rounds, turns):
     torch.set_num_threads(1)
-    for name in ("pytorch_lightning", "torch._dynamo", "runner.lightning.fit"):  # once, and not in every fork
+    for name in ("torch._dynamo", "runner.lightning.fit"):  # once, and not in every fork
         importlib.import_module(name)
-    stock = functools.partial(lightning_turns.stock, turns)
-    ours = functools.partial(lightning_turns.through_runner, turns)
-    races = [baton.race({"runner": ours, "a stock Trainer": stock, "its twin": stock}, turns) for _ in range(rounds)]
     scale = 1e3 / lightning_turns.STEPS_IN_A_TURN
-    baton.report("A Lightning step", races, "runner", "a stock Trainer", "ms", scale)
-    baton.report("The peer against itself", races, "its twin", "a stock Trainer", "ms", scale)
+    for logs, title in ((True, "A Lightning step that logs its loss"), (False, "One that logs nothing")):
+        stock = functools.partial(lightning_turns.stock, logs, turns)
+        ours = functools.partial(lightning_turns.through_runner, logs, turns)
+        contenders = {"runner": ours, "a stock Trainer": stock} | ({"its twin": stock} if logs else {})
+        races = [baton.race(contenders, turns) for _ in range(rounds)]
+        if logs:
+            baton.report("The peer against itself", races, "its twin", "a stock Trainer", "ms", scale)
+        baton.report(title, races, "runner", "a stock Trainer", "ms", scale)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--turns", type=int, default=44)
     main(**vars(parser.parse_args()))

@@ -1,39 +1,50 @@
 """One LightningModule, fitted by the runner and by a stock Trainer, in turns."""
 
-import itertools
-from types import SimpleNamespace
-
 import baton
 import models
+import pytorch_lightning as pl
+from torch.utils.data import DataLoader
 
 import runner
 
 STEPS_IN_A_TURN = 5
-WORK = {"model": "mlp", "width": 384, "batch": 256, "samples": 25_600, "device": "cpu", "lr": 1e-3, "loaders": 0}
+BATCH = 256
 
 
-def _parts():
-    steps = itertools.count(1)
+class Module(pl.LightningModule):
+    def __init__(self, logs):
+        super().__init__()
+        self.net = models.mlp(384)
+        self.logs = logs
 
-    def after_step():
-        if next(steps) % STEPS_IN_A_TURN == 0:
+    def training_step(self, batch):
+        loss = models.loss(self.net, batch)
+        if self.logs:
+            self.log("loss", loss)
+        return loss
+
+    def on_train_batch_end(self, *args):
+        if self.global_step % STEPS_IN_A_TURN == 0:
             baton.hand_over()
 
-    return models.lightning_parts(SimpleNamespace(**WORK), after_step)
+    def configure_optimizers(self):
+        return models.optimizer(self, 1e-3)
+
+    def train_dataloader(self):
+        """A batch is one indexing, in this process, which is the fastest for a stock Trainer."""
+        return DataLoader(models.Rows(models.data("mlp", 100 * BATCH)), BATCH, shuffle=True, collate_fn=list)
 
 
 def main(run, cfg):
-    run.fit(*_parts())
+    run.fit(Module(cfg.logs))
 
 
-def through_runner(turns):
-    runner.train(main, {"train.length": f"{turns * STEPS_IN_A_TURN}steps", "train.batch_size": WORK["batch"]})
+def through_runner(logs, turns):
+    length = f"{turns * STEPS_IN_A_TURN}steps"
+    runner.train(main, {"train.length": length, "train.batch_size": BATCH, "params.logs": logs})
 
 
-def stock(turns):
-    """With no logger, bar or checkpoint."""
-    import pytorch_lightning as pl
-
+def stock(logs, turns):
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=1,
@@ -43,4 +54,4 @@ def stock(turns):
         enable_model_summary=False,
         max_steps=turns * STEPS_IN_A_TURN,
     )
-    trainer.fit(*_parts())
+    trainer.fit(Module(logs))

@@ -23,6 +23,9 @@ _DEPTH = 6  # of functions that call each other
 _MOST_ITEMS = 64  # in a container, or for each sample. Looking at more would take as long as seeding.
 _TORCH_DRAWS = "bernoulli multinomial normal poisson rand rand_like randint randint_like randn randn_like randperm"
 _TORCH_DRAW_IDS = frozenset(id(getattr(torch, name)) for name in _TORCH_DRAWS.split())
+# The functions of these two modules are methods of their global generators.
+_OF_PYTHON = getattr(random.getstate, "__self__", object())
+_OF_NUMPY = getattr(np.random.get_state, "__self__", object())
 _METHODS = (MethodType, BuiltinMethodType)
 _INDEX_LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 _UNKNOWN = object()
@@ -66,9 +69,9 @@ def _of_value(value: Any, depth: int) -> int:
     if id(value) in _TORCH_DRAW_IDS:
         return TORCH
     if kind in _METHODS:
-        if value.__self__ is random.random.__self__:  # type: ignore[attr-defined]
+        if value.__self__ is _OF_PYTHON:
             return PYTHON
-        if value.__self__ is np.random.rand.__self__:  # type: ignore[attr-defined]
+        if value.__self__ is _OF_NUMPY:
             return NUMPY
     if kind is FunctionType and depth:
         return _of_function(value, depth - 1)
