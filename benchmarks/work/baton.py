@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 import multiprocessing
 import os
 import statistics
@@ -10,14 +9,17 @@ import sys
 import tempfile
 import time
 
-WARM_TURNS = 3
+WARM_TURNS = 4
 _conductor = None
+_began = 0.0
 
 
 def hand_over():
     """A contender calls this after each turn's work. It returns when the next turn begins."""
-    _conductor.send(time.process_time())
+    global _began
+    _conductor.send(time.process_time() - _began)
     _conductor.recv()
+    _began = time.process_time()
 
 
 def _contend(work, connection):
@@ -36,23 +38,26 @@ def _contend(work, connection):
 
 
 def race(contenders, turns):
-    """The CPU seconds of each turn, by contender, with all its threads. Each must call `hand_over` `turns` times."""
+    """The CPU seconds of each turn, by contender, with all its threads. Each must call `hand_over` `turns` times.
+
+    What a thread does by the clock during the others' turns is left out, or it would count once for each contender.
+    """
     gc.freeze()  # as the runner's command does. One walk through the imports would outweigh all that is measured.
     forking = multiprocessing.get_context("fork")
     core = max(os.sched_getaffinity(0))
-    processes, connections, clocks = [], {}, {}
+    processes, connections, seconds = [], {}, {}
     try:
         for name, work in contenders.items():
             connections[name], theirs = forking.Pipe()
             processes.append(forking.Process(target=_contend, args=(work, theirs)))
             processes[-1].start()
             theirs.close()
-            clocks[name] = [connections[name].recv()]
+            seconds[name] = [connections[name].recv()]
             os.sched_setaffinity(processes[-1].pid, {core})
         for _ in range(turns - 1):
             for name, connection in connections.items():
                 connection.send(None)
-                clocks[name].append(connection.recv())
+                seconds[name].append(connection.recv())
     except BaseException:
         for process in processes:
             process.kill()
@@ -60,7 +65,7 @@ def race(contenders, turns):
     for connection, process in zip(connections.values(), processes, strict=True):
         connection.send(None)
         process.join()
-    return {name: [b - a for a, b in itertools.pairwise(each[WARM_TURNS:])] for name, each in clocks.items()}
+    return {name: each[WARM_TURNS:] for name, each in seconds.items()}
 
 
 def report(title, races, ours, theirs, unit, scale):
