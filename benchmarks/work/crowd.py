@@ -70,9 +70,9 @@ def main(run, cfg):
     def measured_save(self, **options):
         accounts.charge("step", TURN)
         with turns.without_the_runner(run):
-            bare = bare_loop()
+            bare_loop()
             accounts.charge("neither")
-            bare.take_turn(TURN)
+            bare_loop().take_turn(TURN)
         accounts.charge("bare", TURN)
         save(self, **options)
         accounts.charge("save")
