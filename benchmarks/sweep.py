@@ -80,7 +80,7 @@ def run_peer(name, trials, storage, gpu):
 
     # The documented route takes a CPU for each trial's driver too. It is given those on top, to keep every core busy.
     slots, over_train = SLOTS if gpu else CORES, name == "tune_over_train"
-    ray.init("local", num_cpus=slots * (1 + over_train), num_gpus=int(gpu))
+    ray.init("local", num_cpus=slots * (1 + over_train), num_gpus=int(gpu), include_dashboard=False)
     results = tune.Tuner(
         tune.with_resources(globals()[name], {"cpu": 1, "gpu": 1 / SLOTS if gpu and not over_train else 0}),
         param_space={"lr": tune.loguniform(1e-4, 1e-1), "storage": storage, "gpu": gpu},

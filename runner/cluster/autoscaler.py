@@ -13,7 +13,7 @@ import psutil
 import ray
 import yaml
 
-from runner.cluster.nodes import ACCELERATOR, Need, Node
+from runner.cluster.nodes import ACCELERATOR, DATA_CPUS, Need, Node
 from runner.cluster.private.gcs import FOUND_LABELS, HEAD
 from runner.cluster.private.processes import autoscaler_monitors
 
@@ -87,6 +87,8 @@ def parse(config: dict[str, Any]) -> Growth:
 
 @functools.lru_cache(maxsize=1)
 def _growth(address: str, period: int) -> Growth:
+    if any(DATA_CPUS in node["Labels"] for node in ray.nodes()):  # an embedded Ray, which has no autoscaler
+        return Growth()
     return on_the_head(_read, address)
 
 

@@ -8,7 +8,7 @@ import inspect
 import os
 import sys
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from runner.common.errors import ConfigError
 from runner.config import targets
 from runner.config.config import Config
 from runner.storage import Store
+
+_of_libraries: dict[str, object] = {}  # the modules that are known to be installed ones
 
 
 @contextlib.contextmanager
@@ -43,7 +45,7 @@ def on_path(folders: list[Path]) -> Iterator[None]:
         yield
     finally:
         sys.path[:] = path
-        for name in _modules(folders).keys() - known:
+        for name in _modules(folders, sys.modules.keys() - known):
             del sys.modules[name]
 
 
@@ -73,7 +75,7 @@ def import_main(config: Config) -> Callable[..., Any]:
 
 def fingerprints(config: Config) -> dict[str, str]:
     """A checksum of each of the user's imported files, by its path from the config's folder."""
-    modules = _modules(config.folders)
+    modules = _modules(config.folders, _names_outside_libraries())
     if config.captured:  # which has checksums of the parts of the script that it uses
         modules = {name: file for name, file in modules.items() if name not in ("__main__", "__mp_main__")}
     files = sorted(set(modules.values()))
@@ -99,13 +101,29 @@ def checksum(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
 
 
-def _modules(folders: list[Path]) -> dict[str, Path]:
+def _names_outside_libraries() -> list[str]:
+    """A process has thousands of modules, and each trial in it asks. So a library's is looked into only once."""
+    modules = sys.modules.copy()
+    names = [name for name, module in modules.items() if _of_libraries.get(name) is not module]
+    for name in names:
+        file = _file_of(modules[name])
+        if file and "site-packages" in file:
+            _of_libraries[name] = modules[name]
+    return names
+
+
+def _file_of(module: object) -> str | None:
     # Through __dict__, since some libraries' lazy modules import on any attribute access.
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else None
+
+
+def _modules(folders: list[Path], names: Iterable[str]) -> dict[str, Path]:
+    files = {name: _file_of(sys.modules.get(name)) for name in names}
     starts = tuple(map(str, folders))
     near = {
         name: Path(file)
         for name, file in files.items()
-        if isinstance(file, str) and file.startswith(starts) and "site-packages" not in file
+        if file and file.startswith(starts) and "site-packages" not in file
     }
     return {name: file for name, file in near.items() if targets.is_users(file, folders)}

@@ -16,6 +16,7 @@ from runner.config.yaml_file import Document, Origin
 
 Overrides = Iterable[str] | Mapping[str, Any]
 _EXPECTED = "expected key=value, such as params.lr=3e-4."
+_SECTIONS = frozenset(outline() or ())
 
 
 def merge(base: Any, top: Any) -> Any:
@@ -84,7 +85,7 @@ def _put(merged: Document, name: str, layer: Document) -> None:
         raise ConfigError(f"{place}: {_EXPECTED} Only a key of a Hydra tree can be removed with ~, as in ~logger.")
     adding = name.startswith("+")
     parts = placement.key_parts(name.lstrip("+"))
-    if parts[0] not in (outline() or {}):
+    if parts[0] not in _SECTIONS:
         hint = f"unknown key '{name}'. Did you mean 'params.{name}'?"
         in_params = isinstance(merged.value.get("params"), dict) and parts[0] in merged.value["params"]
         raise ConfigError(f"{place}: {hint if in_params else unknown_key((parts[0],), outline())}")

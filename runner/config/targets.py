@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -144,12 +145,19 @@ def _check_name(file: Path, name: str) -> str | None:
     if file.suffix != ".py":
         return None
     try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes(), str(file))))
+        defined, bound = _names_in(file.read_bytes(), str(file))
     except (SyntaxError, ValueError, OSError) as error:
         return f"cannot read {file.name}: {error}."
-    defined = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    bound = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
-    bound |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     if {name, "*", "__getattr__"} & {*defined, *bound}:
         return None
     return f"{file.name} defines no '{name}'.{nearest(name, defined)}"
+
+
+@functools.lru_cache(maxsize=32)  # each trial of a sweep is checked
+def _names_in(source: bytes, file: str) -> tuple[tuple[str, ...], frozenset[str]]:
+    """Its functions and classes, and the other names that it binds."""
+    nodes = list(ast.walk(ast.parse(source, file)))
+    defined = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    bound = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    bound |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return tuple(defined), frozenset(bound)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from runner.common import collector
 from runner.config import targets
 from runner.device import gpu_in_use
 
@@ -40,7 +41,7 @@ _FLAGS = (
     "mkldnn.rnn.fp32_precision",
 )
 _ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
-_SHARED_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+_SHARED_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver", "runner.watchdog.monitor_trials")
 _frozen_modules = 0
 
 
@@ -73,7 +74,7 @@ def torch_restored() -> Iterator[None]:
 def cleared() -> Iterator[None]:
     """The environment, child processes and memory."""
     variables = dict(os.environ)
-    children = set(psutil.Process().children())
+    children = _children()
     collecting = gc.isenabled()
     start_method = multiprocessing.get_start_method(allow_none=True)
     try:
@@ -88,7 +89,7 @@ def cleared() -> Iterator[None]:
             gc.enable()
         else:
             gc.disable()
-        _end(set(psutil.Process().children()) - children)
+        _end(_children() - children)
         _free_memory()
 
 
@@ -109,6 +110,17 @@ def device_is_sound() -> bool:
     return gpu is None or gpu.is_sound()
 
 
+def _children() -> set[psutil.Process]:
+    """psutil reads every process of the machine to find them. Linux can list each thread's."""
+    try:
+        pids = [
+            pid for thread in Path("/proc/self/task").iterdir() for pid in (thread / "children").read_text().split()
+        ]
+        return {psutil.Process(int(pid)) for pid in pids}
+    except (OSError, psutil.Error):  # another system, or a thread or a child that has just ended
+        return set(psutil.Process().children())
+
+
 def _end(children: set[psutil.Process]) -> None:
     for child in children:
         with contextlib.suppress(psutil.Error):
@@ -124,7 +136,7 @@ def _free_memory() -> None:
     gc.collect()
     if len(sys.modules) > _frozen_modules:
         # Otherwise every later collection would walk all of torch, which takes longer than a small trial.
-        gc.freeze()
+        collector.freeze()
         _frozen_modules = len(sys.modules)
     gpu = gpu_in_use()
     if gpu and gpu.is_sound():

@@ -7,7 +7,6 @@ a new Python with the same command line, which `start` turns into a worker at th
 
 import atexit
 import contextlib
-import gc
 import os
 import signal
 import sys
@@ -18,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from runner.common import open_files
+from runner.common import collector, open_files
 from runner.common.errors import RunFailed, Stopped, StorageError
 from runner.common.processes import JOB_SIGNALS, blocking
 from runner.driver import crashes, supervised
@@ -104,7 +103,7 @@ class Supervisor:
 def _skip_the_last_collections() -> None:
     """The user waits for this process's exit after the child's. Of the user's code, only `computed` has run here."""
     open_files.flush()
-    gc.freeze()
+    collector.freeze()
 
 
 def _is_stopped_within(seconds: float, stopper: Stopper) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Container
@@ -12,6 +13,7 @@ from typing import Any
 from runner.common import job_folder
 
 MAX_DIFF = 1 << 20
+_OPENING = re.compile(r"Metadata-Version: \S+\nName: (\S+)\nVersion: (\S+)\n")
 
 
 def collect(folder: Path) -> dict[str, Any]:
@@ -26,9 +28,16 @@ def packages() -> dict[str, str]:
 
 @functools.lru_cache(1)
 def _packages(installed: tuple[str, ...]) -> dict[str, str]:
-    records = (dist.metadata for dist in importlib.metadata.distributions())  # each use of it parses a file
-    versions = {record["Name"]: record["Version"] for record in records if "Name" in record}
+    versions = dict(filter(None, map(_name_and_version, importlib.metadata.distributions())))
     return dict(sorted(versions.items(), key=lambda item: item[0].lower()))
+
+
+def _name_and_version(package: importlib.metadata.Distribution) -> tuple[str, str] | None:
+    """They usually open the metadata. Parsing all of it, with its README, takes ten times as long."""
+    if usual := _OPENING.match(package.read_text("METADATA") or ""):
+        return usual[1], usual[2]
+    record = package.metadata
+    return (record["Name"], record["Version"]) if "Name" in record else None
 
 
 def of_the_code(folder: Path, only: Container[Path] | None = None) -> dict[str, Any]:

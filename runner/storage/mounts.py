@@ -20,9 +20,11 @@ _STALE_PAUSES = (0, 0.05, 0.2, 1)
 
 def network_kind(path: str | os.PathLike[str]) -> str | None:
     """The type of the network file system that a path lies on, or will once it is made."""
-    real = Path(os.path.realpath(path))
+    folder = os.path.realpath(path)
     table = _table(int(time.monotonic() // 60))
-    kind = next((table[str(each)] for each in (real, *real.parents) if str(each) in table), "")
+    while folder not in table and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+    kind = table.get(folder, "")
     return kind if is_network(kind) else None
 
 

@@ -45,8 +45,7 @@ class TrialActor(tune.Trainable):
         self._verdicts.put(verdict)
 
     def step(self) -> dict[str, Any]:
-        message = self._messages.get()
-        return {"message": pickle.dumps(message), "done": isinstance(message, Outcome)}
+        return {"message": pickle.dumps(self._messages.get())}
 
     def _work(self, segment: TrialSegment, where: Placement | Need, used: bool) -> None:
         let_children_hear_sigterm()

@@ -1,4 +1,4 @@
-"""Running the segments that a sweep's controller asks for, each as one of Tune's trials, in one of Tune's actors."""
+"""Running the segments that a sweep's controller asks for, each in the actor of one of Tune's trials."""
 
 import contextlib
 import dataclasses
@@ -85,7 +85,7 @@ class Slots:
 
     @_guarded
     def suggest(self, trial_id: str) -> dict[str, Any] | None:
-        segment = self.sweep.next() if len(self.slots) < self._limit else None
+        segment = self._next_segment()
         if not segment:
             return None
         self.slots[trial_id] = _Slot(segment)
@@ -96,13 +96,8 @@ class Slots:
         if slot := self.slots.get(trial.trial_id):
             slot.actor = private.actor_of(trial)
             self._runners.check(slot.actor)
-            run = self.sweep.store.child(slot.segment.name)
-            # Ray Train's driver passes on its own drains.
-            slot.lookout = Lookout(run, slot.segment.lease, passes_on_drains=self.direct)
             self._false_starts = 0
-            paths = node_checks.data_paths(slot.segment.config, on_cluster=not self.embedded)
-            segment = dataclasses.replace(slot.segment, sweep_lease=self.lease, paths=paths)
-            slot.actor.assign.remote(segment, None if self.direct else self.need)
+            self._assign(slot)
         else:
             ray.kill(private.actor_of(trial))
 
@@ -118,6 +113,9 @@ class Slots:
             raise ConfigError(message.error)
         del self.slots[trial.trial_id]
         self.sweep.close(slot.segment.name, message)
+        self._wait.end()  # a short trial may come and go between two looks
+        if not message.spent:
+            self._go_on(trial.trial_id, slot.actor)
         self._tend_pool(reuse=not message.spent)
 
     @_guarded
@@ -161,6 +159,25 @@ class Slots:
         self.pool.close()
         if not self.direct:
             gcs.release_orphans()
+
+    def _next_segment(self) -> TrialSegment | None:
+        return self.sweep.next() if len(self.slots) < self._limit else None
+
+    def _go_on(self, trial_id: str, actor: Any) -> None:
+        """Gives an actor its next segment. Tune takes as long to end a trial and begin one as a small segment does."""
+        if not all(slot.actor for slot in self.slots.values()):
+            return  # an earlier segment is waiting for an actor, and Tune gives it this one
+        if segment := self._next_segment():
+            self.slots[trial_id] = _Slot(segment, actor)
+            self._assign(self.slots[trial_id])
+
+    def _assign(self, slot: _Slot) -> None:
+        run = self.sweep.store.child(slot.segment.name)
+        # Ray Train's driver passes on its own drains.
+        slot.lookout = Lookout(run, slot.segment.lease, passes_on_drains=self.direct)
+        paths = node_checks.data_paths(slot.segment.config, on_cluster=not self.embedded)
+        segment = dataclasses.replace(slot.segment, sweep_lease=self.lease, paths=paths)
+        slot.actor.assign.remote(segment, None if self.direct else self.need)
 
     def _tend_pool(self, reuse: bool) -> None:
         self.pool.reuse_next(reuse)

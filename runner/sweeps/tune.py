@@ -1,6 +1,7 @@
 """A sweep on Ray Tune. Tune starts the actors and saves the state, and the sweep's own controller decides the rest.
 
-Each of Tune's trials is one segment of one of ours. The classes here are Tune's hooks, which all lead to `Slots`.
+Each of Tune's trials is one actor's work for as long as it has any: segments of our trials, one after another.
+The classes here are Tune's hooks, which all lead to `Slots`.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from ray.tune.search import Searcher
 
 from runner.cluster.private import startup
 from runner.cluster.warm import environment
+from runner.lifecycle.trial import Outcome
 from runner.search.controller import SweepController
 from runner.sweeps import private
 from runner.sweeps.actor import TrialActor
@@ -121,10 +123,17 @@ class _WhenOver(tune.Stopper):
 
 
 class _PoolHook(FIFOScheduler):
-    """Tune's scheduler. The user's belongs to the sweep's controller, and this one only finds Tune's idle actors."""
+    """Tune's scheduler. The user's belongs to the sweep's controller, and this one only manages Tune's actors."""
 
     def choose_trial_to_run(self, tune_controller: object) -> None:
         _slots.get().pool.attach(tune_controller)
+
+    def on_trial_result(self, tune_controller: object, trial: Trial, result: dict[str, Any]) -> str:
+        slots = _slots.get()
+        message = pickle.loads(result["message"])
+        slots.receive(trial, message)
+        is_idle = isinstance(message, Outcome) and trial.trial_id not in slots.slots
+        return self.STOP if is_idle else self.CONTINUE
 
 
 class _Events(tune.Callback):
@@ -135,7 +144,7 @@ class _Events(tune.Callback):
         _slots.get().start(trial)
 
     def on_trial_result(self, trial: Trial, result: dict[str, Any], **info: object) -> None:  # type: ignore[override]
-        _slots.get().receive(trial, pickle.loads(result.pop("message")))
+        del result["message"]  # the scheduler has passed it on, and Tune would keep it
 
     def on_trial_error(self, trial: Trial, **info: object) -> None:  # type: ignore[override]
         _slots.get().lose(trial)

@@ -5,7 +5,7 @@ import gc
 import time
 from typing import TYPE_CHECKING, Any
 
-from runner.common import hashing, log, processes
+from runner.common import collector, hashing, log, processes
 from runner.config import imports, params
 from runner.device import process_reset
 from runner.lifecycle import admission, failures
@@ -35,14 +35,6 @@ def begin_attempt(job: Job) -> Attempt:
     if diff:
         attempt.store.put("changes.diff", diff.encode())
     return attempt
-
-
-def _age_live_objects() -> None:
-    """Move them to the collector's oldest generation, or the first steps would walk all of torch on its way there."""
-    if not gc.get_freeze_count():  # as in a fork or a sweep's process, where they are out of its way already
-        gc.collect(0)
-        gc.freeze()
-        gc.unfreeze()
 
 
 class Worker(Observer):
@@ -92,7 +84,7 @@ class Worker(Observer):
         self.recorder.request_save(token)
 
     def after_set_up(self) -> None:
-        _age_live_objects()
+        collector.age_live_objects()
         gc.set_threshold(*self._usual_threshold)
         self._set_up_ended = time.monotonic()
 

@@ -5,7 +5,6 @@ import dataclasses
 import faulthandler
 import os
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Iterator
@@ -16,13 +15,15 @@ from runner.common.log import alert
 from runner.config.schema import Guards
 from runner.lifecycle.placement import Placement
 from runner.records.attempts import Attempt
-from runner.watchdog import helpers, shared, signals, stacks
+from runner.watchdog import handover, helpers, process, shared, signals, stacks
 from runner.watchdog.capture import Capture
 from runner.watchdog.heartbeat import SIZE, Heartbeat, Phase
 from runner.watchdog.orders import Orders
+from runner.watchdog.process import Watchdog
 
 _STEADY_SECONDS = 10.0  # a watchdog that dies sooner may be unable to run, so its replacements come ever more slowly
 _LONGEST_DELAY = 300.0
+_DISMISSAL_SECONDS = 1.0  # after which a watchdog that was to stay is killed
 
 
 class Hung(BaseException):
@@ -70,7 +71,7 @@ def watched(attempt: Attempt, guards: Guards, placement: Placement, log: Capture
         if orders.caught is not None:
             stack.enter_context(signals.noted_in(orders.caught))
         stack.enter_context(debugger.before_breakpoints(lambda: heartbeat.enter(Phase.DEBUGGER)))
-        stack.enter_context(_monitor_process(orders, heartbeat, log.stderr))
+        stack.enter_context(_monitor_process(orders, heartbeat, log.stderr, placement.reused))
         yield heartbeat
 
 
@@ -79,8 +80,8 @@ def _raise_hung(number: int, frame: FrameType | None) -> None:
 
 
 @contextlib.contextmanager
-def _monitor_process(orders: Orders, heartbeat: Heartbeat, stderr: int | None) -> Iterator[None]:
-    keeper = _Keeper(orders, heartbeat, stderr)
+def _monitor_process(orders: Orders, heartbeat: Heartbeat, stderr: int | None, lasting: bool) -> Iterator[None]:
+    keeper = _Keeper(orders, heartbeat, stderr, lasting)
     try:
         keeper.start()
         yield
@@ -92,11 +93,13 @@ def _monitor_process(orders: Orders, heartbeat: Heartbeat, stderr: int | None) -
 class _Keeper:
     """A thread that answers the watchdog's requests for stacks, and so is the first to know of its death."""
 
-    def __init__(self, orders: Orders, heartbeat: Heartbeat, stderr: int | None) -> None:
+    def __init__(self, orders: Orders, heartbeat: Heartbeat, stderr: int | None, lasting: bool) -> None:
+        """`lasting` where the watchdog stays for this process's next attempt."""
         self._orders = orders
         self._heartbeat = heartbeat
         self._stderr = stderr
-        self._process: subprocess.Popen[bytes] | None = None
+        self._lasting = lasting
+        self._watchdog: Watchdog | None = None
         self._lock = threading.Lock()  # held while the process changes
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="runner-stacks", daemon=True)
@@ -105,37 +108,35 @@ class _Keeper:
         # Each watchdog inherits the mask, so no signal for the whole job can end one that is still starting.
         with self._lock, processes.blocking(processes.JOB_SIGNALS):
             self._thread.start()
-            self._process = self._spawn()
+            self._watchdog = self._spawn()
 
     def stop(self) -> None:
         with self._lock:
             self._stopping.set()
-            if self._process:
-                self._process.kill()
+            if self._watchdog:
+                self._watchdog.dismiss()
         if self._thread.is_alive():
+            self._thread.join(_DISMISSAL_SECONDS)
+        if self._thread.is_alive():
+            if self._watchdog:
+                self._watchdog.process.kill()
             self._thread.join()
 
-    def _spawn(self) -> "subprocess.Popen[bytes]":
+    def _spawn(self) -> Watchdog:
         orders = dataclasses.replace(self._orders, answering_thread=self._thread.native_id or 0)
-        return subprocess.Popen(
-            orders.command(),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._stderr,
-            pass_fds=orders.descriptors(),
-            bufsize=0,
-            # Ray kills a dead worker's process group, and the watchdog has its last words to store.
-            process_group=0 if orders.node else None,
-        )
+        return process.start(orders, self._stderr, lasting=self._lasting)
 
     def _keep(self) -> None:
         helpers.name_this_thread("stacks")
         with self._lock:
-            process = self._process
+            watchdog = self._watchdog
         delay = 0.0
-        while process:
+        while watchdog:
             began = time.monotonic()
-            status = self._answer_until_it_ends(process)
+            if self._answer(watchdog):
+                process.keep(watchdog)
+                return
+            status = watchdog.wait()
             if self._stopping.is_set() or status == 0:
                 return
             if time.monotonic() - began > _STEADY_SECONDS:
@@ -143,19 +144,21 @@ class _Keeper:
             if self._stopping.wait(delay):
                 return
             delay = min(2 * delay + 0.5, _LONGEST_DELAY)
-            process = self._replace(status)
+            watchdog = self._replace(status)
 
-    def _answer_until_it_ends(self, process: "subprocess.Popen[bytes]") -> int:
-        with process:
-            assert process.stdout
-            while request := process.stdout.read(1):
-                self._heartbeat.note_handlers()
-                if request == stacks.REQUEST:
-                    with contextlib.suppress(OSError):  # a full disk
-                        stacks.write(self._orders.dump, self._orders.thread)
-            return process.wait()  # before its stdin is closed, which would tell it that we have died
+    def _answer(self, watchdog: Watchdog) -> bool:
+        """Until it is at ease, which gives True, or until it ends."""
+        assert watchdog.process.stdout
+        while request := watchdog.process.stdout.read(1):
+            if request == handover.AT_EASE:
+                return True
+            self._heartbeat.note_handlers()
+            if request == stacks.REQUEST:
+                with contextlib.suppress(OSError):  # a full disk
+                    stacks.write(self._orders.dump, self._orders.thread)
+        return False
 
-    def _replace(self, status: int) -> "subprocess.Popen[bytes] | None":
+    def _replace(self, status: int) -> Watchdog | None:
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         death = f"The watchdog of rank {self._orders.rank} died ({cause})"
         while True:
@@ -163,10 +166,10 @@ class _Keeper:
                 with self._lock:
                     if self._stopping.is_set():
                         return None
-                    self._process = self._spawn()
+                    self._watchdog = self._spawn()
             except OSError as error:
                 alert(f"{death}, and another cannot start: {error}. Until one does, no hang is noticed.")
                 self._stopping.wait(60)
             else:
                 alert(f"{death}, and has been replaced.")
-                return self._process
+                return self._watchdog

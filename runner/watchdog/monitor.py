@@ -40,7 +40,7 @@ _LEAVE_SECONDS = 2.0
 
 
 class Monitor:
-    """Watches one worker until it dies, or until the worker ends this process."""
+    """Watches one worker until it dies, or until the worker dismisses it."""
 
     def __init__(self, orders: Orders) -> None:
         self.orders = orders
@@ -72,6 +72,10 @@ class Monitor:
         return psutil.Process(self.orders.pid)
 
     def watch(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess, BrokenPipeError):  # the worker has died meanwhile
+            self._watch()
+
+    def _watch(self) -> None:
         ctrl_c: list[float] = []
         signal.signal(signal.SIGINT, lambda *_: ctrl_c.append(time.monotonic()))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
@@ -266,6 +270,5 @@ def main(text: str) -> None:
     monitor = Monitor(orders)
     if orders.stands_in_for:
         monitor.announce(f"The watchdog of rank {orders.rank} died, and has been replaced.")
-    with contextlib.suppress(psutil.NoSuchProcess, BrokenPipeError):  # the worker has died meanwhile
-        monitor.watch()
+    monitor.watch()
     monitor.after_death()

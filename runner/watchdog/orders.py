@@ -1,4 +1,4 @@
-"""What a worker tells its watchdog, on the command line."""
+"""What a worker tells its watchdog."""
 
 import dataclasses
 import json
@@ -43,7 +43,28 @@ class Orders:
         return [self.heartbeat, self.dump, self.memory, *caught, *self.output.descriptors()]
 
     def command(self) -> list[str]:
-        return processes.helper("runner.watchdog.monitor", json.dumps(dataclasses.asdict(self)))
+        return processes.helper("runner.watchdog.monitor", self.to_json())
+
+    def with_descriptors(self, numbers: list[int]) -> "Orders":
+        """For a process in which `descriptors` have these numbers."""
+        new = dict(zip(self.descriptors(), numbers, strict=True))
+        output = OutputFiles(
+            log=new[self.output.log],
+            native=[new[each] for each in self.output.native],
+            terminals=[new[each] for each in self.output.terminals],
+            position=new[self.output.position],
+        )
+        return dataclasses.replace(
+            self,
+            heartbeat=new[self.heartbeat],
+            dump=new[self.dump],
+            memory=new[self.memory],
+            output=output,
+            caught=None if self.caught is None else new[self.caught],
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
 
     @classmethod
     def from_json(cls, text: str) -> "Orders":

@@ -38,6 +38,11 @@ class Reports:
         self._periods: dict[int, float] = {}  # that each other rank has named
         self._heard: dict[int, tuple[float, float]] = {}  # each rank's last report, and when we first saw it
 
+    @property
+    def is_waiting(self) -> bool:
+        """For storage that has not answered an earlier request."""
+        return self._thread is not None and self._thread.is_alive()
+
     def attempt_to(self, work: Callable[[], object], extra_seconds: float = 0) -> bool:
         """Returns whether it got done. A mount that hangs the worker must not hang its watchdog too."""
         done = threading.Event()
@@ -48,7 +53,7 @@ class Reports:
                     work()
                 done.set()
 
-        if self._thread is None or not self._thread.is_alive():
+        if not self.is_waiting:
             self._thread = threading.Thread(target=run, daemon=True)
             self._thread.start()
             self._thread.join(_STORAGE_SECONDS + extra_seconds)

@@ -2,11 +2,13 @@
 
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import ray
-from ray.job_submission import JobSubmissionClient
+
+if TYPE_CHECKING:
+    from ray.job_submission import JobSubmissionClient
 
 _raylet: Any = ray._raylet
 SETUP_FAILED = "runtime_env setup failed: "  # starts the job's message, which Ray also adds to its log
@@ -16,18 +18,19 @@ START_TIMED_OUT = "Job supervisor actor failed to start within"
 _INSTALLERS_LINES = 15
 
 
-class _Client(JobSubmissionClient):
-    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
-        # It has no limit of its own, and a tunnel may stall. An upload is answered only once it is stored.
-        return super()._do_request(method, endpoint, timeout=30 if method == "GET" else 300, **options)
-
-
-def client(address: str) -> JobSubmissionClient:
+def client(address: str) -> "JobSubmissionClient":
     """Ray's client will not try without a token, which a cluster may not need. A variable overrules its address."""
+    from ray.job_submission import JobSubmissionClient  # with aiohttp, which a driver and its workers can do without
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+            # It has no limit of its own, and a tunnel may stall. An upload is answered only once it is stored.
+            return super()._do_request(method, endpoint, timeout=30 if method == "GET" else 300, **options)
+
     tokens = _raylet.AuthenticationTokenLoader.instance()
     token = tokens.get_raw_token(ignore_auth_mode=True) if tokens.has_token(ignore_auth_mode=True) else "none"
     with mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
-        return _Client(address, headers={"Authorization": f"Bearer {token}"})
+        return Client(address, headers={"Authorization": f"Bearer {token}"})
 
 
 def is_unknown_job(error: RuntimeError) -> bool:

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,10 +14,20 @@ from ray._private import ray_constants, services
 
 from runner.cluster.nodes import DATA_CPUS
 
+_raylet: Any = ray._raylet
+_IDLE_AGENT = Path(__file__).with_name("idle_agent.py")
+_AGENTS_PORTS = (
+    _raylet.METRICS_AGENT_PORT_NAME,
+    _raylet.METRICS_EXPORT_PORT_NAME,
+    _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+)
+# Nothing collects these without a dashboard, and every process would wake up to send them.
+_NO_REPORTS = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+
 
 def start_embedded(folder: str, cpus: int, worker_script: Path, data_cpus: int, *, shows_output: bool = False) -> None:
     """A Ray of one node on loopback, with its sockets and logs in `folder`. `cpus` are for the workers."""
-    with starting_on_loopback(), starting_workers_with(worker_script), _prestarting(cpus):
+    with starting_on_loopback(), starting_workers_with(worker_script), _starting_nothing_idle():
         ray.init(
             "local",
             num_cpus=cpus + data_cpus,
@@ -24,6 +36,7 @@ def start_embedded(folder: str, cpus: int, worker_script: Path, data_cpus: int, 
             logging_level=logging.ERROR,
             log_to_driver=shows_output,
             _temp_dir=folder,
+            _system_config=dict(_NO_REPORTS),
         )
     if shows_output:
         node: Any = ray._private.worker._global_node
@@ -52,16 +65,38 @@ def starting_workers_with(script: Path) -> contextlib.AbstractContextManager[Any
     return mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", str(script))
 
 
-def _prestarting(count: int) -> contextlib.AbstractContextManager[Any]:
-    """For `ray.init`, which would start a process for each CPU."""
-    option = "--num_prestart_python_workers="
+@contextlib.contextmanager
+def _starting_nothing_idle() -> Iterator[None]:
+    """For `ray.init`. Each of these takes CPU from the workers, at the start and for as long as they train.
+
+    One machine has no use for an autoscaler, nor for the dashboard's agent. Workers that are started in advance have no
+    runtime environment, and so serve none of our actors.
+    """
     start = services.start_ray_process
 
-    def start_with_fewer(command: list[str], *arguments: Any, **options: Any) -> Any:
-        command = [f"{option}{count}" if word.startswith(option) else word for word in command]
-        return start(command, *arguments, **options)
+    def start_less(command: list[str], kind: str, *arguments: Any, **options: Any) -> Any:
+        if kind == ray_constants.PROCESS_TYPE_RAYLET:
+            command = _plain_raylet(command)
+        return start(command, kind, *arguments, **options)
 
-    return mock.patch.object(services, "start_ray_process", start_with_fewer)
+    with (
+        mock.patch.object(services, "start_ray_process", start_less),
+        mock.patch.object(ray._private.node.Node, "start_monitor", lambda node: None),
+    ):
+        yield
+
+
+def _plain_raylet(command: list[str]) -> list[str]:
+    given = {word.partition("=")[0]: word.partition("=")[2] for word in command}
+    # The raylet waits until the agent has stored its ports. Ray's own stores -1 for a server that it has not started.
+    for port in _AGENTS_PORTS:
+        _raylet.persist_port(given["--session_dir"], given["--node_id"], port, -1)
+    changed = {
+        "--num_prestart_python_workers": "0",
+        "--dashboard_agent_command": subprocess.list2cmdline([sys.executable, "-I", "-S", str(_IDLE_AGENT)]),
+    }
+    kept = [word for word in command if word.partition("=")[0] not in changed]
+    return kept + [f"{option}={value}" for option, value in changed.items()]
 
 
 def shut_down() -> None:

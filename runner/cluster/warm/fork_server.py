@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.cluster.private import fork_client, node
-from runner.common import hashing
+from runner.common import collector, hashing
 from runner.common.processes import IMPORT_THIS_RUNNER, end_with_parent
 
 _ROOT = Path(__file__).parents[3]  # the folder that holds the package
@@ -106,7 +106,7 @@ def _warm_up(modules: Sequence[str]) -> bool:
     gc.disable()
     for name in modules:
         importlib.import_module(name)
-    gc.freeze()
+    collector.freeze()
     gc.enable()
     return not any(os.path.realpath(each).startswith("/dev/nvidia") for each in Path("/proc/self/fd").iterdir())
 

@@ -1,0 +1,12 @@
+"""Stands in for the dashboard's agent in an embedded Ray, whose raylet ends unless it has such a child.
+
+Ray's own takes a second to start and then only waits, since there is no dashboard. This is run as a bare script.
+"""
+
+import os
+import time
+
+if __name__ == "__main__":
+    raylet = os.getppid()
+    while os.getppid() == raylet != 1:
+        time.sleep(1)
