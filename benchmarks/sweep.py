@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import run
+import start_up
 import stock
 
 CONFIG = Path(__file__).parent / "work" / "tiny.yaml"
@@ -108,30 +109,41 @@ def time_runner(trials, gpu=False):
         return seconds, None if gpu else (ends[-1] - ends[CORES]) / (trials - 1 - CORES)
 
 
+def beside_peers(trials, slow_trials, gpu, rounds):
+    """The CPU's seconds are the whole machine's."""
+    direct = "lightning_in_actors" if gpu else "reused_actors"
+    sides = {
+        "runner": (trials, lambda: time_runner(trials, gpu)[0]),
+        "Tune with reused actors": (trials, lambda: time_peer(direct, trials, gpu)),
+    }
+    if slow_trials:
+        sides["Tune over Train"] = (slow_trials, lambda: time_peer("tune_over_train", slow_trials, gpu))
+    results = run.in_rounds({name: start_up.with_cpu(timed) for name, (_, timed) in sides.items()}, rounds)
+    rates = {name: [sides[name][0] / seconds * 60 for seconds, _ in results[name]] for name in sides}
+    costs = {name: [cpu / sides[name][0] * 1e3 for _, cpu in results[name]] for name in sides}
+    for name in list(sides)[1:]:
+        peer = f"{name}, over {sides[name][0]:,}"
+        run.report(f"{trials:,} trials", "a minute", rates["runner"], peer, rates[name])
+        run.report("The CPU's time for each, start-up included", "ms", costs["runner"], name, costs[name])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=8 if run.EMULATED else 128)
+    parser.add_argument("--trials", type=int, help="1,000, or 128 with --gpu")
     parser.add_argument(
         "--slow-trials", type=int, default=2 if run.EMULATED else 16, help="for Tune over Train, where 128 take 30 min"
     )
-    parser.add_argument("--only", choices=["peers", "scale"])
+    parser.add_argument("--only", choices=["peers", "actors", "scale"], help="actors: the stronger peer alone")
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--gpu", action="store_true", help="one-epoch CNN trials, with Lightning in the peers")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
         return run_peer(options.peer, options.trials, os.getcwd(), options.gpu)
     if options.only != "scale":
-        slow, direct = options.slow_trials, "lightning_in_actors" if options.gpu else "reused_actors"
-        rates = {
-            "runner": (options.trials, time_runner(options.trials, options.gpu)[0]),
-            "Tune with reused actors": (options.trials, time_peer(direct, options.trials, options.gpu)),
-            "Tune over Train": (slow, time_peer("tune_over_train", slow, options.gpu)),
-        }
-        for name, (trials, seconds) in rates.items():
-            ratio = options.trials / rates["runner"][1] / (trials / seconds)
-            rate = f"{trials:5} trials {seconds:7.1f} s {trials / seconds * 60:7.1f} a minute"
-            print(f"{name:32}{rate}. The runner's ratio to it: {ratio:.2f}", flush=True)
-    if options.only != "peers":
+        trials = options.trials or (8 if run.EMULATED else 128 if options.gpu else 1000)
+        beside_peers(trials, 0 if options.only == "actors" else options.slow_trials, options.gpu, options.rounds)
+    if options.only in (None, "scale"):
         (few, few_warm), (many, many_warm) = time_runner(100), time_runner(1000)
         print(f"Seconds a trial at 100 and at 1,000, start-up included: {few / 100:.3f} and {many / 1000:.3f}")
         print(f"Without start-up: {few_warm:.3f} and {many_warm:.3f}, a ratio of {many_warm / few_warm:.2f}")

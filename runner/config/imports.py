@@ -18,7 +18,8 @@ from runner.config import targets
 from runner.config.config import Config
 from runner.storage import Store
 
-_of_libraries: dict[str, object] = {}  # the modules that are known to be installed ones
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_of_libraries: dict[str, object] = {}  # the modules that are known to come from no file of the user's
 
 
 @contextlib.contextmanager
@@ -38,14 +39,14 @@ def importable(config: Config) -> Iterator[None]:
 def on_path(folders: list[Path]) -> Iterator[None]:
     """Put folders first on the path. On leaving, forget the modules that were imported from them."""
     path = list(sys.path)
-    known = set(sys.modules)
+    known = sys.modules.copy()
     sys.path[:0] = map(str, folders)
     importlib.invalidate_caches()
     try:
         yield
     finally:
         sys.path[:] = path
-        for name in _modules(folders, sys.modules.keys() - known):
+        for name in _modules(folders, [name for name in list(sys.modules) if name not in known]):
             del sys.modules[name]
 
 
@@ -107,7 +108,7 @@ def _names_outside_libraries() -> list[str]:
     names = [name for name, module in modules.items() if _of_libraries.get(name) is not module]
     for name in names:
         file = _file_of(modules[name])
-        if file and "site-packages" in file:
+        if file is None or file.startswith(_STANDARD_LIBRARY) or "site-packages" in file:
             _of_libraries[name] = modules[name]
     return names
 

@@ -113,10 +113,8 @@ def device_is_sound() -> bool:
 def _children() -> set[psutil.Process]:
     """psutil reads every process of the machine to find them. Linux can list each thread's."""
     try:
-        pids = [
-            pid for thread in Path("/proc/self/task").iterdir() for pid in (thread / "children").read_text().split()
-        ]
-        return {psutil.Process(int(pid)) for pid in pids}
+        lists = [Path(f"/proc/self/task/{thread}/children").read_bytes() for thread in os.listdir("/proc/self/task")]
+        return {psutil.Process(int(pid)) for pids in lists for pid in pids.split()}
     except (OSError, psutil.Error):  # another system, or a thread or a child that has just ended
         return set(psutil.Process().children())
 

@@ -22,7 +22,8 @@ def of(points: list[list[Row]], space: dict[str, Any], mode: str) -> dict[str, f
     scored = [point for point in points if ranking.tier(point) == ranking.COMPLETE]
     params = [point[0]["params"] for point in scored]
     scores = [ranking.mean(point) or 0.0 for point in scored]
-    values = {key: [each[key] for each in params if key in each] for each in params for key in each}
+    keys = dict.fromkeys(key for each in params for key in each)
+    values = {key: [each[key] for each in params if key in each] for key in keys}
     varied = {key: found for key, found in values.items() if len(set(map(json.dumps, found))) > 1}
     if len(varied) < 2 or len(scored) < _POINTS_FOR_EACH_KEY * len(varied) or len(set(scores)) < 2:
         return None

@@ -1,6 +1,8 @@
 """A sweep's record: every decision in order, and the table of trials that follows from them."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,14 +43,35 @@ class Journal:
         self.points: list[list[Trial]] = []
         self.unended: dict[str, Trial] = {}
         self._lines: list[str] = []  # of the newest part
+        self._is_gathering = False
+        self._has_unstored = False
         self.catch_up()
 
     def append(self, event: Event) -> None:
-        lines = [*self._lines[: len(self.events) % PART_EVENTS], json.dumps(event)]
-        header = json.dumps({"format": FORMAT, "events": len(lines)})
-        self.store.put(_name(len(self.events) // PART_EVENTS), "\n".join([header, *lines, ""]).encode())
+        part, place = divmod(len(self.events), PART_EVENTS)
+        lines = [*self._lines[:place], json.dumps(event)]
+        may_wait = self._is_gathering and len(lines) < PART_EVENTS
+        if not may_wait:
+            self._store_part(part, lines)
+        self._has_unstored = may_wait
         self._lines = lines
         self._apply(json.loads(lines[-1]))
+
+    @contextlib.contextmanager
+    def in_one_write(self) -> Iterator[None]:
+        """For events that nobody acts on before the block has ended."""
+        self._is_gathering = True
+        try:
+            yield
+        finally:
+            self._is_gathering = False
+            if self._has_unstored:
+                self._store_part(len(self.events) // PART_EVENTS, self._lines)
+                self._has_unstored = False
+
+    def _store_part(self, part: int, lines: list[str]) -> None:
+        header = json.dumps({"format": FORMAT, "events": len(lines)})
+        self.store.put(_name(part), "\n".join([header, *lines, ""]).encode())
 
     def catch_up(self) -> None:
         """Apply the events that have been stored since the last look."""

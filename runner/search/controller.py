@@ -90,7 +90,8 @@ class SweepController:
     def next(self) -> TrialSegment | None:
         self._catch_up()
         while not self.halted:
-            trial = self._interrupted() or self._chosen()
+            with self.journal.in_one_write():
+                trial = self._interrupted() or self._chosen()
             if not trial:
                 break
             if len(self._first) < FIRST_FEW:

@@ -5,6 +5,7 @@ None starts Ray, so where a reach needs a running one, this looks for its name i
 
 import functools
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +71,10 @@ def test_ray_reads_each_variable(name):
         ("node", "_private/ray_constants.py", '"RAY_RAYLET_PID"'),
         ("node", "dashboard/modules/job/utils.py", "skip_is_running_tasks_field="),
         ("startup", "_private/services.py", '"--num_prestart_python_workers={}"'),
+        ("startup", "_private/services.py", '"--dashboard_agent_command={}"'),
+        ("startup", "_private/services.py", '"--session_dir={session_dir}"'),
+        ("startup", "_private/services.py", '"--node_id={node_id}"'),
+        ("startup", "_private/node.py", "ray._private.services.get_node("),
         ("gcs", "experimental/internal_kv.py", "def _internal_kv_put("),
         ("gcs", "experimental/internal_kv.py", "def _internal_kv_get("),
         ("gcs", "experimental/internal_kv.py", "def _internal_kv_del("),
@@ -105,6 +110,13 @@ def test_no_other_module_of_ray_holds_the_hook_that_starts_it():
 def test_each_patched_name_exists():
     with startup.starting_on_loopback(), startup.starting_workers_with(processes.FORK_CLIENT), startup.as_a_guest():
         pass  # a patch of a name that has gone raises an AttributeError with that name
+    with startup._starting_nothing_idle(), startup._looking_often():
+        pass
+
+
+def test_rays_own_agent_stores_no_port_beside_those_that_we_store_for_it():
+    stored = re.findall(r"persist_port\(\s*self.session_dir,\s*self.node_id,\s*(\w+)", source("dashboard/agent.py"))
+    assert {getattr(ray._raylet, name) for name in stored} == set(startup._AGENTS_PORTS), "see private/startup.py"
 
 
 def test_the_gcs_has_what_we_ask_it_for():

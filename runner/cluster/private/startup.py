@@ -4,6 +4,7 @@ import contextlib
 import logging
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from runner.cluster.nodes import DATA_CPUS
 
 _raylet: Any = ray._raylet
 _IDLE_AGENT = Path(__file__).with_name("idle_agent.py")
+_NODE_SECONDS = 10  # after which Ray's own wait goes on
 _AGENTS_PORTS = (
     _raylet.METRICS_AGENT_PORT_NAME,
     _raylet.METRICS_EXPORT_PORT_NAME,
@@ -27,7 +29,7 @@ _NO_REPORTS = {"enable_metrics_collection": False, "task_events_report_interval_
 
 def start_embedded(folder: str, cpus: int, worker_script: Path, data_cpus: int, *, shows_output: bool = False) -> None:
     """A Ray of one node on loopback, with its sockets and logs in `folder`. `cpus` are for the workers."""
-    with starting_on_loopback(), starting_workers_with(worker_script), _starting_nothing_idle():
+    with starting_on_loopback(), starting_workers_with(worker_script), _starting_nothing_idle(), _looking_often():
         ray.init(
             "local",
             num_cpus=cpus + data_cpus,
@@ -97,6 +99,20 @@ def _plain_raylet(command: list[str]) -> list[str]:
     }
     kept = [word for word in command if word.partition("=")[0] not in changed]
     return kept + [f"{option}={value}" for option, value in changed.items()]
+
+
+def _looking_often() -> contextlib.AbstractContextManager[Any]:
+    """For `ray.init`, which looks for its new node only once a second."""
+    get_node = services.get_node
+
+    def get_it_once_it_is_up(gcs_address: str, node_id: str) -> Any:
+        client = _raylet.GcsClient(gcs_address)
+        deadline = time.monotonic() + _NODE_SECONDS
+        while not client.get_all_node_info(timeout=_NODE_SECONDS) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return get_node(gcs_address, node_id)
+
+    return mock.patch.object(services, "get_node", get_it_once_it_is_up)
 
 
 def shut_down() -> None:

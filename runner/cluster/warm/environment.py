@@ -32,6 +32,7 @@ if not served:
 def to_preload(config: Config, trials: bool) -> list[str]:
     # Building any optimizer imports torch._dynamo, which takes as long as torch itself.
     modules = ["runner.cluster.train", "torch._dynamo", "runner.training.run"]
+    modules.append("pydantic.v1")  # Ray imports it in every worker, to pickle its models
     if trials:
         modules.insert(0, "runner.sweeps.actor")
     named = [str(name) for _, name in calls.named(config.settings.params)]
