@@ -8,5 +8,5 @@ import time
 
 if __name__ == "__main__":
     raylet = os.getppid()
-    while os.getppid() == raylet != 1:
+    while raylet != 1 and os.getppid() == raylet:  # 1 if it ended before we looked
         time.sleep(1)
