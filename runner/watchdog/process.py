@@ -43,7 +43,7 @@ class LastingWatchdog(Watchdog):
         with theirs:
             self.process = subprocess.Popen(
                 processes.helper("runner.watchdog.monitor_trials", str(os.getpid())),
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=stderr,
                 bufsize=0,
