@@ -89,20 +89,6 @@ def _path():
     return os.pathsep.join(filter(None, [str(WORK), os.environ.get("PYTHONPATH")]))
 
 
-def start_up(rounds):
-    job = {"steps": 1, "batch": 32, "kill_at": -1}
-    compare(
-        "One step on two workers, the whole process",
-        "s",
-        lambda: train("fragile.py:main", job, "workers.count=2"),
-        {
-            "stock Ray Train": lambda: stock_train(1, -1),
-            "torchrun": lambda: peer("bare", CPU | {"steps": 1, "width": 8}, 2),
-        },
-        rounds,
-    )
-
-
 def gap(_seconds):
     return float(Path("again").read_text()) - float(Path("killed").read_text())
 
@@ -138,19 +124,6 @@ def cluster_recovery(rounds):
         )
 
 
-def steps(rounds):
-    for ranks in (1, 2):
-        work = CPU | {"batch": CPU["batch"] * ranks, "samples": CPU["samples"] * ranks}
-        compare(
-            f"A step on {ranks} worker{'s' * (ranks > 1)}",
-            "ms",
-            lambda work=work, ranks=ranks: step_ms(train("models.py:raw", work, f"workers.count={ranks}")),
-            {"a bare loop": lambda work=work, ranks=ranks: step_ms(peer("bare", work, ranks))},
-            rounds,
-        )
-        in_turns("The same", work, f"workers.count={ranks}")
-
-
 def in_turns(title, work, *options):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         train("models.py:in_turns", work | {"steps": 1001}, *options)
@@ -174,16 +147,6 @@ def virtual(rounds):
         "ms",
         lambda: step_ms(train("models.py:through_runner", work, "workers.count=2", "train.virtual_workers=2")),
         {"the runner's DDP": lambda: step_ms(train("models.py:through_runner", work, "workers.count=2"))},
-        rounds,
-    )
-
-
-def lightning(rounds):
-    compare(
-        "A Lightning step",
-        "ms",
-        lambda: step_ms(train("models.py:through_runner", CPU)),
-        {f"Lightning with {count} loaders": _plain_lightning(CPU, count) for count in (0, 1)},
         rounds,
     )
 
@@ -267,8 +230,13 @@ def script(name, *arguments):
     return lambda rounds: subprocess.run([sys.executable, HERE / name, *arguments], check=True)
 
 
-ON_CPU = {each.__name__: each for each in (start_up, recovery, cluster_recovery, steps, lightning, length, stall)}
+ON_CPU = {each.__name__: each for each in (recovery, cluster_recovery, length, stall)}
 ON_CPU |= {
+    "start_up": script("start_up.py", "--ray-train"),
+    "steps": script("steps.py"),
+    "lightning": script("lightning_step.py"),
+    "samples": script("samples.py"),
+    "ranks": script("ranks.py"),
     "virtual": virtual,
     "sweep": script("sweep.py"),
     "tracking": script("tracking.py"),

@@ -117,7 +117,7 @@ def bare(cfg):
         for rows in torch.randperm(cfg.samples, device=device).split(cfg.batch)[: cfg.steps - len(watch.times)]:
             opt.zero_grad()
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-                value = loss(net, [each[rows[rank::ranks]] for each in tensors])
+                value = loss(net, [each.index_select(0, rows[rank::ranks]) for each in tensors])
             value.backward()
             opt.step()
             watch()
@@ -136,7 +136,7 @@ def bare_graph(cfg):
     def step():
         opt.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
-            value = loss(net, [each[chosen] for each in tensors])
+            value = loss(net, [each.index_select(0, chosen) for each in tensors])
         value.backward()
         opt.step()
 

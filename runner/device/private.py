@@ -114,3 +114,7 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 def add_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_add_(targets, sources)
+
+
+def norms_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(tensors, 2.0))

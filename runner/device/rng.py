@@ -3,7 +3,6 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,16 +10,11 @@ import torch
 from runner.common.seeds import derive
 from runner.device.base import Device
 
-# `random.seed` only sorts out its argument's type and forgets a spare Gaussian, and that is a tenth of `seed_cpu`.
-_python: Any = random.seed.__self__  # type: ignore[attr-defined]
-_seed_python = super(random.Random, _python).seed
-
 
 def seed_cpu(*parts: int | str) -> int:
     # Each generator directly: torch.manual_seed costs thirty times as much.
     seed = derive(*parts)
-    _seed_python(seed)
-    _python.gauss_next = None
+    random.seed(seed)
     np.random.seed(seed >> 31)
     torch.default_generator.manual_seed(seed)
     return seed

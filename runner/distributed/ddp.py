@@ -133,10 +133,11 @@ def _average_bucket(state: tuple[Group, StepHealth], bucket: dist.GradBucket) ->
     """Gradients are averaged here: each rank multiplies its own by its share of the batch, and the ranks add them."""
     group, health = state
     weight = math.nan if health.spoiled else group.weight
+    if bucket.is_last():  # before the call, which may block: the watchdog must not take this rank for the stuck one
+        group.heartbeat.enter_collective()
     summed = group.sum_later(bucket.buffer().mul_(weight))
     if not bucket.is_last():
         return summed.then(lambda done: done.value()[0])
-    group.heartbeat.enter_collective()
 
     def leave(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
         group.heartbeat.enter(Phase.STEP)

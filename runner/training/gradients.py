@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from runner.device import dtensors
+from runner.device.private import norms_of
 from runner.training import private
 
 _AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -40,6 +41,8 @@ def clear(optimizer: Optimizer) -> None:
 
 def total_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     widened = [each.float() if each.dtype == torch.float16 else each for each in gradients]
+    if all(type(each) is torch.Tensor and each.is_cuda and each.dtype is torch.float32 for each in widened):
+        return torch.linalg.vector_norm(torch.stack(norms_of(widened)))  # torch's own kernels, with half the Python
     return dtensors.whole(nn.utils.get_total_norm(widened))
 
 

@@ -141,7 +141,7 @@ class StepGuard:
             bad = self.spoiled or not math.isfinite(norm)
         else:
             norm = gradients.total_norm(dense)
-            bad = ~(norm * math.nan if self.spoiled else norm).isfinite()
+            bad = ~((norm * math.nan if self.spoiled else norm) < math.inf)  # `isfinite` is four kernels
         counted: Any = True if scale is None else scale <= 1
         if empty is not None:
             self._reason_to_wait = self._reason_to_wait or "a (sum, count) loss skips a step whose count is zero"

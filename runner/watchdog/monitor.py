@@ -28,7 +28,6 @@ from runner.watchdog.reports import Reports
 from runner.watchdog.stalls import Pace
 from runner.watchdog.stops import PendingStop
 
-_UNLIMITED = (Phase.DEBUGGER, Phase.ASKING_THE_SCHEDULER)
 _INTERVAL = 0.1
 _SUSPENDED_SECONDS = 2.0  # a longer gap between two looks was Ctrl-Z or a closed lid, and is no hang
 _CROWDED_SECONDS = 0.25  # and one longer than this was a busy machine, and is no stall
@@ -177,7 +176,14 @@ class Monitor:
 
     def _past_the_limit(self) -> float:
         limit = self._limit()
-        return -1e9 if limit is None or self.heartbeat.phase in _UNLIMITED else self.age - limit
+        return -1e9 if limit is None or self._may_wait_for_ever() else self.age - limit
+
+    def _may_wait_for_ever(self) -> bool:
+        phase = self.heartbeat.phase
+        if phase is Phase.ASKING_THE_SCHEDULER:  # a frozen worker would never take the answer
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return self.worker.status() != psutil.STATUS_STOPPED
+        return phase is Phase.DEBUGGER
 
     def _sighting(self) -> Sighting:
         phase = self.heartbeat.phase

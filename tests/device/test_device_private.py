@@ -8,6 +8,7 @@ import torch
 
 from runner.device import cuda, private
 from runner.device.cuda_graph import CudaGraph
+from runner.training import gradients
 
 
 def test_pytree_enters_plain_containers():
@@ -86,3 +87,9 @@ def test_a_wait_for_the_gpu_is_known_by_the_text_of_its_warning(recwarn):
         tensor.item()
     assert obstacles, f"torch's warning of a wait no longer says '{private.WAIT_WARNING}'"
     assert not recwarn.list, f"torch's notice of its debug mode no longer says '{private.DEBUG_MODE_WARNING}'"
+
+
+@pytest.mark.any_device
+def test_the_gradients_norm_has_the_bits_of_torchs_own(device):
+    tensors = [torch.randn(size, device=device) for size in (1, 1000, 70_000)]
+    assert torch.equal(gradients.total_norm(tensors), torch.nn.utils.get_total_norm(tensors))

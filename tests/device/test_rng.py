@@ -1,4 +1,4 @@
-"""Seeding takes short cuts, and must leave the generators as their own functions would."""
+"""Seeding goes to each generator directly, and must leave the generators as their own functions would."""
 
 import hashlib
 import random

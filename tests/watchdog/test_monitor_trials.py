@@ -17,6 +17,7 @@ from runner.records.attempts import Attempt
 from runner.storage import open_store
 from runner.watchdog.capture import Capture
 from runner.watchdog.client import watched
+from runner.watchdog.heartbeat import Phase
 
 
 def attempt_in(folder):
@@ -77,6 +78,22 @@ def test_a_later_trials_hang_and_last_words_are_stored_with_that_trial(tmp_path,
         assert "in second_trial_ends_badly" in second.hang.detail
     else:
         assert second.hang is None
+
+
+def freezes_while_it_asks_the_scheduler(folder):
+    attempt = Attempt.begin(open_store(folder), {})
+    log = Capture(attempt.store, 0, echo=False)
+    with watched(attempt, Guards(startup="0.5s"), Placement(node="a node", reused=True), log) as heartbeat:
+        heartbeat.enter(Phase.ASKING_THE_SCHEDULER)
+        wait_for(lambda: attempt.heartbeat(0))
+        time.sleep(1.5)  # which may take as long as it likes
+        (folder / "waited").touch()
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def test_a_wait_for_the_scheduler_has_no_limit_unless_the_trial_is_frozen(tmp_path):
+    assert exit_status(freezes_while_it_asks_the_scheduler, tmp_path) == -signal.SIGKILL
+    assert (tmp_path / "waited").exists() and "was frozen" in str(attempt_in(tmp_path).hang)
 
 
 def first_watchdog_is_unfit(folder, why):

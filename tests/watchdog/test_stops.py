@@ -166,6 +166,7 @@ def stop_at(lab, step, rank):
     thread.start()
 
 
+@pytest.mark.any_device
 @pytest.mark.soak_with(trainer="lightning")
 def test_a_stop_ends_the_rank_that_hangs_and_those_that_wait_for_it(lab, trainer):
     lab.plan("pause", step=7, rank=1)
