@@ -20,12 +20,13 @@ WORK = HERE / "work"
 CPU = {"model": "mlp", "width": 384, "batch": 256, "samples": 25_600, "steps": 401, "device": "cpu"}
 CNN = {"model": "cnn", "width": 1024, "batch": 128, "samples": 60_032, "steps": 1101, "device": "cuda"}
 GPT = {"model": "gpt", "width": 384, "batch": 64, "samples": 12_800, "steps": 301, "device": "cuda"}
+CNN["graph_steps"], GPT["graph_steps"] = 6001, 301
 DEFAULTS = {"lr": 1e-3, "loaders": 0, "ballast": 0}
 GRAPH, COMPILE = "train.graph=true", "train.compile=true"
 # On the tests' emulated GPU a row can show only that it works, so it gets little work.
 EMULATED = "EMULATED_GPUS" in os.environ
 if EMULATED:
-    CNN, GPT = (each | {"width": 12, "batch": 2, "samples": 256, "steps": 110} for each in (CNN, GPT))
+    CNN, GPT = (each | {"width": 12, "batch": 2, "samples": 256, "steps": 110, "graph_steps": 110} for each in (CNN, GPT))
 
 
 def compare(title, unit, ours, peers, rounds):
@@ -196,17 +197,18 @@ def gpu_step(name, work):
 
     def row(rounds):
         stock_trainers = {f"a stock Trainer with {count} loaders": _plain_lightning(work, count) for count in (0, 4)}
+        long = work | {"steps": work["graph_steps"]}  # or a fast way would be timed only in the run's first second
         measures = stock_trainers | {
             "a bare loop": lambda: step_ms(peer("bare", work)),
-            "a bare loop's own graph": lambda: step_ms(peer("bare_graph", work)),
+            "a bare loop's own graph": lambda: step_ms(peer("bare_graph", long)),
             "eager": _ours("raw", work),
-            "graphed": _ours("raw", work, GRAPH),
-            "graphed, not deterministic": _ours("raw", work, GRAPH, "train.deterministic=false"),
+            "graphed": _ours("raw", long, GRAPH),
+            "graphed, not deterministic": _ours("raw", long, GRAPH, "train.deterministic=false"),
             "Lightning, eager": _ours("through_runner", work),
             "Lightning, graphed": _ours("through_runner", work, GRAPH),
         }
         if not EMULATED:
-            measures["compiled and graphed"] = _ours("raw", work, GRAPH, COMPILE)
+            measures["compiled and graphed"] = _ours("raw", long, GRAPH, COMPILE)
         results = in_rounds(measures, rounds)
         best = min(stock_trainers, key=lambda each: statistics.median(results[each]))
         pairs = [(way, best) for way in measures if way != best]
