@@ -153,6 +153,7 @@ class TrainingData:
         self._check_division(source, is_same)
         if earlier and source.iterable and is_same and not earlier.abandoned:
             batches = earlier  # a stream reads ahead, and goes on where it is
+            batches.is_stacked = batches.source.stacked  # its loader may have another collate function now
         else:
             batches = self._replace_batches(source, is_same)
         if earlier is None:

@@ -31,6 +31,7 @@ class DataParallel(Parallelism):
         self._module_order = module_order
         self._reentrant = reentrant
         self._averagers: dict[str, Averager] = {}
+        self._updates_overlap = False  # some parameter is trained by two of them
         self._wrappers: weakref.WeakSet[WeightedDDP] = weakref.WeakSet()
         self._users_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
@@ -47,10 +48,13 @@ class DataParallel(Parallelism):
         return wrapper
 
     def averager(self, name: str, parameters: list[nn.Parameter], modules: Iterable[nn.Module]) -> "Averager":
-        if name in self._averagers and self._averagers[name].has(parameters):
-            return self._averagers[name]
-        self._averagers.pop(name, None)  # first, so that its hooks leave the parameters
-        self._averagers[name] = self._make_averager(parameters, list(modules))
+        if name not in self._averagers or not self._averagers[name].has(parameters):
+            self._averagers.pop(name, None)  # first, so that its hooks leave the parameters
+            self._averagers[name] = self._make_averager(parameters, list(modules))
+            trained = [parameter for each in self._averagers.values() for parameter in each.parameters]
+            self._updates_overlap = len(set(trained)) < len(trained)
+        if self._updates_overlap:
+            self._averagers[name].forget_uses()
         return self._averagers[name]
 
     def _make_averager(self, parameters: list[nn.Parameter], modules: list[nn.Module]) -> "Averager":
@@ -168,6 +172,10 @@ class Averager:
 
     def has(self, parameters: list[nn.Parameter]) -> bool:
         return len(parameters) == len(self.parameters) and all(map(operator.is_, parameters, self.parameters))
+
+    def forget_uses(self) -> None:
+        if self._ddp is not None:
+            self._ddp.forget_uses()
 
     def prepare(self, loss: torch.Tensor | None, weight: float, *, last: bool) -> torch.Tensor:
         """Only the `last` micro-batch of a step sends gradients.

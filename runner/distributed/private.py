@@ -30,6 +30,10 @@ class ReentrantDDP(DistributedDataParallel):
         """DDP would broadcast buffers in its next forward pass, which a rank with no batch never makes."""
         self.require_forward_param_sync = False
 
+    def forget_uses(self) -> None:
+        """DDP counts a parameter as used in any backward pass that reaches it, also in another update's."""
+        self.reducer._reset_state()
+
     def keep_uses_here(self) -> torch.Tensor:
         """DDP will no longer add up over the ranks which parameters were used.
 

@@ -3,8 +3,10 @@
 import copy
 
 import kit
+import pytest
 import torch
 import torch.distributed as dist
+from harness import weights
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -69,3 +71,29 @@ def test_three_ranks_get_the_gradients_of_stock_ddp_and_each_others_values(lab):
     for rank in range(3):
         assert lab.notes("step", rank) == expected
         assert lab.notes("told", rank) == [True] * 4
+
+
+def two_heads():
+    torch.manual_seed(0)
+    net = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("body", "first", "second")})
+    return net, {head: torch.optim.SGD(net.parameters(), 0.1, weight_decay=0.1) for head in ("first", "second")}
+
+
+def shares_a_body(run, cfg):
+    net, optimizers = two_heads()
+    run.keep(net=net, **optimizers)
+    for (x,) in run.batches((kit.Points(24).features,)):
+        for head, optimizer in optimizers.items():
+            run.update(optimizer, lambda x: net[head](net.body(x)).square().mean(), x)
+
+
+@pytest.mark.any_device(soak_on_gpu=True)
+def test_two_updates_of_the_same_parameters_train_as_in_a_plain_loop(lab):
+    run = lab.train(shares_a_body, "train.shuffle=false", ranks=2)
+    net, optimizers = two_heads()
+    for x in 2 * kit.Points(24).features.split(12):
+        for head, optimizer in optimizers.items():
+            optimizer.zero_grad()
+            net[head](net.body(x)).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(weights(run), {f"net.{key}": value for key, value in net.state_dict().items()})
