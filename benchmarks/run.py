@@ -26,7 +26,9 @@ GRAPH, COMPILE = "train.graph=true", "train.compile=true"
 # On the tests' emulated GPU a row can show only that it works, so it gets little work.
 EMULATED = "EMULATED_GPUS" in os.environ
 if EMULATED:
-    CNN, GPT = (each | {"width": 12, "batch": 2, "samples": 256, "steps": 110, "graph_steps": 110} for each in (CNN, GPT))
+    CNN, GPT = (
+        each | {"width": 12, "batch": 2, "samples": 256, "steps": 110, "graph_steps": 110} for each in (CNN, GPT)
+    )
 
 
 def compare(title, unit, ours, peers, rounds):
