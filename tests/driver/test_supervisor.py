@@ -204,6 +204,7 @@ def test_a_stuck_command_whose_run_was_deleted_leaves_the_run_in_its_place_alone
     frozen = lab.processes()
     for process in frozen:
         process.suspend()
+    wait_for(lambda: all(each.status() == psutil.STATUS_STOPPED for each in frozen))  # a signal takes a moment
     shutil.rmtree(lab.run.dir)
     lab.train("raw", "seed=5")
     before = files()
