@@ -83,6 +83,9 @@ def make(runs: list[plan.Run], root: Path, arguments: argparse.Namespace) -> lis
                 print(f"{title} WENT WRONG after {faults}:\n{result.error}", flush=True)
             else:
                 print(f"{title} equals its twin after {faults}", flush=True)
+        # Leaving the block sends SIGTERM, which a process misses if it is just about to wait for the pool's lock.
+        pool.close()
+        pool.join()
     return results
 
 

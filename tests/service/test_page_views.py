@@ -227,7 +227,9 @@ def test_a_trial_that_is_tried_again_and_fails_at_the_same_step_has_its_new_curv
         fail(loss, retry=loss == 7)
         page.show(of_run("retried", "tab=charts"))
         wait_for(lambda: pages.lines(chart(page, "val/loss"))[0]["y"] == [loss])
+        # The forged row comes after the trial's end, when the page rightly stops asking. So it must have left by then.
         page.show()
+        expect(page.get_by_role("img", name="val/loss", exact=True)).to_have_count(0)
 
 
 def test_a_run_that_cannot_be_read_is_listed_as_such_and_spoils_no_overlay(site, page):
