@@ -7,7 +7,7 @@ concluded from earlier samples. Wherever the proof meets something that it does 
 import random
 from collections.abc import Sequence
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -99,7 +99,8 @@ def _of_function(function: FunctionType, depth: int, owner: Any = _UNKNOWN, indi
 def _variable(function: FunctionType, reference: bytecode.Reference) -> Any:
     name = reference.name
     if reference.scope == "global":
-        return function.__globals__.get(name, function.__builtins__.get(name, _UNKNOWN))
+        builtins = cast(Any, function).__builtins__  # mypy's cache loses this attribute
+        return function.__globals__.get(name, builtins.get(name, _UNKNOWN))
     assert function.__closure__
     try:
         return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
