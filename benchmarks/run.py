@@ -70,11 +70,9 @@ def train(main, work, *overrides):
     )
 
 
-def peer(function, work, ranks=0):
-    """With `ranks`, under torchrun. Its rendezvous store is on loopback."""
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"] if ranks else []
+def peer(function, work):
     with stock.environment() as env:
-        return stock.timed(*launcher, WORK / "models.py", function, json.dumps(DEFAULTS | work), env=env)
+        return stock.timed(WORK / "models.py", function, json.dumps(DEFAULTS | work), env=env)
 
 
 def stock_train(steps, kill_at):

@@ -106,25 +106,19 @@ def raw(run, cfg):
 
 
 def bare(cfg):
-    """Alone or under torchrun. Its batches are indexed as the runner's are, which is faster than a DataLoader."""
-    rank, ranks, device = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), cfg.device
+    """Its batches are indexed as the runner's are, which is faster than a DataLoader."""
+    device = cfg.device
     net, watch = NETS[cfg.model](cfg.width).to(device), Stopwatch()
-    if ranks > 1:
-        torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=ranks)
-        net = nn.parallel.DistributedDataParallel(net)
     opt, tensors = optimizer(net, cfg.lr), [each.to(device) for each in data(cfg.model, cfg.samples)]
     while len(watch.times) < cfg.steps:
         for rows in torch.randperm(cfg.samples, device=device).split(cfg.batch)[: cfg.steps - len(watch.times)]:
             opt.zero_grad()
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-                value = loss(net, [each.index_select(0, rows[rank::ranks]) for each in tensors])
+                value = loss(net, [each.index_select(0, rows) for each in tensors])
             value.backward()
             opt.step()
             watch()
     watch.store()
-    if ranks > 1:  # or gloo's threads may abort the process as Python ends
-        torch.distributed.barrier()
-        torch.distributed.destroy_process_group()
 
 
 def bare_graph(cfg):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from models import mlp
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
@@ -22,11 +23,6 @@ from runner.training.buffers import Rollback
 
 TURN = 5  # steps
 ROUND = 100  # steps of each kind. It is an epoch, with five rows of the history.
-
-
-def mlp(width):
-    hidden = (layer for _ in range(3) for layer in (nn.Linear(width, width), nn.ReLU()))
-    return nn.Sequential(nn.Linear(64, width), nn.ReLU(), *hidden, nn.Linear(width, 10))
 
 
 def examples(count):

@@ -25,6 +25,7 @@ from runner.lightning.private.stand_ins import StandIns
 from runner.lightning.update import Backward
 from runner.training.assembly import Parts
 from runner.training.cuda_graph import trace
+from runner.training.cuda_graph.capture import copied
 from runner.training.cuda_graph.replay import Graphs, Surroundings
 from runner.training.gradients import parameters_of
 from runner.training.guards import StepGuard, StepVerdict
@@ -135,8 +136,8 @@ class _Logs:
         with trace.aside("self.log", (args, options)):
             if self._listed is None:
                 self._log(args, options)
-            else:
-                self._listed.append(functools.partial(self._log, *_copied((args, options))))
+            else:  # the step may go on to change a logged tensor in place
+                self._listed.append(functools.partial(self._log, *copied((args, options))))
 
     @contextlib.contextmanager
     def diverted(self) -> Iterator[list[Callable[[int], None]]]:
@@ -189,11 +190,6 @@ class _Passes:
 
     def apply(self, verdict: StepVerdict | None) -> None:
         self.is_differentiated = True
-
-
-def _copied(values: Any) -> Any:
-    """The step may go on to change a logged tensor in place."""
-    return pytree.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), values)
 
 
 def _obstacle(bridge: Bridge) -> str | None:

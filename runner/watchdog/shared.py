@@ -12,14 +12,10 @@ from typing import IO, Any
 @contextlib.contextmanager
 def nameless_file(*, appending: bool = False) -> Iterator[int]:
     """Yields its descriptor. With `appending`, every write goes to the end, whichever process makes it."""
-    with _on_disk(appending) if appending else _in_memory() as file:
+    with tempfile.TemporaryFile("a+b", buffering=0) if appending else _in_memory() as file:
         if appending:  # the mode alone does not reach the descriptor
             fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
         yield file.fileno()
-
-
-def _on_disk(appending: bool) -> IO[bytes]:
-    return tempfile.TemporaryFile("a+b" if appending else "w+b", buffering=0)
 
 
 def _in_memory() -> IO[bytes]:
@@ -27,7 +23,7 @@ def _in_memory() -> IO[bytes]:
     try:
         return open(os.memfd_create("runner"), "r+b", buffering=0)
     except (AttributeError, OSError):  # only Linux has these, and a sandbox may refuse them
-        return _on_disk(appending=False)
+        return tempfile.TemporaryFile("w+b", buffering=0)
 
 
 def save(descriptor: int, record: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ class Capture:
         self.steps = steps
         self.replays = 0
         self.since_check = 0
-        batch = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), batch)
+        batch = copied(batch)
         self._inputs = pytree.tree_leaves(batch)
         trained = set(update.parameters)
         others = [each for each in reachable if each.is_leaf and each.requires_grad and each not in trained]
@@ -70,6 +70,11 @@ class Capture:
         if isinstance(self._loss, torch.Tensor):
             return self._loss.clone()
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, self._loss)
+
+
+def copied(values: Any) -> Any:
+    """With a copy of each tensor, which nothing else writes to."""
+    return pytree.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), values)
 
 
 def _version(gradient: torch.Tensor | None) -> tuple[int, int] | None:

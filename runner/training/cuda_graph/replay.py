@@ -91,7 +91,6 @@ class _Replayer:
         self._form: Any = None
         self._trace: Trace | None = None
         self._agreed = self._announced = False
-        self._may_step = True
         self._steady = True  # the optimizers' settings have stayed as they were
         self._strikes = self._checked = 0
 
@@ -104,10 +103,10 @@ class _Replayer:
             return update.run(loss_fn, batch)
         if change := self._change(update, around, form):
             self._start_again(f"{change} keeps changing")
-        self._may_step = around.may_step
-        self._follow_settings(update)
+        if around.may_step:
+            self._follow_settings(update)
         if self._agreed and not self.capture:
-            self._capture(update, loss_fn, batch)
+            self._capture(update, loss_fn, batch, may_step=around.may_step)
         if self.capture and self.capture.since_check < CHECK_EVERY:
             return self.capture.replay(update, leaves)
         return update.run(loss_fn, batch) if self.refused else self._run_traced(update, loss_fn, batch, around)
@@ -135,7 +134,7 @@ class _Replayer:
 
     def _follow_settings(self, update: Replayable) -> None:
         """A rate is a constant in a graph. As a tensor it would be rounded, and the bits would no longer be eager's."""
-        if self._may_step and self._steady and self._trace:
+        if self._steady and self._trace:
             self._settings = self._settings or Settings(update.optimizers)
             self._steady = self._settings.are_those_of(update.optimizers)
             if not self._steady and self.capture and self.capture.steps:
@@ -177,9 +176,9 @@ class _Replayer:
                 self.capture.note_check()
         return loss
 
-    def _capture(self, update: Replayable, loss_fn: LossFn, batch: Any) -> None:
+    def _capture(self, update: Replayable, loss_fn: LossFn, batch: Any, *, may_step: bool) -> None:
         assert self._trace and self._values
-        steps = self._may_step and self._steady and all(map(is_capturable, update.optimizers))
+        steps = may_step and self._steady and all(map(is_capturable, update.optimizers))
         trace = Trace(self._device.torch)
         traced = _strict(trace.around(loss_fn))
         try:
@@ -193,7 +192,7 @@ class _Replayer:
         if not self._announced:
             self._announced = True
             outside = ""
-            if self._may_step and not steps:
+            if may_step and not steps:
                 outside = " Its optimizer steps outside it, since it is not fused or its settings change."
             say(f"The update of '{self.name}' now runs as a CUDA graph.{outside}")
 
