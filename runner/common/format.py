@@ -7,6 +7,11 @@ def number(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def three_digits(value: float) -> str:
+    """At least three, and never in powers of ten for a large number."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def mean_and_std(mean: float, std: float | None) -> str:
     return number(mean) if std is None else f"{number(mean)} ± {std:.2g}"
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from runner.common.format import duration
+from runner.common.format import duration, three_digits
 from runner.watchdog.heartbeat import Phase
 
 _WATCHED = (Phase.LOADING_DATA, Phase.STEP)
@@ -83,7 +83,7 @@ class Pace:
         self.is_named = True
         self.stalls += 1
         usual = self._usual(steps)
-        pace = f"{usual:.3g} s" if usual >= 0.1 else "under 0.1 s"
+        pace = f"{three_digits(usual)} s" if usual >= 0.1 else "under 0.1 s"
         activity = "loading data for" if phase is Phase.LOADING_DATA else "in"
         where = f", at {place}" if place else ""
         text = (

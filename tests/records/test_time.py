@@ -14,6 +14,7 @@ from harness import LAB, assert_same_run
 
 import runner
 from runner.cli import commands
+from runner.tracking.terminal import tables
 
 
 class Slow(kit.Points):
@@ -74,3 +75,12 @@ def test_a_profile_has_its_windows_steps_and_changes_no_bit(lab, trainer, capsys
 def test_a_run_that_ends_before_the_window_does_says_so(lab, length, message):
     result = CliRunner().invoke(commands, ["train", str(LAB / "raw.yaml"), f"train.length={length}steps", "--profile"])
     assert message in result.output
+
+
+@pytest.mark.parametrize(
+    ("steps", "samples", "shown"),
+    [(1740.2, 55686.4, "1,740 steps and 55,686 samples"), (0.01234, 0.2, "0.0123 steps and 0.2 samples")],
+)
+def test_a_speed_is_shown_in_plain_digits(steps, samples, shown):
+    time = {"seconds": 1, "shares": {}, "peak_memory": 0, "peak_gpu_memory": 0, "advice": []}
+    assert shown in tables._time(time | {"steps_per_second": steps, "samples_per_second": samples})

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.common import debugger
 from runner.common.errors import StorageError
-from runner.common.format import describe_values, duration
+from runner.common.format import describe_values, duration, three_digits
 from runner.common.log import WARNING, say, warn
 from runner.records import cadence, logs
 from runner.records.attempts import Attempt, Failure
@@ -172,7 +172,7 @@ class Console:
         while len(samples) > 2 and now - samples[0][0] > _RATE_SECONDS:
             samples.popleft()
         _, seconds, steps, fraction = (last - first for first, last in zip(samples[0], samples[-1], strict=True))
-        pace = f"{steps / seconds:.3g} steps/s" if steps else "waiting for a step"
+        pace = f"{three_digits(steps / seconds)} steps/s" if steps else "waiting for a step"
         left = f"  {duration((1 - progress['progress']) * seconds / fraction)} left" if fraction > 0 else ""
         text = f"step {progress['step']}  {pace}{left}  {describe_values(progress['values'], 3)}".rstrip()
         if self._panel:

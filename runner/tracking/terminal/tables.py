@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from runner.common.format import describe_values, duration, mean_and_std, number
+from runner.common.format import describe_values, duration, mean_and_std, number, three_digits
 from runner.records.run import RunDir
 from runner.tracking.terminal import listing
 
@@ -119,9 +119,8 @@ def _time(time: dict[str, Any] | None) -> str:
     peaks = {"memory": time["peak_memory"], "GPU memory": time["peak_gpu_memory"]}
     facts = [("time", f"{duration(time['seconds'])}: {shares}")]
     if time["steps_per_second"]:
-        facts.append(
-            ("speed", f"{time['steps_per_second']:.3g} steps and {time['samples_per_second']:,.0f} samples a second")
-        )
+        steps, samples = (three_digits(time[f"{each}_per_second"]) for each in ("steps", "samples"))
+        facts.append(("speed", f"{steps} steps and {samples} samples a second"))
     facts += [(name, f"at most {size / 2**20:,.0f} MiB in a worker") for name, size in peaks.items() if size]
     return "\n".join([table((), facts), *time["advice"]])
 
