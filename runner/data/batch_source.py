@@ -50,10 +50,13 @@ class BatchSource(ABC):
     abandoned = False  # the user left its epoch early
 
     def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group) -> None:
-        self.source = source
         self.cursor = cursor
-        self.settings = settings
         self.group = group
+        self._take_options(source, settings)
+
+    def _take_options(self, source: Source, settings: Settings) -> None:
+        self.source = source
+        self.settings = settings
         self.train = settings.train
         self.batch_size = batch_size(source, settings) or 0
         self.virtual_workers = self.train.virtual_workers

@@ -5,7 +5,8 @@ from typing import Any
 
 FIRST_RULES = 1
 SECOND_RULES = 2
-PRESENT_RULES = 3
+THIRD_RULES = 3
+PRESENT_RULES = 4
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Cursor:
     recipe: dict[str, Any] | None = None  # in the place of `drawn`, as `redrawing.py` describes
     table: str | None = None  # the name of the sampler's weights or indices that the run's directory holds
     loader_size: list[int] | None = None  # Lightning's loader's batch_size, and the workers that it was made for
+    batch_size: int | None = None  # of the global batches that `offset` counts
 
     @property
     def has_first_rules(self) -> bool:
@@ -57,6 +59,11 @@ class Cursor:
     def has_older_loaders(self) -> bool:
         """A stream with state is read in the worker itself, and torchdata's samplers are taken for the user's."""
         return self.rules in (FIRST_RULES, SECOND_RULES)
+
+    @property
+    def mistook_later_loaders(self) -> bool:
+        """The run's first release kept a stream's first loader for good, and took a place at any batch size."""
+        return self.rules in (FIRST_RULES, SECOND_RULES, THIRD_RULES)
 
     def next_lap(self) -> None:
         self.lap += 1

@@ -10,17 +10,18 @@ from runner.common.errors import ConfigError
 from runner.common.log import say, warn
 from runner.config.schema import Settings
 from runner.data import contents, division, loader, next_lap, notices, own_generators, private, slices, stream_processes
-from runner.data.batch_source import BatchSource, LocalBatch
+from runner.data.batch_source import LocalBatch
 from runner.data.carried import Carried
 from runner.data.cursor import Cursor
 from runner.data.source import Source
+from runner.data.stream_batches import StreamBatches
 from runner.data.stream_reader import Ahead, StreamReader
 from runner.device.rng import seed_cpu
 from runner.distributed.group import Group
 from runner.introspection.walk import Part
 
 
-class IterableBatches(BatchSource):
+class IterableBatches(StreamBatches):
     """Reads one batch ahead, so that all ranks know together which batch ends the lap."""
 
     def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group, carried: Carried) -> None:
@@ -29,6 +30,10 @@ class IterableBatches(BatchSource):
         self._reader = StreamReader(source, cursor, settings, group, self.batch_size)
         self._ahead: Ahead | None = None
         self._generators: dict[str, Part] = {}  # the stream's own
+
+    def adopt(self, source: Source, settings: Settings) -> None:
+        super().adopt(source, settings)
+        self._reader.adopt(source, settings, self.batch_size)
 
     def take(self) -> LocalBatch:
         if self.spent or not self._reader.has_started:
@@ -98,6 +103,8 @@ class IterableBatches(BatchSource):
     def _open(self) -> None:
         source = self.source
         cursor = self.cursor
+        self._settle_size()
+        self._reader.adopt(source, self.settings, self.batch_size)
         if not source.batched:
             self._refuse_small(self.batch_size)
         self._reader.examine()

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from runner.common.log import say_once, warn
+from runner.common.log import say, say_once, warn
 from runner.config.load import Config
 from runner.data import loader, private
 from runner.data.batch_source import length_of
@@ -84,3 +84,23 @@ def on_count(source: Source, expected: int | None, steps: int) -> None:
             f"The length of {source.name} is that of one rank's share, so an epoch was counted as {expected} steps "
             f"and had {steps}. If a schedule uses that count, wrap the data in runner.Stream(data, per_rank=True)."
         )
+
+
+def on_later_loader(before: Source, now: Source, cursor: Cursor) -> None:
+    """Of two epochs that have the same stream."""
+    if not cursor.mistook_later_loaders or now.loader is before.loader:
+        return
+    is_collated_alike = getattr(before.loader, "collate_fn", None) is getattr(now.loader, "collate_fn", None)
+    if not is_collated_alike or (before.batch_size, before.workers) != (now.batch_size, now.workers):
+        say_once(
+            f"The release that began this run ignored a later epoch's loader around the same {now.name}. Its "
+            "collate_fn, batch_size and num_workers now apply, so where they differ, the bits differ from that "
+            "release's."
+        )
+
+
+def on_new_lap(before: int, now: int, cursor: Cursor) -> None:
+    text = f"The global batch changes from {before} to {now}, so a new lap of the data begins."
+    if cursor.mistook_later_loaders:
+        text += " The release that began this run went on from a wrong place, so the bits differ from that release's."
+    say(text)

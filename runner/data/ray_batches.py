@@ -7,11 +7,12 @@ from runner.common.format import plural
 from runner.common.log import say_once, warn
 from runner.config.schema import Settings
 from runner.data import loader
-from runner.data.batch_source import BatchSource, LocalBatch
+from runner.data.batch_source import LocalBatch
 from runner.data.cursor import Cursor
 from runner.data.ray_rows import Rows
 from runner.data.ray_splits import Pipeline, Plan
 from runner.data.source import Source
+from runner.data.stream_batches import StreamBatches
 from runner.device.rng import seed_cpu
 from runner.distributed.group import Group
 
@@ -23,16 +24,19 @@ _OTHER_ORDER = (
 )
 
 
-class RayBatches(BatchSource):
+class RayBatches(StreamBatches):
     """The cursor's `lap_state` holds the plan, and its `next_batch` a fingerprint of the lap so far."""
 
     def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group) -> None:
         self._pipeline = Pipeline(source, settings, group)
         super().__init__(source, cursor, settings, group)
         self._refuse_small(self.batch_size)
-        self._smallest = self.batch_size if self.train.drop_last else group.world_size
         self._is_open = False
         cursor.sharded = source.per_rank
+
+    @property
+    def _smallest(self) -> int:
+        return self.batch_size if self.train.drop_last else self.group.world_size
 
     def take(self) -> LocalBatch:
         cursor = self.cursor
@@ -62,6 +66,8 @@ class RayBatches(BatchSource):
 
     def _open(self) -> None:
         cursor = self.cursor
+        self._settle_size()
+        self._refuse_small(self.batch_size)
         say_once(
             "Ray Data's order is the pipeline's, whatever train.shuffle says. A lap's batches depend on how many "
             "workers begin it."

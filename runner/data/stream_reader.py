@@ -53,6 +53,12 @@ class StreamReader:
     def has_started(self) -> bool:
         return self._samples is not None
 
+    def adopt(self, source: Source, settings: Settings, batch_size: int) -> None:
+        """Another loader's options for the same stream. Loader processes that have started stay as they are."""
+        self.source = source
+        self.settings = settings
+        self.batch_size = batch_size
+
     def examine(self) -> None:
         """Before a lap is read, since reading may leave traces that differ between ranks."""
         source = self.source

@@ -20,6 +20,7 @@ from runner.data.ray_batches import RayBatches
 from runner.data.shard_batches import ShardBatches
 from runner.data.shards import Shards
 from runner.data.source import Source
+from runner.data.stream_batches import StreamBatches
 from runner.distributed.group import Group
 from runner.lifecycle.pipelines import is_ray_dataset
 from runner.storage import Store
@@ -93,6 +94,8 @@ class TrainingData:
         self.cursor = Cursor(**cursor)
         self.cursor.rules = self.cursor.rules or FIRST_RULES
         self.batch_size = batch_size
+        if not self.options.trains:
+            self.cursor.batch_size = None
         self._carried = Carried(self.cursor, self.clock, self.kept.holds)
         if self.options.resumed_workers == self.group.world_size:
             return
@@ -151,9 +154,10 @@ class TrainingData:
         self._carried.connect(source, restores=resumes and is_inside_a_lap)
         is_same = earlier is not None and earlier.source.dataset is source.dataset
         self._check_division(source, is_same)
-        if earlier and source.iterable and is_same and not earlier.abandoned:
-            batches = earlier  # a stream reads ahead, and goes on where it is
-            batches.is_stacked = batches.source.stacked  # its loader may have another collate function now
+        batches: BatchSource
+        if isinstance(earlier, StreamBatches) and earlier.can_serve(source):
+            earlier.adopt(source, self.settings)
+            batches = earlier
         else:
             batches = self._replace_batches(source, is_same)
         if earlier is None:
@@ -168,6 +172,7 @@ class TrainingData:
     def take(self) -> LocalBatch:
         assert self.batches
         local = self.batches.take()
+        self.batch_size = self.batches.batch_size  # a stream's new lap may have another
         if not self.batches.is_exact and self.settings.workers.fewest < self.settings.workers.most:
             say_once(
                 f"Each rank has its own share of {self.batches.source.name}, so its lap starts again whenever the "
@@ -236,6 +241,8 @@ class TrainingData:
             cursor.restart_lap()
         if self.options.inherited:  # another trial's params made its data
             cursor.next_batch = None
+            if source.iterable:  # an heir has its own batch size at once, since the lap may never end
+                cursor.batch_size = None
         elif not source.iterable:
             changes.check(source, cursor, self.group, mid_epoch=self.clock.offset > 0, parent=self.options.parent)
 
@@ -270,8 +277,19 @@ class TrainingData:
         elif source.iterable:
             self.batches = IterableBatches(source, cursor, self.settings, self.group, self._carried)
         else:
+            self._fit_batch_size(source)
             self.batches = IndexedBatches(source, cursor, self.settings, self.group, self._orders)
         return self.batches
+
+    def _fit_batch_size(self, source: Source) -> None:
+        """Under `train.epoch_steps`. The place in a lap counts batches, which means other samples at another size."""
+        cursor = self.cursor
+        before, now = cursor.batch_size, batch_source.batch_size(source, self.settings)
+        may_begin_a_lap = self.settings.train.epoch_steps or not self.clock.offset
+        if cursor.offset and before and now and before != now and may_begin_a_lap:
+            notices.on_new_lap(before, now, cursor)
+            cursor.next_lap()
+        cursor.batch_size = now
 
     def _epoch_steps(self, batches: BatchSource) -> int | None:
         clock = self.clock

@@ -142,5 +142,10 @@ def test_the_small_reaches_hold(pl, stock):
 def test_the_advice_that_is_silenced_still_has_its_words(pl):
     source = "".join(file.read_text() for file in pathlib.Path(pl.__file__).parent.rglob("*.py"))
     source = re.sub(r'"\s+f?"', "", source)
-    for words in ("sync_dist=True", "does not have many workers", "smaller than the logging interval"):
+    for words in (
+        "sync_dist=True",
+        "does not have many workers",
+        "smaller than the logging interval",
+        "has `__len__` defined",
+    ):
         assert words in quiet._MOOT and words in source, f"Lightning no longer says '{words}'"

@@ -9,7 +9,8 @@ from types import ModuleType
 # Advice about what the runner has taken over.
 _MOOT = (
     ".*(sync_dist=True|does not have many workers|smaller than the logging interval|GPU available but not "
-    "used|LeafSpec|no `val_dataloader`|using the device under current context|`srun` command is available)"
+    "used|LeafSpec|no `val_dataloader`|using the device under current context|`srun` command is available"
+    "|`IterableDataset` has `__len__` defined)"
 )
 
 

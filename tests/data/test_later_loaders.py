@@ -1,0 +1,203 @@
+"""Each epoch puts a new loader around the same data, as a curriculum does. The loaders' own batches are the answer."""
+
+import kit
+import pytest
+import pytorch_lightning as pl
+import torch
+from harness import assert_same_run
+from test_ray_batches import Dataset as RayDataset
+from test_ray_batches import Execution
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import runner
+from runner.data import cursor, training_data
+from runner.lifecycle import pipelines
+
+COUNT = 24
+KEEPS_ITS_SIZE = "global batch is now 4, but this lap of"
+
+
+class Stateless(IterableDataset):
+    def __iter__(self):
+        process = get_worker_info()
+        return iter(range(process.id, COUNT, process.num_workers) if process else range(COUNT))
+
+
+class Stateful(IterableDataset):
+    at = 0
+
+    def __iter__(self):
+        while self.at < COUNT:
+            self.at += 1
+            yield self.at - 1
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+DATA = {
+    "stateless": Stateless,
+    "stateful": Stateful,
+    "ray": lambda: RayDataset([COUNT]),
+    "indexed": lambda: list(range(COUNT)),
+    "shards": lambda: runner.Shards([0, 12], lambda first: range(first, first + 12)),
+}
+STREAMS = ["stateless", "stateful", "ray"]
+
+
+def loader(data, epoch, sizes, processes=(0, 0, 0)):
+    def collate(samples):
+        return torch.tensor([int(each["id"] if isinstance(each, dict) else each) + 100 * epoch for each in samples])
+
+    return DataLoader(data, sizes[epoch], collate_fn=collate, num_workers=processes[epoch])
+
+
+def loaders(cfg):
+    pipelines.executor.set(Execution)
+    data = DATA[cfg.kind]()
+    return lambda epoch: loader(data, epoch, list(cfg.sizes), list(cfg.get("processes", (0, 0, 0))))
+
+
+def loss(net, batch, step):
+    kit.fault(step + 1)
+    kit.note("seen", [step, batch.tolist()])
+    return net(batch.float()[:, None] / 100).square().mean()
+
+
+def raw(run, cfg):
+    net = torch.nn.Linear(1, 1)
+    run.keep(net=net, opt=(opt := torch.optim.SGD(net.parameters(), 0.01)))
+    of_epoch = loaders(cfg)
+    for epoch in run.epochs():
+        for batch in run.batches(of_epoch(epoch)):
+            run.update(opt, lambda batch: loss(net, batch, run.step), batch)
+
+
+class Module(pl.LightningModule):
+    def __init__(self, of_epoch, is_several):
+        super().__init__()
+        self.net = torch.nn.Linear(1, 1)
+        self.of_epoch = of_epoch
+        self.is_several = is_several
+
+    def train_dataloader(self):
+        own = self.of_epoch(self.current_epoch)
+        return [own, DataLoader(range(1000), 2)] if self.is_several else own
+
+    def training_step(self, batch):
+        self.log("loss", value := loss(self.net, batch[0] if self.is_several else batch, self.global_step))
+        return value
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def lightning(run, cfg):
+    run.fit(Module(loaders(cfg), cfg.get("several", False)), reload_dataloaders_every_n_epochs=1)
+
+
+def train(lab, trainer, kind, sizes, overrides="", ranks=1, **params):
+    overrides = f"train.length=3ep train.shuffle=false train.batch_size=null checkpoint.every=1steps {overrides}"
+    return lab.train(globals()[trainer], overrides, ranks=ranks, params={"kind": kind, "sizes": sizes, **params})
+
+
+def batches(lab, ranks=1):
+    shares = [dict(lab.notes("seen", rank)) for rank in range(ranks)]
+    return [[each for share in shares for each in share[step]] for step in sorted(shares[0])]
+
+
+def stretch(epoch, size, start, stop):
+    return [[100 * epoch + each for each in range(first, first + size)] for first in range(start, stop, size)]
+
+
+@pytest.mark.parametrize("kind", DATA)
+def test_each_epoch_has_the_batches_of_its_own_loader(lab, trainer, kind, capfd):
+    train(lab, trainer, kind, [2, 6, 4])
+    assert batches(lab) == [each.tolist() for epoch in range(3) for each in loader(range(COUNT), epoch, [2, 6, 4])]
+    assert "warning" not in capfd.readouterr().err
+
+
+def test_a_stream_is_read_by_each_epochs_own_processes_on_two_workers(lab):
+    sizes, processes = [2, 6, 4], [0, 2, 1]
+    train(lab, "raw", "stateless", sizes, ranks=2, processes=processes)
+    theirs = [each.tolist() for epoch in range(3) for each in loader(Stateless(), epoch, sizes, processes)]
+    assert batches(lab, ranks=2) == theirs
+
+
+class Pairs(IterableDataset):
+    def __iter__(self):
+        return iter([{"pair": (0, 1)}, {"pair": (2, 3)}])
+
+
+def pairs_as_rows(samples):
+    return {"pair": [each["pair"] for each in samples]}
+
+
+def in_micro_batches(run, cfg):
+    net = torch.nn.Linear(1, 1)
+    run.keep(net=net, opt=(opt := torch.optim.SGD(net.parameters())))
+    stream = Pairs()
+
+    def noted(batch):
+        kit.note("parts", [torch.as_tensor(each).tolist() for each in batch["pair"]])
+        return net.weight.sum()
+
+    for epoch in run.epochs():
+        for batch in run.batches(DataLoader(stream, 2, collate_fn=None if epoch else pairs_as_rows)):
+            run.update(opt, noted, batch)
+
+
+def test_micro_batches_are_cut_as_the_epochs_own_collate_function_made_them(lab):
+    """Both epochs have a list of two: of the samples in the first, and of their fields in the second."""
+    lab.train(in_micro_batches, "train.length=2ep train.batch_size=2 train.micro_batch=1")
+    assert lab.notes("parts") == [[[0, 1]], [[2, 3]], [[0], [1]], [[2], [3]]]
+
+
+# Epochs of four steps, with batches of 2, 4 and 4.
+INSIDE_A_LAP = dict.fromkeys(STREAMS, stretch(0, 2, 0, 8) + stretch(1, 2, 8, 16) + stretch(2, 2, 16, 24)) | {
+    "indexed": stretch(0, 2, 0, 8) + stretch(1, 4, 0, 16) + stretch(2, 4, 16, 24) + stretch(2, 4, 0, 8),
+    "shards": stretch(0, 2, 0, 8) + stretch(1, 4, 8, 24) + stretch(2, 4, 0, 16),
+}
+
+
+@pytest.mark.filterwarnings("error:.*has `__len__` defined")  # the length is that of the runner's stand-in
+@pytest.mark.parametrize(
+    ("trainer", "kind", "several"),
+    [*(("raw", kind, False) for kind in DATA), ("lightning", "stateless", True), ("lightning", "indexed", True)],
+)
+def test_a_new_batch_size_inside_a_lap_skips_no_sample_in_silence_and_resumes_exactly(
+    lab, trainer, kind, several, capfd
+):
+    arguments = trainer, kind, [2, 4, 4], "train.epoch_steps=4"
+    whole = train(twin := lab.twin(), *arguments, several=several)
+    assert batches(twin) == INSIDE_A_LAP[kind]
+    output = capfd.readouterr()
+    assert (KEEPS_ITS_SIZE in output.err) == (kind in STREAMS)
+    assert ("changes from 2 to 4, so a new lap" in output.out + output.err) == (kind == "indexed")
+    for step in (5, 7):  # the checkpoints are at the end of an epoch, and inside the next
+        lab.plan("bug", step=step)
+        with pytest.raises(runner.RunFailed, match="a planted bug"):
+            train(lab, *arguments, several=several)
+    assert_same_run(train(lab, *arguments, several=several), whole)
+    assert batches(lab) == INSIDE_A_LAP[kind]
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+def test_a_stream_has_the_new_size_from_its_next_lap_on(lab, kind):
+    train(lab, "raw", kind, [6, 4, 4], "train.epoch_steps=3")
+    assert batches(lab) == stretch(0, 6, 0, 18) + stretch(1, 6, 18, 24) + stretch(1, 4, 0, 8) + stretch(2, 4, 8, 20)
+
+
+@pytest.mark.parametrize("rules", [cursor.THIRD_RULES, cursor.PRESENT_RULES])
+@pytest.mark.parametrize(("kind", "overrides"), [("stateless", ""), ("indexed", "train.epoch_steps=4")])
+def test_a_run_of_an_earlier_release_is_told_that_its_bits_differ(lab, kind, overrides, rules, monkeypatch, capfd):
+    lab.plan("bug", step=2)
+    with monkeypatch.context() as patch, pytest.raises(runner.RunFailed, match="a planted bug"):
+        patch.setattr(training_data, "PRESENT_RULES", rules)
+        train(lab, "raw", kind, [2, 4, 4], overrides)
+    train(lab, "raw", kind, [2, 4, 4], overrides)
+    assert ("the bits differ" in "".join(capfd.readouterr())) == (rules == cursor.THIRD_RULES)
