@@ -72,6 +72,20 @@ def test_a_stopped_job_saves_and_the_next_ends_with_the_same_bits(lab, head, tra
     assert_same_run(lab.run, lab.twin().train(trainer, " ".join(options) + " params.delay=0", ranks=2))
 
 
+def test_a_job_whose_run_is_stopped_has_the_status_of_a_stop(lab, head):
+    options = [
+        "params.size=1200",
+        "params.delay=0.2",
+        f"storage={lab.folder}/runs",
+        "--env",
+        f"LAB_FOLDER={lab.folder}",
+    ]
+    client = head.start("runner", "submit", "train", "raw.yaml", *options, cwd=machines.project(lab))
+    wait_for(lambda: lab.notes("batch", 0) or client.poll() is not None)
+    lab.command("stop", "runs/run")
+    assert client.wait(60) == 143 and "The job failed" not in client.output(), client.output()
+
+
 SCRIPT = """
 import sys, runner
 from ray import tune

@@ -22,6 +22,7 @@ _POLL_SECONDS = 1.0
 _REMINDER_SECONDS = 20.0
 _OUTAGE_SECONDS = 60.0
 _STATUS = {JobStatus.SUCCEEDED: 0, JobStatus.STOPPED: 143}
+_OWN_STATUSES = (1, 2, 129, 130, 143)  # with which a command ends, once its log has said why
 
 
 class JobServer:
@@ -92,7 +93,8 @@ class JobServer:
                 if info.status.is_terminal():
                     if info.status == JobStatus.FAILED:
                         _explain_failure(info)
-                    return _STATUS.get(info.status, 2 if info.driver_exit_code == 2 else 1)
+                    code = info.driver_exit_code
+                    return _STATUS.get(info.status, code if code in _OWN_STATUSES else 1)
                 if info.status == JobStatus.PENDING and heard - reminded > _REMINDER_SECONDS:
                     reminded = heard
                     usual = f"Waiting for the job to start: {info.message}"
@@ -124,7 +126,7 @@ def _explain_failure(info: JobDetails) -> None:
     message = info.message or ""
     if message.startswith(jobs.SETUP_FAILED) or (_installs(info) and message.startswith(jobs.START_TIMED_OUT)):
         raise RunFailed(installing.failure(message))
-    if info.driver_exit_code not in (1, 2):  # with those, the log has said why
+    if info.driver_exit_code not in _OWN_STATUSES:
         warn(f"The job failed: {jobs.without_log(message)}")
 
 
