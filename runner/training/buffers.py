@@ -23,6 +23,10 @@ class Rollback:
         self.device = device
         self._slots: list[tuple[Any, str]] = []  # a layer's table of buffers, and a name in it
         self._copies: _Copies | None = None
+        self._modules: list[nn.Module] = []
+        self._tables: list[Any] = []  # every layer's
+        self._entries = 0  # in all of those
+        self._unset: list[tuple[Any, str]] = []  # slots that a forward pass may yet fill
 
     @property
     def memory(self) -> int | None:
@@ -30,7 +34,11 @@ class Rollback:
         return self._copies.before.data_ptr() if self._copies else None
 
     def watch(self, modules: Iterable[nn.Module]) -> None:
-        layers = dict.fromkeys(layer for module in modules for layer in module.modules())
+        self._modules = list(modules)
+        layers = dict.fromkeys(layer for module in self._modules for layer in module.modules())
+        self._tables = [private.buffer_table(layer) for layer in layers]
+        self._entries = sum(map(len, self._tables))
+        self._unset = [(table, name) for table in self._tables for name, each in table.items() if not _is_set(each)]
         self._slots = [
             (private.buffer_table(layer), name)
             for layer in layers
@@ -44,6 +52,8 @@ class Rollback:
         ]
 
     def remember(self) -> None:
+        if self._has_new_buffers():
+            self.watch(self._modules)
         if not self._slots:
             return
         buffers = self._buffers()
@@ -59,10 +69,19 @@ class Rollback:
             torch.where(bad.to(self.device), copies.before, copies.now, out=copies.now)
             copy_all(copies.buffers, copies.now_parts)
 
+    def _has_new_buffers(self) -> bool:
+        if sum(map(len, self._tables)) != self._entries:
+            return True
+        return bool(self._unset) and any(_is_set(table.get(name)) for table, name in self._unset)
+
     def _buffers(self) -> list[torch.Tensor]:
         """Those that are set."""
         found = [table[name] for table, name in self._slots if name in table]
         return [each for each in found if each is not None]
+
+
+def _is_set(buffer: torch.Tensor | None) -> bool:
+    return buffer is not None and not nn.parameter.is_lazy(buffer)
 
 
 class _Copies:

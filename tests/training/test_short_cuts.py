@@ -69,6 +69,25 @@ def test_buffers_of_any_type_and_layout_are_put_back_only_after_a_bad_step(trans
         assert all(map(torch.equal, layer.buffers(), before if bad else [each + 1 for each in before]))
 
 
+@pytest.mark.parametrize("kind", ["unset", "unregistered", "lazy"])
+def test_a_buffer_that_a_forward_pass_makes_is_put_back_from_the_next_step_on(kind):
+    layer = nn.LazyBatchNorm1d() if kind == "lazy" else nn.Module()
+    if kind == "unset":
+        layer.register_buffer("running_mean", None)
+    rollback = Rollback(torch.device("cpu"))
+    rollback.watch([layer])
+    rollback.remember()
+    if kind == "lazy":
+        layer(torch.rand(4, 2))
+    else:
+        layer.register_buffer("running_mean", torch.rand(2))
+    before = layer.running_mean.clone()
+    rollback.remember()
+    layer.running_mean.fill_(float("nan"))
+    rollback.undo_if(torch.tensor(True))
+    assert torch.equal(layer.running_mean, before)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_modules_buffers_are_put_back():
     layer = torch.jit.script(nn.BatchNorm1d(1))
