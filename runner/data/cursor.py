@@ -39,7 +39,7 @@ class Cursor:
     recipe: dict[str, Any] | None = None  # in the place of `drawn`, as `redrawing.py` describes
     table: str | None = None  # the name of the sampler's weights or indices that the run's directory holds
     loader_size: list[int] | None = None  # Lightning's loader's batch_size, and the workers that it was made for
-    batch_size: int | None = None  # of the global batches that `offset` counts
+    sizes: list[list[int]] = field(default_factory=list)  # of the lap's global batches, each as [first offset, size]
 
     @property
     def has_first_rules(self) -> bool:
@@ -62,8 +62,12 @@ class Cursor:
 
     @property
     def mistook_later_loaders(self) -> bool:
-        """The run's first release kept a stream's first loader for good, and took a place at any batch size."""
+        """The release that began the run missed some changes that a program makes to its loaders between epochs."""
         return self.rules in (FIRST_RULES, SECOND_RULES, THIRD_RULES)
+
+    def size_at(self, offset: int) -> int:
+        """Of that global batch of the lap. Zero where the data has ready batches."""
+        return next(size for first, size in reversed(self.sizes) if first <= offset)
 
     def next_lap(self) -> None:
         self.lap += 1

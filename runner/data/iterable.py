@@ -24,16 +24,27 @@ from runner.introspection.walk import Part
 class IterableBatches(StreamBatches):
     """Reads one batch ahead, so that all ranks know together which batch ends the lap."""
 
-    def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group, carried: Carried) -> None:
+    def __init__(
+        self, source: Source, cursor: Cursor, settings: Settings, group: Group, carried: Carried, *, is_first: bool
+    ) -> None:
+        """`is_first` where no earlier epoch of this attempt has had data."""
         super().__init__(source, cursor, settings, group)
         self._carried = carried
-        self._reader = StreamReader(source, cursor, settings, group, self.batch_size)
+        self._reader = StreamReader(source, cursor, settings, group)
+        self._is_first = is_first
         self._ahead: Ahead | None = None
         self._generators: dict[str, Part] = {}  # the stream's own
+        self._as_copied: int | None = None  # a description of the stream, when its loader processes began
+
+    @property
+    def _batches_ahead(self) -> int:
+        return int(self.cursor.next_batch is not None)
 
     def adopt(self, source: Source, settings: Settings) -> None:
         super().adopt(source, settings)
-        self._reader.adopt(source, settings, self.batch_size)
+        self._reader.adopt(source, settings)
+        if self.cursor.offset and self._as_copied not in (None, self._description()):
+            notices.on_stale_copies(source)
 
     def take(self) -> LocalBatch:
         if self.spent or not self._reader.has_started:
@@ -103,15 +114,14 @@ class IterableBatches(StreamBatches):
     def _open(self) -> None:
         source = self.source
         cursor = self.cursor
-        self._settle_size()
-        self._reader.adopt(source, self.settings, self.batch_size)
+        self._note_size()
         if not source.batched:
             self._refuse_small(self.batch_size)
         self._reader.examine()
         if cursor.offset:
             notices.on_processes(source, cursor)
             # The checkpoint has put the generators where its step left them, if it knew of them.
-            restored = source.generators if cursor.next_batch else {}
+            restored = source.generators if cursor.next_batch and self._is_first else {}
             with own_generators.left_as_found(restored.values()):
                 self._resume()
         else:
@@ -135,6 +145,11 @@ class IterableBatches(StreamBatches):
         if self.group.world_size > 1 and not source.stated:
             division.announce(source, bool(cursor.sharded))
         notices.on_stream(source, self._ahead.items[0], self.batch_size)
+        self._as_copied = self._description()
+
+    def _description(self) -> int | None:
+        """Of a stream that is read in loader processes, so that only the user's code changes the worker's copy."""
+        return contents.description(self.source.dataset) if self.cursor.processes else None
 
     @property
     def _is_in_processes(self) -> bool:
@@ -218,7 +233,11 @@ class IterableBatches(StreamBatches):
             self._replay(None)
         else:
             self._resume_by_state()
-        if self._ahead is not None and not self._agrees(cursor.next_batch):
+        if self._ahead is None or self._agrees(cursor.next_batch):
+            return
+        if not self._is_first:
+            notices.on_other_stream(source)
+        else:
             warn(
                 f"{source.name} does not go on with the batch that was next when the run was saved, so this lap may "
                 "repeat or miss samples. Has the data changed? If not, give its shuffling and its noise a seed that "

@@ -100,7 +100,39 @@ def on_later_loader(before: Source, now: Source, cursor: Cursor) -> None:
 
 
 def on_new_lap(before: int, now: int, cursor: Cursor) -> None:
-    text = f"The global batch changes from {before} to {now}, so a new lap of the data begins."
+    say(f"The global batch changes from {before} to {now}, so a new lap of the data begins.{_on_place(cursor)}")
+
+
+def on_new_size(before: int, now: int, cursor: Cursor, *, is_late: bool) -> None:
+    """Inside a stream's lap."""
+    when = ", after one batch that has been read ahead" if is_late else ""
+    say(f"The global batch changes from {before} to {now}{when}.{_on_place(cursor)}")
+
+
+def _on_place(cursor: Cursor) -> str:
+    return " The bits differ from those of the release that began this run." if cursor.mistook_later_loaders else ""
+
+
+def on_stale_copies(source: Source) -> None:
+    warn(
+        f"{source.name} has changed inside its lap, but its loader processes keep their copies until the lap ends. A "
+        "resume would give them the change at once, and so would not be exact. Let an epoch be a whole lap, without "
+        "train.epoch_steps, or make the change in the loader's collate_fn."
+    )
+
+
+def on_other_stream(source: Source) -> None:
+    warn(
+        f"This epoch's {source.name} is not the last epoch's data. Under train.epoch_steps the lap goes on all the "
+        "same, so the batches up to its place are skipped. To read each epoch's stream from its start, leave "
+        "train.epoch_steps unset, and let the stream end."
+    )
+
+
+def on_followed_change(name: str, cursor: Cursor) -> None:
+    """Of a loader or a held-out set that the user's code has changed in place."""
     if cursor.mistook_later_loaders:
-        text += " The release that began this run went on from a wrong place, so the bits differ from that release's."
-    say(text)
+        say_once(
+            f"The release that began this run ignored this change to {name}. It now applies, so the bits may differ "
+            "from that release's."
+        )

@@ -43,6 +43,9 @@ class RayBatches(StreamBatches):
         if not self._is_open:
             self._open()
         rows, total, left = self._pipeline.deal(self.batch_size)
+        if total < self._smallest and cursor.offset and cursor.sizes[-1][0] == cursor.offset:
+            self._end_lap(total)  # what was enough for a batch is too little at the new size
+            return self.take()
         if total < self._smallest:
             raise self._too_short()
         seed_cpu(self.settings.seed, "collate", cursor.lap, cursor.offset, self.group.rank)
@@ -66,7 +69,7 @@ class RayBatches(StreamBatches):
 
     def _open(self) -> None:
         cursor = self.cursor
-        self._settle_size()
+        self._note_size()
         self._refuse_small(self.batch_size)
         say_once(
             "Ray Data's order is the pipeline's, whatever train.shuffle says. A lap's batches depend on how many "
@@ -87,8 +90,9 @@ class RayBatches(StreamBatches):
 
     def _replay(self) -> None:
         cursor = self.cursor
-        for _ in self._replayed_offsets("Running the pipeline"):
-            if self._pipeline.skip(self.batch_size) < self.batch_size:
+        for offset in self._replayed_offsets("Running the pipeline"):
+            size = cursor.size_at(offset)
+            if self._pipeline.skip(size) < size:
                 raise self._too_short()
         if cursor.next_batch not in (None, self._pipeline.mark):
             warn(_OTHER_ORDER)

@@ -12,7 +12,18 @@ from propcache.api import cached_property
 from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
-from runner.data import batches, contents, division, loader, own_generators, private, ray_batches, sampling, shard_feed
+from runner.data import (
+    batches,
+    contents,
+    division,
+    loader,
+    notices,
+    own_generators,
+    private,
+    ray_batches,
+    sampling,
+    shard_feed,
+)
 from runner.data.division import Verdict
 from runner.data.loader import Loaded
 from runner.data.ray_splits import Pipeline
@@ -20,7 +31,7 @@ from runner.data.shard_scoring import ShardScoring
 from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.data.training_data import TrainingData
-from runner.device.rng import seed_all, seed_cpu
+from runner.device.rng import keeping_all, seed_all, seed_cpu
 from runner.introspection.walk import Part
 from runner.lifecycle.pipelines import is_ray_dataset
 
@@ -38,6 +49,17 @@ class HeldOut:
             shard_feed.refuse_shares(source)
         if source.per_rank:
             self.check_shares_are_allowed()
+
+    def renew(self) -> Source:
+        """The set as it is now."""
+        source = self.source.renewed()
+        if source is not self.source:
+            self.source = source
+            self.note_users_change()
+        return source
+
+    def note_users_change(self) -> None:
+        notices.on_followed_change("a validation or test set", self.training.cursor)
 
     def check_shares_are_allowed(self) -> None:
         if self.training.settings.train.virtual_workers:
@@ -111,7 +133,7 @@ class Batches:
     ) -> None:
         """`tallied` where results are joined batch by batch, to be those of one worker. `limit` counts all ranks'."""
         self.held_out = held_out
-        self.source = held_out.source
+        self.source = held_out.renew()
         self.group = held_out.training.group
         self.batch_size = 1 if self.source.batched else batch_size
         self.seed = seed
@@ -127,18 +149,33 @@ class Batches:
             self.sharded = False
             self.stated = False
         self._has_own_seeds = self.sharded and (not self.source.iterable or held_out.may_have_own_seeds)
-        self.plan = None if self.source.iterable else self._plan()
+        self.plan: list[list[int]] | None = None
         self.length: int | None = None  # the batches of all ranks together
         self.most = 0  # that one rank has, where they are divided
         self.divided = divide and not (self.sharded and limit is not None)
-        if self.plan is not None:
-            counts = [len(self.plan[rank :: self.group.world_size]) for rank in range(self.group.world_size)]
-            if self.sharded:
-                counts = self.group.exchange("counting batches to score", len(self.plan))
-            self.length = sum(counts)
-            self.most = max(counts)
-            # A rank with no batch would have nothing to bring to a whole-set metric.
-            self.divided = self.divided and (tallied or min(counts) > 0)
+        self._lay_out()
+
+    def renew(self, batch_size: int) -> None:
+        """For another pass, since the user's code may have changed the set, its sampler or its loader."""
+        before = self.plan, self.batch_size
+        self.source = self.held_out.renew()
+        self.batch_size = 1 if self.source.batched else batch_size
+        with keeping_all(self.group.device):  # a sampler is seeded, and the hooks that follow must not notice
+            self._lay_out()
+        if (self.plan, self.batch_size) != before:
+            self.held_out.note_users_change()
+
+    def _lay_out(self) -> None:
+        if self.source.iterable:
+            return
+        self.plan = self._plan()
+        counts = [len(self.plan[rank :: self.group.world_size]) for rank in range(self.group.world_size)]
+        if self.sharded:
+            counts = self.group.exchange("counting batches to score", len(self.plan))
+        self.length = sum(counts)
+        self.most = max(counts)
+        # A rank with no batch would have nothing to bring to a whole-set metric.
+        self.divided = self.divided and (self._is_tallied or min(counts) > 0)
 
     def __iter__(self) -> Generator[Loaded, None, None]:
         with contextlib.closing(self.numbered()) as numbered:

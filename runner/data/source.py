@@ -67,6 +67,7 @@ class Source:
     replay: bool = False
     is_older: bool = False  # its run began before the runner knew torchdata and webdataset, and keeps its order
     is_one_of_several: bool = False
+    given: Any = None  # the user's own object, where `dataset` has only the tensors of its TensorDataset
 
     @classmethod
     def of(cls, data: Any, residence: Residence | None = None, *, is_older: bool = False) -> "Source":
@@ -76,7 +77,16 @@ class Source:
         source._check()
         return source
 
+    def renewed(self) -> "Source":
+        """This one, unless the user's code has since replaced a TensorDataset's tensors or its collate function."""
+        if self.given is None:
+            return self
+        new = Source.of(self.given, is_older=self.is_older)
+        is_same = new.given is not None and list(map(id, new.dataset.tensors)) == list(map(id, self.dataset.tensors))
+        return self if is_same else new
+
     def _unwrap(self, residence: Residence | None) -> None:
+        given = self.dataset
         self._take_statements()
         # Where the stream is a loader's own batches, the loader itself is read.
         if isinstance(self.dataset, torch_data.DataLoader) and not (self.batched and _forms_batches(self.dataset)):
@@ -92,6 +102,7 @@ class Source:
         if type(self.dataset) is torch_data.TensorDataset and self.stacked:
             self.dataset = Tensors(self.dataset.tensors, list)
             self.workers = 0
+            self.given = given
 
     def _take_statements(self) -> None:
         if isinstance(self.dataset, Stream):

@@ -1,9 +1,8 @@
-"""What a stream's batches do when a later epoch puts another loader around the same stream."""
+"""What a stream's batches do when a later epoch brings another loader."""
 
-from runner.common.log import warn
 from runner.config.schema import Settings
 from runner.data import notices
-from runner.data.batch_source import BatchSource, batch_size
+from runner.data.batch_source import BatchSource
 from runner.data.cursor import Cursor
 from runner.data.source import Source
 from runner.distributed.group import Group
@@ -14,7 +13,12 @@ class StreamBatches(BatchSource):
 
     def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group) -> None:
         super().__init__(source, cursor, settings, group)
-        self._settle_size()
+        self._note_size()
+
+    @property
+    def _batches_ahead(self) -> int:
+        """How many have been formed already, and so keep their size."""
+        return 0
 
     def can_serve(self, source: Source) -> bool:
         """Whether the source has this stream, and takes its items for the same kind of thing."""
@@ -26,18 +30,15 @@ class StreamBatches(BatchSource):
         """Go on with the options of a later epoch's loader."""
         notices.on_later_loader(self.source, source, self.cursor)
         self._take_options(source, settings)
-        self._settle_size()
+        self._note_size()
 
-    def _settle_size(self) -> None:
-        """A resume finds its place by counting batches, so a lap keeps the size that it began with."""
+    def _note_size(self) -> None:
+        """A resume finds its place by reading the lap's batches again, each at the size that it had."""
         cursor = self.cursor
-        asked = batch_size(self.source, self.settings) or 0
-        if not (cursor.offset and cursor.batch_size and asked):
-            cursor.batch_size = asked
-        elif asked != cursor.batch_size:
-            warn(
-                f"The loader's global batch is now {asked}, but this lap of {self.source.name} began with "
-                f"{cursor.batch_size}, and keeps that until the stream ends. To change the size at once, read the data "
-                "with runner.Shards."
-            )
-        self.batch_size = cursor.batch_size
+        before = cursor.sizes[-1][1] if cursor.sizes else 0
+        if not (cursor.offset and before and self.batch_size):
+            cursor.sizes = [[0, self.batch_size]]
+        elif self.batch_size != before:
+            self._refuse_small(self.batch_size)
+            cursor.sizes = [*cursor.sizes, [cursor.offset + self._batches_ahead, self.batch_size]]
+            notices.on_new_size(before, self.batch_size, cursor, is_late=bool(self._batches_ahead))

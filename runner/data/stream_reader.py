@@ -36,12 +36,11 @@ class Ahead(NamedTuple):
 class StreamReader:
     """All ranks call it together. It notes in the cursor how the stream is divided, and never moves the cursor."""
 
-    def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group, batch_size: int) -> None:
+    def __init__(self, source: Source, cursor: Cursor, settings: Settings, group: Group) -> None:
         self.source = source
         self.cursor = cursor
         self.settings = settings
         self.group = group
-        self.batch_size = batch_size
         self._samples: Generator[Any, None, None] | None = None
         self._processes: StatefulProcesses | None = None
         self._overlap: division.Overlap | None = None
@@ -53,11 +52,10 @@ class StreamReader:
     def has_started(self) -> bool:
         return self._samples is not None
 
-    def adopt(self, source: Source, settings: Settings, batch_size: int) -> None:
+    def adopt(self, source: Source, settings: Settings) -> None:
         """Another loader's options for the same stream. Loader processes that have started stay as they are."""
         self.source = source
         self.settings = settings
-        self.batch_size = batch_size
 
     def examine(self) -> None:
         """Before a lap is read, since reading may leave traces that differ between ranks."""
@@ -81,7 +79,7 @@ class StreamReader:
             options = DataLoader(source.dataset) if source.loader is None else source.loader
             source = dataclasses.replace(source, loader=options, workers=cursor.processes or 0)
         seed = seeds.derive(self.settings.seed, cursor.lap, *self._own())
-        size = self.batch_size or 1
+        size = cursor.size_at(0) or 1  # the processes take turns with so many samples, all through the lap
         if position:
             self._processes = StatefulProcesses(source, position, seed=seed, size=size, lap=cursor.lap)
             self._samples = self._processes.samples()
@@ -145,17 +143,17 @@ class StreamReader:
             items = group.from_main("sharing a batch", items)
             counts = counts[:1]
         total = sum(counts) if cursor.sharded else min(counts)
-        ended = total < self._smallest_batch() or not min(counts)
+        ended = total < self._smallest_batch(offset) or not min(counts)
         if ended and max(counts) and (not self.settings.train.drop_last or max(counts) - min(counts) > 1):
             warn(UNEVEN)
         self._watch(items, offset, ended)
         return None if ended else Ahead(items, counts)
 
-    def _smallest_batch(self) -> int:
+    def _smallest_batch(self, offset: int) -> int:
         if self.source.batched:
             return 1
         if self.settings.train.drop_last:
-            return self.batch_size
+            return self.cursor.size_at(offset)
         return 1 if self.settings.train.virtual_workers else self.group.world_size
 
     def _read_items(self, offset: int) -> list[Any]:
@@ -163,15 +161,16 @@ class StreamReader:
         group = self.group
         cursor = self.cursor
         seed_cpu(self.settings.seed, "stream", cursor.lap, offset, *self._own())
+        size = cursor.size_at(offset)
         # No rank needs fewer, however the stream turns out to be divided.
-        fewest = 1 if self.source.batched else self.batch_size // group.world_size
+        fewest = 1 if self.source.batched else size // group.world_size
         items = list(itertools.islice(self._samples, fewest))
         if cursor.sharded is None:
             self._decide(items)
         if self.source.batched:
             return items
-        mine = seeds.share(self.batch_size, group.rank, group.world_size)
-        wanted = mine.stop - mine.start if cursor.sharded else self.batch_size
+        mine = seeds.share(size, group.rank, group.world_size)
+        wanted = mine.stop - mine.start if cursor.sharded else size
         return items + list(itertools.islice(self._samples, wanted - len(items)))
 
     def _decide(self, first_items: list[Any]) -> None:

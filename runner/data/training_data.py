@@ -95,7 +95,7 @@ class TrainingData:
         self.cursor.rules = self.cursor.rules or FIRST_RULES
         self.batch_size = batch_size
         if not self.options.trains:
-            self.cursor.batch_size = None
+            self.cursor.sizes = []
         self._carried = Carried(self.cursor, self.clock, self.kept.holds)
         if self.options.resumed_workers == self.group.world_size:
             return
@@ -154,6 +154,10 @@ class TrainingData:
         self._carried.connect(source, restores=resumes and is_inside_a_lap)
         is_same = earlier is not None and earlier.source.dataset is source.dataset
         self._check_division(source, is_same)
+        if isinstance(earlier, StreamBatches) and self.cursor.offset:
+            earlier.state()  # which notes the batch that is next, as a checkpoint here would have
+        elif isinstance(earlier, IndexedBatches) and self.cursor.offset and source.iterable:
+            notices.on_other_stream(source)
         batches: BatchSource
         if isinstance(earlier, StreamBatches) and earlier.can_serve(source):
             earlier.adopt(source, self.settings)
@@ -172,7 +176,6 @@ class TrainingData:
     def take(self) -> LocalBatch:
         assert self.batches
         local = self.batches.take()
-        self.batch_size = self.batches.batch_size  # a stream's new lap may have another
         if not self.batches.is_exact and self.settings.workers.fewest < self.settings.workers.most:
             say_once(
                 f"Each rank has its own share of {self.batches.source.name}, so its lap starts again whenever the "
@@ -226,7 +229,9 @@ class TrainingData:
         return self._epoch_steps(batches)
 
     def _meet_parent(self, parent: ParentData, source: Source) -> None:
-        if not isinstance(source.dataset, Shards):  # whose place is one among the samples, at any batch size
+        # The place in Shards is one among the samples, and a stream may take a new size as an epoch begins.
+        is_resizable = source.iterable and self.cursor.sizes and not self.clock.offset
+        if not (isinstance(source.dataset, Shards) or is_resizable):
             size = batch_source.batch_size(source, self.settings)
             may_skip = bool(self.settings.train.epoch_steps) and not source.iterable
             parent.fit_batch_size(self.cursor, self.batch_size, size, may_skip_to_next_lap=may_skip)
@@ -241,8 +246,6 @@ class TrainingData:
             cursor.restart_lap()
         if self.options.inherited:  # another trial's params made its data
             cursor.next_batch = None
-            if source.iterable:  # an heir has its own batch size at once, since the lap may never end
-                cursor.batch_size = None
         elif not source.iterable:
             changes.check(source, cursor, self.group, mid_epoch=self.clock.offset > 0, parent=self.options.parent)
 
@@ -271,11 +274,12 @@ class TrainingData:
                 cursor.own_seeds = None
         elif not cursor.offset and cursor.was_left_early and not self._is_for_all_epochs(source):
             cursor.state = None
+        is_first = self.batches is None
         self.close()
         if is_ray_dataset(source.dataset):
             self.batches = RayBatches(source, cursor, self.settings, self.group)
         elif source.iterable:
-            self.batches = IterableBatches(source, cursor, self.settings, self.group, self._carried)
+            self.batches = IterableBatches(source, cursor, self.settings, self.group, self._carried, is_first=is_first)
         else:
             self._fit_batch_size(source)
             self.batches = IndexedBatches(source, cursor, self.settings, self.group, self._orders)
@@ -284,12 +288,14 @@ class TrainingData:
     def _fit_batch_size(self, source: Source) -> None:
         """Under `train.epoch_steps`. The place in a lap counts batches, which means other samples at another size."""
         cursor = self.cursor
-        before, now = cursor.batch_size, batch_source.batch_size(source, self.settings)
+        before = cursor.sizes[-1][1] if cursor.sizes else 0
+        now = batch_source.batch_size(source, self.settings) or 0
         may_begin_a_lap = self.settings.train.epoch_steps or not self.clock.offset
         if cursor.offset and before and now and before != now and may_begin_a_lap:
             notices.on_new_lap(before, now, cursor)
             cursor.next_lap()
-        cursor.batch_size = now
+        cursor.sizes = [[0, now]]
+        cursor.next_batch = None  # of an earlier epoch's stream
 
     def _epoch_steps(self, batches: BatchSource) -> int | None:
         clock = self.clock

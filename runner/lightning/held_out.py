@@ -1,6 +1,5 @@
 """What Lightning is given in place of a validation or test loader."""
 
-import functools
 import math
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -36,19 +35,18 @@ class WholeSet(StandIn):
     """Every sample of a validation or test loader, with the same randomness each time."""
 
     def __init__(self, loader: Any, training: TrainingData) -> None:
-        source = Source.of(loader)
-        settings = training.settings
-        size = settings.validate.batch_size or source.batch_size or settings.train.batch_size or 1
-        seed = seeds.derive(settings.seed, "evaluation")
-        self._make_batches = functools.partial(Batches, HeldOut(source, training), size, seed)
-        self._batches = self._make_batches(divide=False)
+        self._settings = training.settings
+        self._held_out = HeldOut(Source.of(loader), training)
+        self._seed = seeds.derive(training.settings.seed, "evaluation")
+        self._batches = Batches(self._held_out, self._batch_size(), self._seed, divide=False)
         self.is_read_aside = False  # through `batches`, while Lightning gets one placeholder for the whole set
         self._open: list[Generator[Loaded, None, None]] = []
         self.sizes: deque[int] = deque()  # of the batches that Lightning has fetched and not yet begun
-        super().__init__(loader, self._batches.length)
+        super().__init__(loader, self._batches.length, training)
 
     def __iter__(self) -> Iterator[Any]:
         self.close()
+        self._batches.renew(self._batch_size())
         if self.is_read_aside:
             return iter([None])
         batches = iter(self._batches)
@@ -58,7 +56,11 @@ class WholeSet(StandIn):
     def batches(self, most: float, *, divide: bool) -> Batches:
         """The first `most` of the set. Lightning gives an infinite number for all of a stream."""
         limit = int(most) if most < (self._batches.length or math.inf) else None
-        return self._make_batches(divide=divide, tallied=True, limit=limit)
+        return Batches(self._held_out, self._batch_size(), self._seed, divide=divide, tallied=True, limit=limit)
+
+    def _batch_size(self) -> int:
+        settings = self._settings
+        return settings.validate.batch_size or self._held_out.source.batch_size or settings.train.batch_size or 1
 
     def _noting_sizes(self, batches: Iterator[Loaded]) -> Iterator[Any]:
         for loaded in batches:

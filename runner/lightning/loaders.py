@@ -62,7 +62,7 @@ class Loaders:
                 "Put it in one, or wrap it in runner.Stream."
             )
         steps = self._adopt(loader) if self._sources is None else self._adopt_one_of_several(loader, self._sources)
-        return StandIn(loader, steps)
+        return StandIn(loader, steps, self._data)
 
     def combine(self, stand_ins: list[StandIn], mode: Any, nesting: Any) -> None:
         """Lightning has set up these training loaders. `mode` is a CombinedLoader's, and `nesting` a pytree's spec."""

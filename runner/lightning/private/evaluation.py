@@ -22,6 +22,8 @@ class _EvaluationLoop(Mixin):
     def setup_data(self) -> None:
         self.context.seed("evaluation loaders")
         super().setup_data()
+        for loader in self._whole_sets():
+            loader.end_set_up()
 
     def run(self) -> Any:
         """Each rank evaluates as a single process would, so an unmodified module's scores are exact."""
@@ -29,14 +31,12 @@ class _EvaluationLoop(Mixin):
             with self.context.group.alone():
                 return super().run()
         finally:
-            self._close_loaders()
-
-    def _close_loaders(self) -> None:
-        if self._combined_loader is None:
-            return
-        for loader in self._combined_loader.flattened:
-            if isinstance(loader, WholeSet):
+            for loader in self._whole_sets():
                 loader.close()
+
+    def _whole_sets(self) -> list[WholeSet]:
+        loaders = [] if self._combined_loader is None else self._combined_loader.flattened
+        return [each for each in loaders if isinstance(each, WholeSet)]
 
 
 class _Modes(Mixin):

@@ -38,10 +38,9 @@ class _Set(StandIn):
     def __init__(self, name: str, loader: Any, predictions: Predictions) -> None:
         is_known = isinstance(loader, DataLoader | Stream | Shards) or is_ray_dataset(loader)
         self.title = name
-        self.in_order = predictions.in_order(
-            name, predictions.hold(loader if is_known else Stream(loader, batched=True))
-        )
-        super().__init__(loader, self.in_order.length)
+        held_out = predictions.hold(loader if is_known else Stream(loader, batched=True))
+        self.in_order = predictions.in_order(name, held_out)
+        super().__init__(loader, self.in_order.length, held_out.training)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(())
