@@ -331,7 +331,7 @@ def _globals_read(function: types.FunctionType) -> Iterator[tuple[str, object]]:
 
 def _constants_read(function: types.FunctionType, name: str, module: dict[str, Any]) -> Iterator[tuple[str, object]]:
     """Of a module of the user's own, in which a cell may have set them."""
-    if not module.get("__file__") or targets.is_library(Path(module["__file__"])):
+    if not module.get("__file__") or targets.is_library_for_names(Path(module["__file__"])):
         return
     for attribute in _names_loaded(function.__code__, "LOAD_ATTR"):
         if attribute in module and type(module[attribute]) in (*_SCALARS, str):

@@ -14,6 +14,7 @@ from typing import Any
 
 from runner.common import job_folder, masking, open_files, secrets
 from runner.common.errors import ConfigError
+from runner.common.installed import is_installed
 from runner.config import targets
 from runner.config.config import Config
 from runner.storage import Store
@@ -108,7 +109,7 @@ def _names_outside_libraries() -> list[str]:
     names = [name for name, module in modules.items() if _of_libraries.get(name) is not module]
     for name in names:
         file = _file_of(modules[name])
-        if file is None or file.startswith(_STANDARD_LIBRARY) or "site-packages" in file:
+        if file is None or file.startswith(_STANDARD_LIBRARY) or is_installed(file):
             _of_libraries[name] = modules[name]
     return names
 
@@ -123,8 +124,6 @@ def _modules(folders: list[Path], names: Iterable[str]) -> dict[str, Path]:
     files = {name: _file_of(sys.modules.get(name)) for name in names}
     starts = tuple(map(str, folders))
     near = {
-        name: Path(file)
-        for name, file in files.items()
-        if file and file.startswith(starts) and "site-packages" not in file
+        name: Path(file) for name, file in files.items() if file and file.startswith(starts) and not is_installed(file)
     }
     return {name: file for name, file in near.items() if targets.is_users(file, folders)}

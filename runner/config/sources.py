@@ -146,9 +146,9 @@ def _place(function: Callable[..., object]) -> tuple[str, Path]:
     if module and file and fingerprint.is_importable(function) and getattr(module, name, None) is function:
         if not module.__package__:
             return f"{file.name}:{name}", file
-        root = Path.cwd() if targets.is_library(file) else file.parents[module.__package__.count(".") + 1]
+        root = Path.cwd() if targets.is_library_for_names(file) else file.parents[module.__package__.count(".") + 1]
         return f"{module.__name__}:{name}", root / f"{module.__name__}{_NO_FILE}"
-    if file and not targets.is_library(file):
+    if file and not targets.is_library_for_names(file):
         return f"{SCRIPT}:{name}", file
     return f"{SCRIPT}:{name}", Path.cwd() / f"{name}{_NO_FILE}"
 

@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from runner.common import installed
 from runner.common.errors import nearest
 
 _only_there: ContextVar[set[str] | None] = ContextVar("only_there", default=None)
@@ -87,6 +88,11 @@ def is_users(file: Path, folders: list[Path]) -> bool:
 
 
 def is_library(file: Path) -> bool:
+    return not set(installed.FOLDERS).isdisjoint(file.parts) or is_library_for_names(file)
+
+
+def is_library_for_names(file: Path) -> bool:
+    """For what decides a run's default name. Stored names were made with dist-packages counted as the user's."""
     libraries = (Path(sys.prefix) / "lib", Path(sys.base_prefix) / "lib", Path(__file__).parents[1])
     return "site-packages" in file.parts or any(file.is_relative_to(library) for library in libraries)
 

@@ -3,6 +3,8 @@
 import traceback
 from pathlib import Path
 
+from runner.common.installed import is_installed
+
 _OURS = f"{Path(__file__).parents[1]}/"
 _STANDARD = str(Path(traceback.__file__).parent)
 
@@ -26,7 +28,7 @@ def users_part(error: BaseException) -> str:
 
 
 def _is_library(file: str) -> bool:
-    return file.startswith(("<frozen", _STANDARD)) or "site-packages" in file
+    return file.startswith(("<frozen", _STANDARD)) or is_installed(file)
 
 
 def call_site(error: BaseException) -> str:

@@ -40,8 +40,8 @@ def is_out_of_rays_reach(module: ModuleType, folders: list[Path]) -> bool:
     if not isinstance(name, str):
         return False
     file = Path(name)
-    is_installed = "dist-packages" in file.parts or file.is_relative_to(Path(ray.__file__).parents[1])
-    return not is_installed and targets.is_users(file, folders)
+    is_beside_ray = file.is_relative_to(Path(ray.__file__).parents[1])
+    return not is_beside_ray and targets.is_users(file, folders)
 
 
 @contextlib.contextmanager

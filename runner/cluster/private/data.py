@@ -15,7 +15,7 @@ from ray.cloudpickle import cloudpickle
 from ray.data._internal import util
 
 _COLOURS = re.compile(r"\x1b\[\d+m")
-_RAYS_FRAME = re.compile(r'^  File "(?:python/ray/|[^"]*/site-packages/ray/).*\n(?:    .*\n)*', re.MULTILINE)
+_RAYS_FRAME = re.compile(r'^  File "(?:python/ray/|[^"]*/(?:site|dist)-packages/ray/).*\n(?:    .*\n)*', re.MULTILINE)
 _WRAPPING = re.compile(
     r"\n\nThe above exception was the direct cause of the following exception:\n\n[^\n]*\n"
     r"ray\.exceptions\.UserCodeException.*",
