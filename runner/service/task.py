@@ -94,8 +94,11 @@ def _outcome(folder: Path, order: Order, parent: Supervisor | None) -> Outcome:
     output.mkdir(exist_ok=True)
     for name, target in order.get("links", {}).items():
         (folder / "data").mkdir(exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            (folder / "data" / name).symlink_to(target)
+        link = folder / "data" / name
+        if link.is_symlink():  # an earlier launch's, which is wrong if the storage has moved since
+            link.unlink()
+        with contextlib.suppress(FileExistsError):  # a copy of the storage may have the files in the link's place
+            link.symlink_to(target)
     try:
         return {"status": "Done"} | _act(order, output, parent)
     except SystemExit as error:

@@ -5,7 +5,7 @@ import uuid
 from typing import IO, Any
 
 from runner.service.errors import Refused
-from runner.service.jobs import download
+from runner.service.jobs import download, moved
 from runner.service.jobs.planner import Planner
 from runner.service.jobs.queue import CANCELLED, Queue, orphaned
 from runner.service.store.database import JobRecord, Resource
@@ -97,7 +97,8 @@ class Jobs:
                 state = "still saving" if job.status == "Error" else job.status
                 raise Refused(f"The job is {state}. Cancel it, and wait for it.")
             for other in self.records.open_jobs():
-                if job.id == other.parent_id or other.order.get("run") == str(self.folders.run(job).dir):
+                needed = moved.order_of(other, self.folders).get("run")
+                if job.id == other.parent_id or needed == str(self.folders.run(job).dir):
                     raise Refused(f"The job {other.id} needs this one's result, and has not ended.")
             self.records.delete_job(job)
         shutil.rmtree(self.folders.job(job), ignore_errors=True)

@@ -9,7 +9,7 @@ from typing import Any
 from runner.common.errors import RunnerError
 from runner.common.format import plural
 from runner.records import lease
-from runner.service.jobs import activity, results, searches
+from runner.service.jobs import activity, moved, results, searches
 from runner.service.jobs.launchers import Launcher
 from runner.service.store.database import JobRecord, Records
 from runner.service.store.paths import GRACE_MINUTES, ORDER, STOPPED, Folders
@@ -113,7 +113,7 @@ class Queue:
         if self._store(job, before) and job.launched:  # first, so that a kill cannot leave a process unknown
             try:
                 folder = self.folders.job(job)
-                open_store(folder).put_record(ORDER, job.order)
+                open_store(folder).put_record(ORDER, moved.order_of(job, self.folders))
                 self.launcher.start(job, folder)
             except (RunnerError, OSError) as error:
                 message = f"It could not be started. {error}"
