@@ -7,7 +7,7 @@ from collections import Counter
 import psutil
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "stored_work")
 # Under nohup the commands would inherit an ignored SIGHUP, and rightly go on ignoring it.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 

@@ -3,6 +3,7 @@
 Never make an archive in `frozen/` again: it stands for what users hold. A new format gets an archive of its own.
 """
 
+import functools
 import importlib.util
 import inspect
 import json
@@ -15,24 +16,26 @@ import kit
 import numpy as np
 import pytest
 import pytorch_lightning as pl
-import requests
+import stored_work
 import sweeps
 import torch
-from harness import ROOT, assert_close_weights, column, wait_for
+from harness import ROOT, assert_close_weights, column
 from pydantic import TypeAdapter
 from torch.utils.data import DataLoader
 
 import runner
 from runner.cli import commands
 from runner.common.nested import dotted, leaves
+from runner.config import calls, hydra_layer, mounts
 from runner.config.schema import Settings, outline
 from runner.search import dimension
 from runner.search.schema import Scheduler, SweepSettings
-from runner.service.api import app, auth
+from runner.service.api import app
 from runner.sweeps.driver import SweepLaunch
 
 FROZEN = Path(__file__).with_name("frozen")
 KEY = "the-key-of-the-frozen-service"
+_BUILT = ("Image", "Video", "Text", "Histogram", "Stream", "Shards")  # the classes that programs call
 _READERS = {
     "RunDir": "open name dir state step best config metrics summary",
     "SweepDir": "open name dir state trials best best_run run frame metrics summary",
@@ -41,6 +44,8 @@ _READERS = {
 
 
 def signature(name, thing):
+    if inspect.isclass(thing):
+        thing = functools.partial(thing.__init__, None)  # Stream's __new__ takes any arguments
     parameters = [each.replace(annotation=each.empty) for each in inspect.signature(thing).parameters.values()]
     return f"{name}{inspect.Signature(parameters)}"
 
@@ -55,10 +60,18 @@ def choices_and_defaults(prefix, schema):
         yield from choices_and_defaults(f"{prefix}{key}.", each)
 
 
+def variables():
+    """Those that the manual names and the source reads."""
+    manual, source = (
+        "".join(file.read_text() for file in ROOT.glob(pattern)) for pattern in ("docs/*.md", "runner/**/*.py")
+    )
+    return {name for name in re.findall(r"\bRUNNER_[A-Z_]+", manual) if f'"{name}"' in source}
+
+
 def surface():
     for name in runner.__all__:
         thing = getattr(runner, name)
-        is_built = inspect.isfunction(thing) or name in ("Image", "Video", "Text", "Histogram")
+        is_built = inspect.isfunction(thing) or name in _BUILT
         yield signature(f"runner.{name}", thing) if is_built else f"runner.{name}"
         members = (
             [each for each in vars(thing) if each[0] != "_"]
@@ -76,8 +89,11 @@ def surface():
     yield from choices_and_defaults("config ", json.loads((ROOT / "docs/config.schema.json").read_text()))
     for title, kind in (("sweep ", SweepSettings), ("sweep scheduler.", Scheduler)):
         yield from choices_and_defaults(title, TypeAdapter(kind).json_schema())
+    yield from (f"config hydra.{key}" for key in hydra_layer._KEYS)
+    yield from (f"config extends.{key}" for key in mounts._KEYS)
+    yield from (f"call {key}" for key in (calls.TARGET, calls.CLASS_PATH, *calls.ARGUMENTS))
     yield from (f"space {kind}" for kind in [*dimension.LISTS, *dimension.RANGES])
-    yield f"variable {auth.KEY_VARIABLE}"
+    yield from (f"variable {name}" for name in variables())
     yield f"module {importlib.util.find_spec('runner.cluster.spot').name}"
     resources = SimpleNamespace(records=None, limits=SimpleNamespace(packed=0))
     paths = app.build(
@@ -197,21 +213,13 @@ def test_a_stored_sweep_opens_and_continues(stored, monkeypatch):
 
 
 def test_a_services_records_open_and_its_job_gets_a_child(stored):
-    server = stored.start("serve", "--port=0", env={"RUNNER_API_KEY": KEY, "CUDA_VISIBLE_DEVICES": ""})
-    url, api = wait_for(lambda: re.search(r"http\S+", server.output()))[0] + "api/v1", requests.Session()
-    api.trust_env = False
-    user, token = api.get(f"{url}/login/{KEY}").json().values()
-    api.headers["Authorization"] = f"Bearer {token}"
-    (model,), (dataset,) = (api.get(f"{url}/user/{user}/{kind}").json() for kind in ("model", "dataset"))
+    api = stored_work.serve(stored, KEY, {"RUNNER_API_KEY": KEY})
+    (model,), (dataset,) = (api.ok("GET", kind) for kind in ("model", "dataset"))
     assert (model["name"], dataset["files"]) == ("kept", 1)
-    url = f"{url}/user/{user}/model/{model['id']}"
-    (job,) = api.get(f"{url}/job").json()
-    assert api.get(f"{url}/specs/train").json() == {"seed": 5} and (job["status"], job["result"]["epoch"]) == (
-        "Done",
-        3,
-    )
-    (child,) = api.post(f"{url}/job", json={"job": job["id"], "actions": ["evaluate"]}).json()
-    child = wait_for(lambda: (now := api.get(f"{url}/job/{child}").json())["status"] in ("Done", "Error") and now)
-    assert child["result"]["kpi"][0]["values"]["0"] == pytest.approx(
-        min(job["result"]["kpi"][0]["values"].values()), rel=1e-4
-    )
+    owner = f"model/{model['id']}"
+    (job,) = api.ok("GET", f"{owner}/job")
+    assert api.ok("GET", f"{owner}/specs/train") == {"seed": 5}
+    assert (job["status"], job["result"]["epoch"]) == ("Done", 3)
+    (child,) = api.post(owner, "evaluate", parent=job["id"])
+    best = min(job["result"]["kpi"][0]["values"].values())
+    assert api.ended(child)["result"]["kpi"][0]["values"]["0"] == pytest.approx(best, rel=1e-4)

@@ -1,21 +1,23 @@
 """Work that a release left unfinished continues to the result which that release reached.
 
-`frozen/features-1.tar.gz` holds a project with a stopped run of each kind, a prediction and a sweep. Its `reached.json`
-has what the release made of each when it continued them, and its `make.py` shows how. Never make the archive again.
+`frozen/features-1.tar.gz` holds a project with stopped runs of many kinds, a prediction and a sweep, and `features-2`
+has more kinds of run. Never make an archive again.
 """
 
-import json
-import re
 import runpy
 import shutil
 import sys
 from pathlib import Path
 
+import fake_wandb
 import pyarrow.parquet as pq
 import pytest
+import stored_work
 import sweeps
 import torch
-from harness import weights
+from stored_work import CLOSE, assert_continued, assert_continues, assert_reached, samples, warnings
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tracked_runs import values
 
 import runner
 from runner.driver.predict import Prediction
@@ -37,33 +39,26 @@ RUNS = [
     "mapping",
     "several-loaders",
     "mounted-config",
-    pytest.param("function", marks=ON_PYTHON_3_11),
 ]
-# Another processor may round otherwise, and another machine is rightly warned of.
-CLOSE = {"rtol": 1e-4, "atol": 1e-6}
-OTHER_MACHINE = r"The bits will differ .*\(((device|threads|torch): [^;]*(; )?)+\)\.|torch \S+ is newer than .*"
+MORE_RUNS = [
+    "stages",  # it was stopped between the first and the second
+    "state-of-many-types",
+    pytest.param("state-of-each-rank", marks=pytest.mark.slow),
+    pytest.param("sharded-lightning", marks=pytest.mark.slow),
+    "fork-of-a-stock-file",
+    "unsaved-fork-of-a-stock-file",
+    "failed-once",
+]
 
 
 @pytest.fixture
 def reached(lab):
-    sweeps.unpack(lab, "features-1")
-    return json.loads(Path("reached.json").read_text())
+    return stored_work.unpack(lab, "features-1")
 
 
-def samples():
-    """The indices in each batch that the experiment has been given."""
-    return [json.loads(line) for line in Path("seen.jsonl").read_text().splitlines()]
-
-
-def warnings(capfd):
-    given = re.findall(r"^warning: (?:trial-\S+: )?(.*)", capfd.readouterr().err, re.MULTILINE)
-    return [each for each in given if not re.fullmatch(OTHER_MACHINE, each)]
-
-
-def assert_reached(run, expected):
-    assert run.state == "finished"
-    torch.testing.assert_close({key: each.tolist() for key, each in weights(run).items()}, expected["weights"], **CLOSE)
-    torch.testing.assert_close(run.metrics(), expected["history"], **CLOSE)
+@pytest.fixture
+def more_runs(lab):
+    return stored_work.unpack(lab, "features-2")["runs"]
 
 
 def assert_rows(folder, expected):
@@ -75,20 +70,48 @@ def assert_rows(folder, expected):
 
 
 @pytest.mark.parametrize("case", RUNS)
-def test_a_stored_run_continues_as_it_did_in_its_release(reached, case, capfd, monkeypatch):
+def test_a_stored_run_continues_as_it_did_in_its_release(reached, case, capfd):
     shutil.rmtree("runs/parent")  # a fork must not need it
-    expected = reached["runs"][case]
-    stored = runner.RunDir.open(f"runs/{expected['stored']['name']}")
-    assert {"name": stored.name, "state": stored.state, "step": stored.step} == expected["stored"]
-    if case == "function":
-        monkeypatch.syspath_prepend(Path.cwd())  # as `python script.py` would
-        run = runpy.run_path("script.py", run_name="__main__")["result"]
-    else:
-        run = runner.train(expected["config"], expected["overrides"])
-    assert (run.name, run.summary()["attempts"]) == (stored.name, 2)
+    assert_continues(reached["runs"][case], capfd)
+
+
+@pytest.mark.parametrize("case", MORE_RUNS)
+def test_a_stored_run_of_another_kind_continues_as_it_did_in_its_release(more_runs, case, capfd):
+    Path("stock.ckpt").unlink()  # a fork must not need it
+    assert_continues(more_runs[case], capfd)
+
+
+def test_a_stored_history_leaves_out_the_rows_that_a_later_attempt_went_back_on(more_runs):
+    case = more_runs["failed-once"]
+    assert stored_work.open_stored(case).metrics() == case["stored history"]
+
+
+@pytest.mark.slow
+def test_a_stored_run_goes_on_in_the_trackers_with_its_project_its_id_and_its_media(more_runs, tmp_path_factory, capfd):
+    case = more_runs["tracked"]
+    name = case["mirrored"]["id"]
+    with fake_wandb.in_this_process(tmp_path_factory.mktemp("home")) as server:
+        held = server.runs[name]
+        held["rows"] += case["mirrored"]["rows"]
+        held["files"] |= {path: bytes(size) for path, size in case["mirrored"]["files"].items()}
+        run = assert_continues(case, capfd)
+        assert (list(server.runs), held["project"]) == ([name], "chosen-once")
+        assert values(held["rows"]) == values(run.metrics())
+        assert server.lacking(name) == []
+    board = EventAccumulator(str(run.dir / "tensorboard"), {"images": 0, "histograms": 0}).Reload()
+    assert [each.step for each in board.Scalars("val/loss")] == [5, 10, 15]
+    for shown in (board.Images("picture"), board.Histograms("spread")):
+        assert [each.step for each in shown] == [3, 6, 9, 12, 15]
+
+
+@ON_PYTHON_3_11
+def test_a_stored_function_continues_from_its_script(reached, capfd, monkeypatch):
+    case = reached["runs"]["function"]
+    stored_work.open_stored(case)
+    monkeypatch.syspath_prepend(Path.cwd())  # as `python script.py` would
+    run = runpy.run_path("script.py", run_name="__main__")["result"]
     assert warnings(capfd) == []
-    assert samples() == expected["samples"]
-    assert_reached(run, expected)
+    assert_continued(run, case)
 
 
 @ON_PYTHON_3_11
@@ -111,7 +134,7 @@ def test_a_stored_sweep_continues_from_between_the_repeats_of_a_point(reached, c
     expected = reached["sweep"]
     stored = runner.SweepDir.open(f"runs/{expected['name']}")
     assert stored.state == "stopped"
-    assert [[each["state"], each["step"]] for each in stored.trials] == expected["stored"]
+    assert stored_work.standings(stored) == expected["stored"]
     sweep = runner.sweep("sweep.yaml")
     assert (sweep.name, sweep.state, sweep.best["name"]) == (stored.name, "finished", expected["best"])
     assert warnings(capfd) == []

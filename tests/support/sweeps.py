@@ -101,7 +101,8 @@ def decisions(sweep):
 
 def unpack(lab, name):
     with tarfile.open(FROZEN / f"{name}.tar.gz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # which Python 3.11.4 added
+        # Python 3.11.4 added the filters. The stricter one refuses a job's absolute links to its data sets.
+        archive.extraction_filter = getattr(tarfile, "tar_filter", None)
         archive.extractall(lab.folder)
 
 
