@@ -7,7 +7,7 @@ from packaging.version import InvalidVersion, Version
 
 from runner.common.log import warn
 
-NEWEST_TESTED = (2, 13)  # raise it with constraints.txt, once the tests of each private.py pass
+NEWEST_TESTED = (2, 14)  # raise it once `scripts/test --all` passes with that torch
 
 
 def warn_if_untested() -> None:

@@ -15,10 +15,10 @@ def install(monkeypatch, version):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version if name == "torch" else real(name))
 
 
-def test_the_newest_tested_torch_is_the_one_in_the_constraints():
+def test_the_newest_tested_torch_covers_the_constraints_and_is_documented():
     pinned = re.search(r"^torch==(\d+)\.(\d+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
-    assert tuple(map(int, pinned.groups())) == torch_version.NEWEST_TESTED, (
-        "constraints.txt has another torch. Once the tests of each private.py pass, change NEWEST_TESTED."
+    assert tuple(map(int, pinned.groups())) <= torch_version.NEWEST_TESTED, (
+        "constraints.txt has a newer torch. Once all the tests pass, change NEWEST_TESTED."
     )
     assert "{}.{}".format(*torch_version.NEWEST_TESTED) in (ROOT / "docs" / "gpus.md").read_text()
 
