@@ -23,6 +23,8 @@ class Sameness:
         self._objects: list[object] = []
         self._containers: list[Sized] = []
         self._lengths: list[int] = []
+        self._things: list[object] = []
+        self._kinds: list[type] = []
         self._tensors: list[torch.Tensor] = []
         self._flags: list[bool] = []
         self._dense: list[torch.Tensor] = []
@@ -35,6 +37,7 @@ class Sameness:
             list(map(len, self._containers)) == self._lengths  # first, so that no list is read past its end
             and all(map(operator.is_, map(dict.get, self._dicts, self._keys), self._items))
             and all(map(operator.is_, map(operator.call, self._reads), self._objects))
+            and list(map(type, self._things)) == self._kinds
             and list(map(_REQUIRES_GRAD, self._tensors)) == self._flags
             and list(map(torch.Tensor.data_ptr, self._dense)) == self._addresses
             and list(map(operator.call, self._measures)) == self._measured
@@ -57,15 +60,23 @@ class Sameness:
         self._lengths.append(len(container))
         return self._lengths[-1]
 
+    def kind(self, thing: object) -> None:
+        """Watch that it keeps its class."""
+        self._things.append(thing)
+        self._kinds.append(type(thing))
+
     def tensor(self, tensor: torch.Tensor) -> tuple[bool, int | None]:
         """Whether it trains, and where its memory is."""
         self._tensors.append(tensor)
         self._flags.append(tensor.requires_grad)
         if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
             return tensor.requires_grad, None
+        return tensor.requires_grad, self.address(tensor)
+
+    def address(self, tensor: torch.Tensor) -> int:
         self._dense.append(tensor)
         self._addresses.append(tensor.data_ptr())
-        return tensor.requires_grad, self._addresses[-1]
+        return self._addresses[-1]
 
     def measure(self, read: Read) -> object:
         """Watch that it goes on giving an equal value."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +11,16 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_pre_hook,
+)
 
 __all__ = ["register_optimizer_step_pre_hook"]
 
 _MOST_COMPILED_VERSIONS = 64  # for all modules, modes and shapes together
+_TORCH_OPTIM = os.path.dirname(torch.optim.__file__) + os.sep
 # What a metric or a collection changes as it works, apart from its states.
 METRIC_BOOKKEEPING = frozenset(
     {"_update_count", "_computed", "_forward_cache", "_state_is_copy", "_enable_compute_groups", "_cache"}
@@ -47,8 +53,20 @@ def stop_skipping(optimizer: Optimizer) -> None:
     vars(optimizer).pop("found_inf", None)
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def step_hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:
+    """Its own, and those for all optimizers."""
+    own = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+
+
+def has_stock_step(optimizer: Optimizer) -> bool:
+    """torch wraps `step` itself, and so do its schedulers. A wrapper copies the names, so only its code tells."""
+    step: Any = optimizer.step
+    while step is not None:
+        if not hasattr(step, "__code__") or not step.__code__.co_filename.startswith(_TORCH_OPTIM):
+            return False
+        step = getattr(step, "__wrapped__", None)
+    return True
 
 
 @contextlib.contextmanager

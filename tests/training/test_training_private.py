@@ -1,11 +1,13 @@
 """Each private API in training/private.py, against the installed torch and torchmetrics."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torchmetrics
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from runner.device.private import copy_all
 from runner.training import private
@@ -51,9 +53,27 @@ def test_a_fused_optimizer_skips_a_step_when_it_is_told_to():
 @pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
 def test_an_optimizers_own_hooks_are_seen(register):
     _, optimizer = adam()
-    assert not private.has_step_hooks(optimizer)
+    assert not any(private.step_hook_tables(optimizer))
     getattr(optimizer, register)(lambda *_: None)
-    assert private.has_step_hooks(optimizer), f"Optimizer keeps the hooks of {register} elsewhere"
+    assert any(private.step_hook_tables(optimizer)), f"Optimizer keeps the hooks of {register} elsewhere"
+
+
+@pytest.mark.parametrize("register", [register_optimizer_step_pre_hook, register_optimizer_step_post_hook])
+def test_the_hooks_on_all_optimizers_are_seen(register):
+    _, optimizer = adam()
+    with register(lambda *_: None):
+        assert any(private.step_hook_tables(optimizer)), f"torch keeps the hooks of {register.__name__} elsewhere"
+    assert not any(private.step_hook_tables(optimizer))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD])
+def test_torchs_wrappers_of_a_step_are_told_from_others(kind):
+    optimizer = kind([nn.Parameter(torch.ones(3))], lr=0.1)
+    assert private.has_stock_step(optimizer), "torch now wraps step outside torch.optim"
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert private.has_stock_step(optimizer), "a scheduler now wraps step outside torch.optim"
+    optimizer.step = functools.wraps(optimizer.step)(lambda: None)
+    assert not private.has_stock_step(optimizer)
 
 
 def test_a_global_hook_hears_of_each_step_with_its_closure():

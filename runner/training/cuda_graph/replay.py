@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
 from runner.common.errors import RunnerError
 from runner.common.log import say, warn
@@ -85,6 +86,7 @@ class _Replayer:
         self.capture: Capture | None = None
         self.refused = False
         self._values: Snapshot | None = None
+        self._optimizers: list[Optimizer] = []
         self._settings: Settings | None = None
         self._facts: dict[str, Any] = {}
         self._read: set[str] = set()
@@ -103,7 +105,7 @@ class _Replayer:
             return update.run(loss_fn, batch)
         if change := self._change(update, around, form):
             self._start_again(f"{change} keeps changing")
-        if around.may_step:
+        if around.may_step and not self.refused:
             self._follow_settings(update)
         if self._agreed and not self.capture:
             self._capture(update, loss_fn, batch, may_step=around.may_step)
@@ -121,6 +123,7 @@ class _Replayer:
             "cfg": self._stages.index,
             "train.micro_batch": update.step.micro_limit,
             "what is trained": trained,
+            "the optimizer": [(each, each.zero_grad) for each in update.optimizers],  # which a graph always holds
             **around.facts(),
         }
         before, self._facts = self._facts, facts
@@ -134,9 +137,14 @@ class _Replayer:
 
     def _follow_settings(self, update: Replayable) -> None:
         """A rate is a constant in a graph. As a tensor it would be rounded, and the bits would no longer be eager's."""
+        optimizers = list(update.optimizers)
+        if optimizers != self._optimizers:
+            self._optimizers = optimizers
+            self._settings = None
+            self._steady = True
         if self._steady and self._trace:
-            self._settings = self._settings or Settings(update.optimizers)
-            self._steady = self._settings.are_those_of(update.optimizers)
+            self._settings = self._settings or Settings(optimizers)
+            self._steady = self._settings.hold()
             if not self._steady and self.capture and self.capture.steps:
                 self.capture = None
 
@@ -193,7 +201,7 @@ class _Replayer:
             self._announced = True
             outside = ""
             if may_step and not steps:
-                outside = " Its optimizer steps outside it, since it is not fused or its settings change."
+                outside = " Its optimizer steps outside it, since it is not fused, has hooks or changes its settings."
             say(f"The update of '{self.name}' now runs as a CUDA graph.{outside}")
 
     def _make_room(self, update: Replayable) -> None:
@@ -212,7 +220,9 @@ class _Replayer:
 
     def _refuse(self, reason: str) -> None:
         self.refused = True
-        self.capture = self._trace = self._values = None
+        self.capture = self._trace = self._values = self._settings = None
+        self._optimizers = []  # or one that the loop replaces would keep its memory
+        self._facts = {}
         warn(f"train.graph is off for '{self.name}' from step {self._step}, because {reason}.")
 
 
