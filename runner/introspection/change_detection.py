@@ -1,18 +1,19 @@
 """Noticing that a Python value which a function or an object can reach has changed."""
 
+import array
 import functools
 import operator
 import pickle
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from runner.introspection import places
+from runner.introspection import places, step_places
 from runner.introspection.sameness import Sameness
 from runner.introspection.walk import Part, breadth_first
 
@@ -25,8 +26,7 @@ class Snapshot:
     It does not see inside a container of more than 256 items, or an object that keeps its state in C.
     """
 
-    def __init__(self, root: object, inside: Callable[[str, Any], Iterable[places.Place]] = places.inside) -> None:
-        self._inside = inside
+    def __init__(self, root: object) -> None:
         self._take(root)
 
     def change(self, root: object) -> str | None:
@@ -65,6 +65,9 @@ class Snapshot:
         self._meaning.append((name, (_identity(value, has_parts=bool(inside)), self._measure(value))))
         return inside
 
+    def _inside(self, name: str, value: Any) -> Iterable[places.Place]:
+        return places.inside(name, value)
+
     def _measure(self, value: object) -> object:
         """What can change inside one object, such as a list's length."""
         if isinstance(value, torch.Tensor):
@@ -79,6 +82,39 @@ class Snapshot:
         if isinstance(value, np.random.Generator | np.random.RandomState):
             return self._sameness.measure(functools.partial(pickle.dumps, value))
         return None
+
+
+class StepSnapshot(Snapshot):
+    """Of what a training step can read. It looks further, since a change that it misses would train wrongly."""
+
+    def _take(self, root: object) -> None:
+        self._named = step_places.NamedPlaces()
+        super()._take(root)
+
+    def _inside(self, name: str, value: Any) -> Iterable[places.Place]:
+        yield from step_places.inside_a_step(name, value)
+        yield from self._named.through(name, value)
+        if value is self._root:
+            yield from step_places.around_any_step()
+
+    def _measure(self, value: object) -> object:
+        self._watch_for_new_places(value)
+        if isinstance(value, torch.Tensor):
+            return super()._measure(value), self._sameness.form(value)
+        if isinstance(value, bytearray | array.array) and len(value) <= places.MOST_ITEMS:
+            return self._sameness.measure(functools.partial(bytes, value))
+        return super()._measure(value)
+
+    def _watch_for_new_places(self, value: object) -> None:
+        """These only prompt another walk, which then tells whether anything that matters has changed."""
+        table = step_places.attribute_table(value)
+        if table is not None:
+            self._sameness.length(table)
+            self._sameness.kind(value)
+        if isinstance(value, types.MappingProxyType):
+            self._sameness.length(value)
+        elif isinstance(value, dict | set) and 0 < len(value) <= places.MOST_ITEMS:
+            self._sameness.members(value)
 
 
 def _identity(value: object, *, has_parts: bool) -> object:

@@ -54,29 +54,9 @@ def inside(name: str, value: Any) -> Iterator[Place]:
             yield from _of_class(name, value)
     elif not isinstance(value, torch.Tensor | types.ModuleType) and not is_ours(value):
         own = getattr(value, "__dict__", {})
-        yield from _attributes(name, own, [key for key in own if key not in private.OTHER_HOOKS])
+        yield from attributes(name, own, [key for key in own if key not in private.OTHER_HOOKS])
         if is_users(type(value).__module__):
             yield name, Constant(type(value))
-
-
-def inside_a_step(name: str, value: Any) -> Iterator[Place]:
-    """Also the places that only a training step needs watched. They are no part of any stored name."""
-    yield from inside(name, value)
-    if isinstance(value, torch.Tensor):
-        for table in private.TENSOR_HOOKS if value.requires_grad else ():
-            yield f"the hooks of {name}", functools.partial(getattr, value, table)
-    elif isinstance(value, torch.nn.Module):
-        for table in private.BACKWARD_HOOKS:
-            yield f"the backward hooks of {name}", Constant(getattr(value, table))
-    elif isinstance(value, staticmethod | classmethod):
-        yield name, Constant(value.__func__)
-    elif isinstance(value, property):
-        yield name, Constant(value.fget)
-    elif is_users(type(value).__module__):
-        for kind in type(value).__mro__:
-            for key, member in vars(kind).items():
-                if isinstance(member, types.MemberDescriptorType) and key[:2] != "__":  # a slot
-                    yield f"{name}.{key}", functools.partial(getattr, value, key, None)
 
 
 def _of_dict(name: str, value: dict[Any, Any]) -> Iterator[Place]:
@@ -92,7 +72,7 @@ def _of_dict(name: str, value: dict[Any, Any]) -> Iterator[Place]:
 
 def _of_class(name: str, kind: type) -> Iterator[Place]:
     keys = [key for key in vars(kind) if key == "__call__" or key[:2] != "__"]
-    yield from _attributes(name, vars(kind), keys)
+    yield from attributes(name, vars(kind), keys)
     for base in kind.__bases__:
         yield name, Constant(base)
 
@@ -111,7 +91,7 @@ def _of_function(function: types.FunctionType) -> Iterator[Place]:
         yield name, _item(function.__globals__, name)
         value = function.__globals__[name]
         if isinstance(value, types.ModuleType) and is_users(value.__name__):
-            yield from _attributes(name, vars(value), [each for each in names if each in vars(value)])
+            yield from attributes(name, vars(value), [each for each in names if each in vars(value)])
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -121,7 +101,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
-def _attributes(name: str, space: Mapping[str, Any], keys: Iterable[str]) -> Iterator[Place]:
+def attributes(name: str, space: Mapping[str, Any], keys: Iterable[str]) -> Iterator[Place]:
     for key in keys:
         yield f"{name}.{key}".lstrip("."), _item(space, key)
 

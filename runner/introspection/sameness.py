@@ -1,8 +1,9 @@
 """Telling quickly that many places still hold what they held. `train.graph` asks before each replay."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Sized
+from collections.abc import Collection, Sized
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ import torch
 from runner.introspection.places import Constant, Read
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_SHAPE = operator.attrgetter("shape")
+_DTYPE = operator.attrgetter("dtype")
 
 
 class Sameness:
@@ -23,12 +26,18 @@ class Sameness:
         self._objects: list[object] = []
         self._containers: list[Sized] = []
         self._lengths: list[int] = []
+        self._collections: list[Collection[Any]] = []
+        self._members: list[object] = []  # of them all, in a row
         self._things: list[object] = []
         self._kinds: list[type] = []
         self._tensors: list[torch.Tensor] = []
         self._flags: list[bool] = []
         self._dense: list[torch.Tensor] = []
         self._addresses: list[int] = []
+        self._shaped: list[torch.Tensor] = []
+        self._shapes: list[torch.Size] = []
+        self._strides: list[tuple[int, ...]] = []
+        self._dtypes: list[torch.dtype] = []
         self._measures: list[Read] = []
         self._measured: list[object] = []
 
@@ -37,9 +46,13 @@ class Sameness:
             list(map(len, self._containers)) == self._lengths  # first, so that no list is read past its end
             and all(map(operator.is_, map(dict.get, self._dicts, self._keys), self._items))
             and all(map(operator.is_, map(operator.call, self._reads), self._objects))
+            and all(map(operator.is_, itertools.chain.from_iterable(self._collections), self._members))
             and list(map(type, self._things)) == self._kinds
             and list(map(_REQUIRES_GRAD, self._tensors)) == self._flags
             and list(map(torch.Tensor.data_ptr, self._dense)) == self._addresses
+            and list(map(_SHAPE, self._shaped)) == self._shapes
+            and list(map(torch.Tensor.stride, self._shaped)) == self._strides
+            and list(map(_DTYPE, self._shaped)) == self._dtypes
             and list(map(operator.call, self._measures)) == self._measured
         )
 
@@ -60,6 +73,11 @@ class Sameness:
         self._lengths.append(len(container))
         return self._lengths[-1]
 
+    def members(self, collection: Collection[Any]) -> None:
+        """Watch a set's members or a dict's keys, and their order. Its length must be watched too."""
+        self._collections.append(collection)
+        self._members += collection
+
     def kind(self, thing: object) -> None:
         """Watch that it keeps its class."""
         self._things.append(thing)
@@ -77,6 +95,16 @@ class Sameness:
         self._dense.append(tensor)
         self._addresses.append(tensor.data_ptr())
         return self._addresses[-1]
+
+    def form(self, tensor: torch.Tensor) -> object:
+        """How it reads its memory, which `tensor.data = ...` can change without moving it."""
+        if tensor.layout != torch.strided or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+            return None
+        self._shaped.append(tensor)
+        self._shapes.append(tensor.shape)
+        self._strides.append(tensor.stride())
+        self._dtypes.append(tensor.dtype)
+        return tensor.shape, tensor.stride(), tensor.dtype
 
     def measure(self, read: Read) -> object:
         """Watch that it goes on giving an equal value."""

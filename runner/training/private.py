@@ -55,7 +55,7 @@ def stop_skipping(optimizer: Optimizer) -> None:
 
 def step_hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:
     """Its own, and those for all optimizers."""
-    own = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    own: list[dict[int, Any]] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
@@ -80,6 +80,33 @@ def as_capturable(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     finally:
         for group in groups:
             group["capturable"] = False
+
+
+@contextlib.contextmanager
+def backward_passes_through(run: Callable[[Any, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Meanwhile a backward pass is `run(outputs, differentiate)`. A mode around `backward()` is off inside that."""
+    engine = vars(torch.autograd)["_engine_run_backward"]
+
+    def through(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return run(outputs, functools.partial(engine, outputs, *args, **kwargs))
+
+    with method_replaced(torch.autograd, "_engine_run_backward", through):
+        yield
+
+
+def has_compiled_part(outputs: Sequence[Any]) -> bool:
+    """Whether the backward pass from these tensors, or gradient edges, would run code of `torch.compile`."""
+    waiting = [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in outputs]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        if node.name() == "CompiledFunctionBackward":
+            return True
+        seen.add(node)
+        waiting += [following for following, _ in node.next_functions]
+    return False
 
 
 @contextlib.contextmanager
@@ -155,7 +182,7 @@ def groups_left_as_they_are(metric: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def method_replaced(kind: type, name: str, method: Callable[..., Any]) -> Iterator[None]:
+def method_replaced(kind: type | types.ModuleType, name: str, method: Callable[..., Any]) -> Iterator[None]:
     original = vars(kind)[name]
     setattr(kind, name, method)
     try:

@@ -1,5 +1,6 @@
 """Each private name in introspection/private.py, against the installed torch."""
 
+import pytest
 from torch import nn
 
 from runner.introspection import private
@@ -12,6 +13,13 @@ def test_a_module_keeps_its_members_in_three_tables():
         assert member in vars(module).get(table, ()), f"nn.Module no longer keeps '{member}' in {table}"
     assert private.MEMBER_TABLES[0] == private.CHILDREN
     assert {"training", *private.MEMBER_TABLES} <= private.MODULE_INTERNALS
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_the_hooks_on_all_modules_are_found(kind, monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)  # which outlasts its hook
+    with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+        assert any(print in table.values() for table in private.HOOKS_ON_ALL_MODULES), "torch keeps them elsewhere"
 
 
 def test_forward_hooks_are_kept_apart_from_other_hooks():

@@ -83,6 +83,25 @@ def test_a_global_hook_hears_of_each_step_with_its_closure():
     assert calls == [(optimizer, (optimizer, closure), {})], "the global step hook gets other arguments"
 
 
+def test_each_way_to_differentiate_goes_through_one_function():
+    passes, leaf = [], torch.ones((), requires_grad=True)
+    with private.backward_passes_through(lambda outputs, differentiate: passes.append(outputs) or differentiate()):
+        (loss := 2 * leaf).backward()
+        assert torch.autograd.grad(3 * leaf, leaf) == (3,)
+    (4 * leaf).backward()
+    assert len(passes) == 2 and passes[0][0] is loss, "torch.autograd no longer calls _engine_run_backward"
+    assert leaf.grad == 6
+
+
+@pytest.mark.slow
+def test_a_compiled_part_of_a_backward_pass_is_found():
+    leaf = torch.ones(2, requires_grad=True)
+    loss = torch.compile(lambda x: x.sin(), backend="aot_eager")(leaf).sum()
+    for output in (loss, torch.autograd.graph.get_gradient_edge(loss)):
+        assert private.has_compiled_part([output]), "a compiled function's node has another name"
+    assert not private.has_compiled_part([leaf.sin().sum(), leaf])
+
+
 def test_permission_to_capture_is_an_option_of_each_group():
     _, optimizer = adam(fused=True)
     with private.as_capturable([optimizer]):

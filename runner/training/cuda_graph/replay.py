@@ -10,9 +10,9 @@ from runner.common.errors import RunnerError
 from runner.common.log import say, warn
 from runner.data.training_data import TrainingData
 from runner.device.private import pytree
-from runner.introspection import places
-from runner.introspection.change_detection import Snapshot
+from runner.introspection.change_detection import StepSnapshot
 from runner.training.context import Context
+from runner.training.cuda_graph.backward import StepTrace
 from runner.training.cuda_graph.capture import Capture
 from runner.training.cuda_graph.optimizers import Settings, is_capturable
 from runner.training.cuda_graph.replayable import Replayable
@@ -85,13 +85,13 @@ class _Replayer:
         self._step = 0  # that is under way
         self.capture: Capture | None = None
         self.refused = False
-        self._values: Snapshot | None = None
+        self._values: StepSnapshot | None = None
         self._optimizers: list[Optimizer] = []
         self._settings: Settings | None = None
         self._facts: dict[str, Any] = {}
         self._read: set[str] = set()
         self._form: Any = None
-        self._trace: Trace | None = None
+        self._trace: StepTrace | None = None
         self._agreed = self._announced = False
         self._steady = True  # the optimizers' settings have stayed as they were
         self._strikes = self._checked = 0
@@ -128,7 +128,7 @@ class _Replayer:
         }
         before, self._facts = self._facts, facts
         if self._values is None:
-            self._values = Snapshot(around.root, places.inside_a_step)
+            self._values = StepSnapshot(around.root)
         elif name := self._values.change(around.root):
             return f"'{name}'"
         if self.capture and not self.capture.has_its_gradients():
@@ -151,12 +151,12 @@ class _Replayer:
     def _run_traced(self, update: Replayable, loss_fn: LossFn, batch: Any, around: Surroundings) -> Any:
         assert self._values
         earlier = self._trace
-        trace = Trace(self._device.torch)
+        trace = StepTrace(self._device.torch)
         has_replayed = self.capture is not None
         self._make_room(update)
         self._view.take_reads()
-        with self._device.graph_kind.listening() as obstacles:
-            loss, verdict = update.gradients(trace.around(loss_fn), batch)
+        with self._device.graph_kind.listening() as obstacles, trace.backward.listening():
+            loss, verdict = update.gradients(trace.forward.around(loss_fn), batch)
         self._read |= self._view.take_reads()
         changed = self._values.change(around.root)  # other code may undo it before the next step
         update.guard.note(verdict)
@@ -193,7 +193,7 @@ class _Replayer:
             capture = Capture(self._device.graph_kind(), update, traced, batch, self._values.tensors, steps=steps)
         except Exception as error:
             return self._refuse(f"the capture failed: {str(error).strip().splitlines()[0]}")
-        if difference := trace.difference(self._trace):
+        if difference := trace.difference(self._trace.forward):
             return self._refuse(f"it differs from step to step: {difference}")
         capture.hold(trace.outside)
         self.capture = capture

@@ -34,12 +34,9 @@ class Trace(TorchFunctionMode):
     def around(self, loss_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def traced(batch: Any) -> Any:
             self.note_made(batch)
-            before = _random_state()
-            with self._on():
+            with self._watching_random(), self._on():
                 output = loss_fn(batch)
             self.note_call("what it returns", pytree.tree_leaves(output))
-            if before != _random_state():
-                self.obstacle = "it draws random numbers from Python or NumPy"
             return output
 
         return traced
@@ -73,12 +70,18 @@ class Trace(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if name in _READS:
             self.obstacle = f"it reads a tensor back, through {name}"
-        elif func == _GRADIENT and result is not None and not any(call == "backward" for call, _ in self.calls):
+        elif self._is_earlier_gradient(func, result):
             self.obstacle = "it reads a gradient of an earlier step"
-        elif any(isinstance(each, torch.Tensor) and each.device != self.device for each in (*given, result)):
+        elif any(map(self._is_elsewhere, (*given, result))):
             self.obstacle = self.obstacle or f"it calls {name} on a tensor that is not on {self.device}"
         self.note_made([each for each in pytree.tree_leaves(result) if all(each is not other for other in given)])
         return result
+
+    def _is_earlier_gradient(self, func: Any, result: Any) -> bool:
+        return func == _GRADIENT and result is not None and not any(call == "backward" for call, _ in self.calls)
+
+    def _is_elsewhere(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.device != self.device
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, slice):
@@ -89,6 +92,13 @@ class Trace(TorchFunctionMode):
             return self._made.get(value), value.shape
         self.outside.append(value)
         return "outside", value.data_ptr(), value.shape
+
+    @contextlib.contextmanager
+    def _watching_random(self) -> Iterator[None]:
+        before = _random_state()
+        yield
+        if before != _random_state():
+            self.obstacle = "it draws random numbers from Python or NumPy"
 
     @contextlib.contextmanager
     def _on(self) -> Iterator[None]:
@@ -124,6 +134,17 @@ def aside(name: str, arguments: Any) -> Iterator[None]:
         yield
     finally:
         _running.append(trace.__enter__())
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """For code that runs inside a traced call, where the trace is off and so cannot be set aside."""
+    outer = list(_running)
+    _running.clear()
+    try:
+        yield
+    finally:
+        _running[:] = outer
 
 
 def note_obstacle(reason: str) -> None:
