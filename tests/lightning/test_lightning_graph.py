@@ -23,11 +23,16 @@ def both(request, lab, monkeypatch, capsys):
     monkeypatch.setattr(CPU, "graph_kind", Tape)
     monkeypatch.setattr(Capture, "replay", lambda *args: replays.append(1) or replay(*args))
 
-    def train(kind, overrides=""):
+    def train(kind, overrides="", **stock):
+        """With options for a `stock` Trainer, that gives the right weights in place of the run without a graph."""
         overrides = f"train.length=24steps checkpoint.every=1ep workers.gpus={int(request.param == 'cuda')} {overrides}"
-        run = lab.train(experiment, f"train.graph=true {overrides}", params={"kind": kind})
+        params = {"kind": kind, "dropout": not stock}
+        run = lab.train(experiment, f"train.graph=true {overrides}", params=params)
         warnings = capsys.readouterr().err
-        assert_same_run(run, lab.twin().train(experiment, overrides, params={"kind": kind}))
+        if stock:
+            torch.testing.assert_close(weights(run), stock_weights(kind, **stock), rtol=0, atol=0)
+        else:
+            assert_same_run(run, lab.twin().train(experiment, overrides, params=params))
         return run, len(replays), warnings
 
     return train
@@ -37,7 +42,7 @@ class Model(pl.LightningModule):
     def __init__(self, kind):
         super().__init__()
         torch.manual_seed(0)
-        self.net = kit.network(noisy=kind != "stock")
+        self.net = kit.network(noisy=True)
         self.kind = kind
         self.weight = 1.0
         self.seen = []
@@ -167,10 +172,28 @@ def loader():
     return DataLoader(TensorDataset(points.features, points.labels), 12)
 
 
-def experiment(run, cfg):
+def build(kind, *, dropout):
     kinds = {"batch_idx": ByIndex, "backward": OwnBackward} | dict.fromkeys([*HABITS, "handed on"], Habits)
-    module = kinds.get(cfg.kind, Model)(cfg.kind)
-    run.fit(module, loader(), val_dataloaders=loader())
+    module = kinds.get(kind, Model)(kind)
+    if not dropout:  # the runner seeds each step, and a stock Trainer does not
+        module.net[3].p = 0.0
+    return module
+
+
+def experiment(run, cfg):
+    run.fit(build(cfg.kind, dropout=cfg.dropout), loader(), val_dataloaders=loader())
+
+
+def stock_weights(kind, **options):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    module = build(kind, dropout=False)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as a worker has. BatchNorm's bits depend on it.
+    try:
+        pl.Trainer(devices=1, max_steps=24, **quiet, **options).fit(module, loader(), loader())
+    finally:
+        torch.set_num_threads(threads)
+    return dict(module.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -196,13 +219,18 @@ def test_late_changes_and_gradients_that_the_module_handles_are_followed(both, k
     assert replays >= 15 and not warnings
 
 
-def test_the_weights_are_those_of_a_stock_trainer(both, device):
-    run, replays, _ = both("stock", "train.shuffle=false")
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    pl.Trainer(accelerator=device, devices=1, max_steps=24, **quiet).fit(module := Model("stock"), loader())
-    assert replays >= 20
-    for ours, theirs in zip(weights(run).values(), module.state_dict().values(), strict=True):
-        assert torch.equal(ours, theirs)
+@pytest.mark.parametrize(
+    ("kind", "overrides", "options", "least"),
+    [
+        ("plain", "", {}, 20),
+        ("plain", "train.precision=bf16", {"precision": "bf16-mixed"}, 20),
+        ("unfused", "train.clip=0.1", {"gradient_clip_val": 0.1}, 20),
+        *(pytest.param(kind, "", {}, 15, marks=pytest.mark.slow) for kind in ("attribute", "current_epoch", *HABITS)),
+    ],
+)
+def test_the_weights_are_those_of_a_stock_trainer(both, device, kind, overrides, options, least):
+    _, replays, warnings = both(kind, f"train.shuffle=false {overrides}", accelerator=device, **options)
+    assert replays >= least and not warnings
 
 
 @pytest.mark.slow
