@@ -1,11 +1,13 @@
 """Each private API in training/private.py, against the installed torch and torchmetrics."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torchmetrics
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from runner.device.private import copy_all
 from runner.training import private
@@ -51,9 +53,27 @@ def test_a_fused_optimizer_skips_a_step_when_it_is_told_to():
 @pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
 def test_an_optimizers_own_hooks_are_seen(register):
     _, optimizer = adam()
-    assert not private.has_step_hooks(optimizer)
+    assert not any(private.step_hook_tables(optimizer))
     getattr(optimizer, register)(lambda *_: None)
-    assert private.has_step_hooks(optimizer), f"Optimizer keeps the hooks of {register} elsewhere"
+    assert any(private.step_hook_tables(optimizer)), f"Optimizer keeps the hooks of {register} elsewhere"
+
+
+@pytest.mark.parametrize("register", [register_optimizer_step_pre_hook, register_optimizer_step_post_hook])
+def test_the_hooks_on_all_optimizers_are_seen(register):
+    _, optimizer = adam()
+    with register(lambda *_: None):
+        assert any(private.step_hook_tables(optimizer)), f"torch keeps the hooks of {register.__name__} elsewhere"
+    assert not any(private.step_hook_tables(optimizer))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD])
+def test_torchs_wrappers_of_a_step_are_told_from_others(kind):
+    optimizer = kind([nn.Parameter(torch.ones(3))], lr=0.1)
+    assert private.has_stock_step(optimizer), "torch now wraps step outside torch.optim"
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert private.has_stock_step(optimizer), "a scheduler now wraps step outside torch.optim"
+    optimizer.step = functools.wraps(optimizer.step)(lambda: None)
+    assert not private.has_stock_step(optimizer)
 
 
 def test_a_global_hook_hears_of_each_step_with_its_closure():
@@ -61,6 +81,25 @@ def test_a_global_hook_hears_of_each_step_with_its_closure():
     with private.register_optimizer_step_pre_hook(lambda *call: calls.append(call)):
         optimizer.step(closure := lambda: None)
     assert calls == [(optimizer, (optimizer, closure), {})], "the global step hook gets other arguments"
+
+
+def test_each_way_to_differentiate_goes_through_one_function():
+    passes, leaf = [], torch.ones((), requires_grad=True)
+    with private.backward_passes_through(lambda outputs, differentiate: passes.append(outputs) or differentiate()):
+        (loss := 2 * leaf).backward()
+        assert torch.autograd.grad(3 * leaf, leaf) == (3,)
+    (4 * leaf).backward()
+    assert len(passes) == 2 and passes[0][0] is loss, "torch.autograd no longer calls _engine_run_backward"
+    assert leaf.grad == 6
+
+
+@pytest.mark.slow
+def test_a_compiled_part_of_a_backward_pass_is_found():
+    leaf = torch.ones(2, requires_grad=True)
+    loss = torch.compile(lambda x: x.sin(), backend="aot_eager")(leaf).sum()
+    for output in (loss, torch.autograd.graph.get_gradient_edge(loss)):
+        assert private.has_compiled_part([output]), "a compiled function's node has another name"
+    assert not private.has_compiled_part([leaf.sin().sum(), leaf])
 
 
 def test_permission_to_capture_is_an_option_of_each_group():

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
 from runner.common.errors import RunnerError
 from runner.common.log import say, warn
 from runner.data.training_data import TrainingData
 from runner.device.private import pytree
-from runner.introspection import places
-from runner.introspection.change_detection import Snapshot
+from runner.introspection.change_detection import StepSnapshot
 from runner.training.context import Context
+from runner.training.cuda_graph.backward import StepTrace
 from runner.training.cuda_graph.capture import Capture
 from runner.training.cuda_graph.optimizers import Settings, is_capturable
 from runner.training.cuda_graph.replayable import Replayable
@@ -84,12 +85,13 @@ class _Replayer:
         self._step = 0  # that is under way
         self.capture: Capture | None = None
         self.refused = False
-        self._values: Snapshot | None = None
+        self._values: StepSnapshot | None = None
+        self._optimizers: list[Optimizer] = []
         self._settings: Settings | None = None
         self._facts: dict[str, Any] = {}
         self._read: set[str] = set()
         self._form: Any = None
-        self._trace: Trace | None = None
+        self._trace: StepTrace | None = None
         self._agreed = self._announced = False
         self._steady = True  # the optimizers' settings have stayed as they were
         self._strikes = self._checked = 0
@@ -103,7 +105,7 @@ class _Replayer:
             return update.run(loss_fn, batch)
         if change := self._change(update, around, form):
             self._start_again(f"{change} keeps changing")
-        if around.may_step:
+        if around.may_step and not self.refused:
             self._follow_settings(update)
         if self._agreed and not self.capture:
             self._capture(update, loss_fn, batch, may_step=around.may_step)
@@ -121,11 +123,12 @@ class _Replayer:
             "cfg": self._stages.index,
             "train.micro_batch": update.step.micro_limit,
             "what is trained": trained,
+            "the optimizer": [(each, each.zero_grad) for each in update.optimizers],  # which a graph always holds
             **around.facts(),
         }
         before, self._facts = self._facts, facts
         if self._values is None:
-            self._values = Snapshot(around.root, places.inside_a_step)
+            self._values = StepSnapshot(around.root)
         elif name := self._values.change(around.root):
             return f"'{name}'"
         if self.capture and not self.capture.has_its_gradients():
@@ -134,21 +137,26 @@ class _Replayer:
 
     def _follow_settings(self, update: Replayable) -> None:
         """A rate is a constant in a graph. As a tensor it would be rounded, and the bits would no longer be eager's."""
+        optimizers = list(update.optimizers)
+        if optimizers != self._optimizers:
+            self._optimizers = optimizers
+            self._settings = None
+            self._steady = True
         if self._steady and self._trace:
-            self._settings = self._settings or Settings(update.optimizers)
-            self._steady = self._settings.are_those_of(update.optimizers)
+            self._settings = self._settings or Settings(optimizers)
+            self._steady = self._settings.hold()
             if not self._steady and self.capture and self.capture.steps:
                 self.capture = None
 
     def _run_traced(self, update: Replayable, loss_fn: LossFn, batch: Any, around: Surroundings) -> Any:
         assert self._values
         earlier = self._trace
-        trace = Trace(self._device.torch)
+        trace = StepTrace(self._device.torch)
         has_replayed = self.capture is not None
         self._make_room(update)
         self._view.take_reads()
-        with self._device.graph_kind.listening() as obstacles:
-            loss, verdict = update.gradients(trace.around(loss_fn), batch)
+        with self._device.graph_kind.listening() as obstacles, trace.backward.listening():
+            loss, verdict = update.gradients(trace.forward.around(loss_fn), batch)
         self._read |= self._view.take_reads()
         changed = self._values.change(around.root)  # other code may undo it before the next step
         update.guard.note(verdict)
@@ -185,7 +193,7 @@ class _Replayer:
             capture = Capture(self._device.graph_kind(), update, traced, batch, self._values.tensors, steps=steps)
         except Exception as error:
             return self._refuse(f"the capture failed: {str(error).strip().splitlines()[0]}")
-        if difference := trace.difference(self._trace):
+        if difference := trace.difference(self._trace.forward):
             return self._refuse(f"it differs from step to step: {difference}")
         capture.hold(trace.outside)
         self.capture = capture
@@ -193,7 +201,7 @@ class _Replayer:
             self._announced = True
             outside = ""
             if may_step and not steps:
-                outside = " Its optimizer steps outside it, since it is not fused or its settings change."
+                outside = " Its optimizer steps outside it, since it is not fused, has hooks or changes its settings."
             say(f"The update of '{self.name}' now runs as a CUDA graph.{outside}")
 
     def _make_room(self, update: Replayable) -> None:
@@ -212,7 +220,9 @@ class _Replayer:
 
     def _refuse(self, reason: str) -> None:
         self.refused = True
-        self.capture = self._trace = self._values = None
+        self.capture = self._trace = self._values = self._settings = None
+        self._optimizers = []  # or one that the loop replaces would keep its memory
+        self._facts = {}
         warn(f"train.graph is off for '{self.name}' from step {self._step}, because {reason}.")
 
 
