@@ -84,13 +84,16 @@ def _inside(part: Part) -> Iterator[Part]:
 
 def description(root: object) -> int:
     """Equal where two data sets hold the same plain values. Generators are left out, since they choose no data."""
-    crc = 0
-    for _, value, _ in parts(root):
+    return zlib.crc32(repr([crc for _, crc in plain_values(root)]).encode())
+
+
+def plain_values(root: object) -> Iterator[tuple[str, int]]:
+    """The name and a fingerprint of each that it holds."""
+    for name, value, _ in parts(root):
         if isinstance(value, (*_SEQUENCES, dict)) and len(value) <= _MOST_ITEMS:
-            crc = fingerprint(len(value), crc)  # its items are parts too
+            yield name, fingerprint(len(value))  # its items are parts too
         elif isinstance(value, (*_SCALARS, *_ARRAYS, *_SEQUENCES, dict)):
-            crc = fingerprint(value, crc, depth=_DEEPEST - 2)
-    return crc
+            yield name, fingerprint(value, depth=_DEEPEST - 2)
 
 
 def columns(root: object, length: int) -> list[Any]:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from runner.common.errors import ConfigError
 from runner.data import contents, division, loader, ray_batches, shard_items
+from runner.data.held_out import HeldOut
 from runner.data.loader import Loaded
-from runner.data.scoring import Batches, HeldOut
+from runner.data.scoring import Batches
 from runner.data.shard_lap import Position
 from runner.data.shard_scoring import ShardScoring
 from runner.data.shards import Shards

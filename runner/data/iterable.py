@@ -34,7 +34,7 @@ class IterableBatches(StreamBatches):
         self._is_first = is_first
         self._ahead: Ahead | None = None
         self._generators: dict[str, Part] = {}  # the stream's own
-        self._as_copied: int | None = None  # a description of the stream, when its loader processes began
+        self._as_copied: dict[str, int] = {}  # the stream's values, when its loader processes began
 
     @property
     def _batches_ahead(self) -> int:
@@ -43,7 +43,7 @@ class IterableBatches(StreamBatches):
     def adopt(self, source: Source, settings: Settings) -> None:
         super().adopt(source, settings)
         self._reader.adopt(source, settings)
-        if self.cursor.offset and self._as_copied not in (None, self._description()):
+        if self.cursor.offset and self._has_changed_since_copied():
             notices.on_stale_copies(source)
 
     def take(self) -> LocalBatch:
@@ -122,6 +122,8 @@ class IterableBatches(StreamBatches):
             notices.on_processes(source, cursor)
             # The checkpoint has put the generators where its step left them, if it knew of them.
             restored = source.generators if cursor.next_batch and self._is_first else {}
+            if source.generators and not self._is_first:
+                notices.on_followed_change("the stream, for one that is made anew", cursor)
             with own_generators.left_as_found(restored.values()):
                 self._resume()
         else:
@@ -145,11 +147,12 @@ class IterableBatches(StreamBatches):
         if self.group.world_size > 1 and not source.stated:
             division.announce(source, bool(cursor.sharded))
         notices.on_stream(source, self._ahead.items[0], self.batch_size)
-        self._as_copied = self._description()
+        self._as_copied = dict(contents.plain_values(source.dataset)) if cursor.processes else {}
 
-    def _description(self) -> int | None:
-        """Of a stream that is read in loader processes, so that only the user's code changes the worker's copy."""
-        return contents.description(self.source.dataset) if self.cursor.processes else None
+    def _has_changed_since_copied(self) -> bool:
+        """Reading changes only the processes' copies. A new attribute is taken for a cache."""
+        now = dict(contents.plain_values(self.source.dataset)) if self._as_copied else {}
+        return any(now.get(name, crc) != crc for name, crc in self._as_copied.items())
 
     @property
     def _is_in_processes(self) -> bool:

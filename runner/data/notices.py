@@ -124,13 +124,13 @@ def on_stale_copies(source: Source) -> None:
 def on_other_stream(source: Source) -> None:
     warn(
         f"This epoch's {source.name} is not the last epoch's data. Under train.epoch_steps the lap goes on all the "
-        "same, so the batches up to its place are skipped. To read each epoch's stream from its start, leave "
-        "train.epoch_steps unset, and let the stream end."
+        "same, so the batches up to its place are skipped, and a resume may not be exact. To read each epoch's stream "
+        "from its start, leave train.epoch_steps unset, and let the stream end."
     )
 
 
 def on_followed_change(name: str, cursor: Cursor) -> None:
-    """Of a loader or a held-out set that the user's code has changed in place."""
+    """Of something that the user's code has changed between epochs."""
     if cursor.mistook_later_loaders:
         say_once(
             f"The release that began this run ignored this change to {name}. It now applies, so the bits may differ "

@@ -15,6 +15,7 @@ from runner.data.cursor import FIRST_RULES, PRESENT_RULES, Cursor
 from runner.data.forked import ParentData
 from runner.data.indexed import IndexedBatches
 from runner.data.iterable import IterableBatches
+from runner.data.later_seeds import LaterSeeds
 from runner.data.orders import Orders
 from runner.data.ray_batches import RayBatches
 from runner.data.shard_batches import ShardBatches
@@ -72,6 +73,7 @@ class TrainingData:
         self._is_given = False  # to a trainer
         self._has_counted = False  # an epoch's steps, in this attempt
         self._orders = Orders(self.settings, group, options.store, options.inherited)
+        self._later_seeds = LaterSeeds()
 
     @property
     def source(self) -> Source | None:
@@ -151,8 +153,10 @@ class TrainingData:
         if resumes:
             self._check_on_resume(source)
         is_inside_a_lap = bool(self.clock.offset or (source.iterable and self.cursor.offset))
-        self._carried.connect(source, restores=resumes and is_inside_a_lap)
         is_same = earlier is not None and earlier.source.dataset is source.dataset
+        if source.iterable and not is_same and not is_ray_dataset(source.dataset):
+            self._later_seeds.look(source, is_inside_a_lap=is_inside_a_lap)
+        self._carried.connect(source, restores=resumes and is_inside_a_lap)
         self._check_division(source, is_same)
         if isinstance(earlier, StreamBatches) and self.cursor.offset:
             earlier.state()  # which notes the batch that is next, as a checkpoint here would have

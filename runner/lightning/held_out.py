@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader
 
 from runner.common import seeds
 from runner.data import private
+from runner.data.held_out import HeldOut
 from runner.data.loader import Loaded
-from runner.data.scoring import Batches, HeldOut
+from runner.data.scoring import Batches
 from runner.data.shards import Shards
 from runner.data.source import Source
 from runner.data.stream import Stream
@@ -46,12 +47,15 @@ class WholeSet(StandIn):
 
     def __iter__(self) -> Iterator[Any]:
         self.close()
-        self._batches.renew(self._batch_size())
         if self.is_read_aside:
             return iter([None])
         batches = iter(self._batches)
         self._open.append(batches)
         return self._noting_sizes(batches)
+
+    def renew(self) -> None:
+        """As a pass begins. `__iter__` would not do, since a hook may look at a batch on one rank alone."""
+        self._batches.renew(self._batch_size())
 
     def batches(self, most: float, *, divide: bool) -> Batches:
         """The first `most` of the set. Lightning gives an infinite number for all of a stream."""

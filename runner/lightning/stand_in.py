@@ -35,9 +35,9 @@ class StandIn:
         return getattr(self.loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A hook may change `trainer.train_dataloader`. Lightning's own seeding of loader processes is left out."""
+        """A hook may change `trainer.train_dataloader`. What Lightning sets, in set-up or in private, stays here."""
         own = vars(self)
-        if name in own or not own.get("_is_set_up"):
+        if name in own or name.startswith("_") or not own.get("_is_set_up"):
             own[name] = value
         else:
             setattr(self.loader, name, value)

@@ -67,7 +67,7 @@ class Rollback:
         if copies and copies.follow(self._buffers()):
             copies.take(copies.now)
             torch.where(bad.to(self.device), copies.before, copies.now, out=copies.now)
-            copy_all(copies.buffers, copies.now_parts)
+            copies.put_back()
 
     def _has_new_buffers(self) -> bool:
         if sum(map(len, self._tables)) != self._entries:
@@ -111,6 +111,15 @@ class _Copies:
     def take(self, copy: torch.Tensor) -> None:
         """On a CPU, joining them is several times as fast as copying each."""
         torch.cat(self._flat or [each.reshape(-1) for each in self.buffers], out=copy)
+
+    def put_back(self) -> None:
+        """From `now`. An expanded buffer cannot be written to."""
+        if self._flat:
+            copy_all(self.buffers, self.now_parts)
+            return
+        places = [at for at, each in enumerate(self.buffers) if each.is_contiguous() or 0 not in each.stride()]
+        if places:
+            copy_all([self.buffers[at] for at in places], [self.now_parts[at] for at in places])
 
     def _parts(self, flat: torch.Tensor) -> list[torch.Tensor]:
         parts = flat.split([shape.numel() for shape, _ in self._forms])

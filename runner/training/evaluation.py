@@ -15,8 +15,9 @@ from runner.common import seeds
 from runner.common.errors import ConfigError
 from runner.common.log import say_once
 from runner.data import batches, loader
+from runner.data.held_out import HeldOut
 from runner.data.micro_batching import MicroBatching
-from runner.data.scoring import Batches, HeldOut
+from runner.data.scoring import Batches
 from runner.device.setup import autocast
 from runner.distributed.group import Group
 from runner.distributed.parallelism import Parallelism

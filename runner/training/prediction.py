@@ -17,8 +17,8 @@ from runner.common.format import plural
 from runner.common.log import say, warn
 from runner.config import imports
 from runner.data import batches, own_generators
+from runner.data.held_out import HeldOut
 from runner.data.in_order import InOrder, Share, Shares
-from runner.data.scoring import HeldOut
 from runner.data.source import Source
 from runner.device.rng import seed_all
 from runner.device.setup import autocast

@@ -14,7 +14,7 @@ from runner.common.errors import ConfigError
 from runner.common.log import warn
 from runner.common.periods import Period
 from runner.data import batches
-from runner.data.scoring import HeldOut
+from runner.data.held_out import HeldOut
 from runner.data.source import Source
 from runner.records.run import RunDir
 from runner.training import outer_loop, private

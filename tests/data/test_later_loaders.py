@@ -42,8 +42,8 @@ class Stateful(IterableDataset):
 
 
 class Shuffling(IterableDataset):
-    def __init__(self):
-        self.generator = random.Random(0)
+    def __init__(self, seed=0):
+        self.generator = random.Random(seed)
 
     def __iter__(self):
         return (self.generator.randrange(100) for _ in itertools.count())
@@ -244,6 +244,7 @@ def changing_streams(run, cfg):
     for epoch in run.epochs():
         stream.first = 100 * epoch
         data = {"changed": stream, "other": Offset(100 * epoch), "indexed first": stream if epoch else range(20)}
+        data["seeded"] = Shuffling(epoch)
         for batch in run.batches(DataLoader(data[cfg.kind], num_workers=int(cfg.kind == "changed"))):
             run.update(opt, lambda batch: net.weight.sum(), batch)
 
@@ -252,6 +253,7 @@ def changing_streams(run, cfg):
     ("kind", "words"),
     [
         ("changed", "its loader processes keep their copies"),
+        ("seeded", "the new seed has no effect"),
         ("other", "is not the last epoch's data"),
         ("indexed first", "is not the last epoch's data"),
     ],
@@ -260,6 +262,21 @@ def test_a_change_that_a_lap_cannot_follow_gets_a_warning(lab, kind, words, capf
     overrides = "train.length=2ep train.epoch_steps=2 train.batch_size=2 checkpoint.every=never"
     lab.train(changing_streams, overrides, params={"kind": kind})
     assert words in capfd.readouterr().err
+
+
+def with_a_cache(run, cfg):
+    net = torch.nn.Linear(1, 1)
+    run.keep(net=net, opt=(opt := torch.optim.SGD(net.parameters())))
+    stream = Offset(0)
+    for _ in run.epochs():
+        for batch in run.batches(DataLoader(stream, num_workers=1)):
+            run.update(opt, lambda batch: net.weight.sum(), batch)
+        stream.cache = 1
+
+
+def test_a_new_attribute_is_no_change_to_a_stream_in_processes(lab, capfd):
+    lab.train(with_a_cache, "train.length=2ep train.epoch_steps=2 train.batch_size=2")
+    assert "warning" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("rules", [cursor.THIRD_RULES, cursor.PRESENT_RULES])

@@ -1,12 +1,15 @@
 """A program changes its loaders in place between epochs. A stock Trainer's batches, or the loader's, are the answer."""
 
+import random
+
 import kit
 import pytest
 import pytorch_lightning as pl
 import torch
-from harness import column
+from harness import assert_same_run, column
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
+import runner
 from runner.data import cursor, training_data
 
 
@@ -117,6 +120,47 @@ def test_a_run_of_an_earlier_release_is_told(lab, change, through_the_trainer, r
     monkeypatch.setattr(training_data, "PRESENT_RULES", rules)
     train(lab, change, through_the_trainer)
     assert ("ignored this change" in capfd.readouterr().out) == (rules == cursor.THIRD_RULES)
+
+
+class ShufflesItself(list):
+    def __iter__(self):
+        random.shuffle(self)
+        return iter(self[:])
+
+
+class Unchanged(Module):
+    """Rank 0 looks at a batch, as a callback that logs pictures does."""
+
+    def __init__(self):
+        super().__init__("sampler", False, "ours")
+        self.held_out = DataLoader(Numbers(), 2, sampler=ShufflesItself(range(6)))
+
+    def on_train_epoch_start(self):
+        kit.fault(self.global_step)
+
+    def validation_step(self, batch):
+        self.log("largest", batch[0].float().max())
+
+    def on_train_epoch_end(self):
+        if self.trainer.is_global_zero:
+            next(iter(self.trainer.val_dataloaders))
+
+
+def unchanged(run, cfg):
+    run.fit(Unchanged())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_sampler_that_only_changes_itself_is_drawn_once_and_resumes_exactly(lab, ranks, monkeypatch, capfd):
+    monkeypatch.setattr(training_data, "PRESENT_RULES", cursor.THIRD_RULES)
+    overrides = "train.length=4ep train.batch_size=2 validate.every=1ep"
+    whole = lab.twin().train(unchanged, overrides, ranks=ranks)
+    assert len(set(column(whole, "largest").values())) == 1
+    lab.plan("bug", step=4)
+    with pytest.raises(runner.RunFailed, match="a planted bug"):
+        lab.train(unchanged, overrides, ranks=ranks)
+    assert_same_run(lab.train(unchanged, overrides, ranks=ranks), whole)
+    assert "ignored this change" not in capfd.readouterr().out
 
 
 def raw(run, cfg):

@@ -69,6 +69,18 @@ def test_buffers_of_any_type_and_layout_are_put_back_only_after_a_bad_step(trans
         assert all(map(torch.equal, layer.buffers(), before if bad else [each + 1 for each in before]))
 
 
+def test_an_expanded_buffer_does_not_keep_the_others_from_being_put_back():
+    layer = nn.Module()
+    layer.register_buffer("expanded", torch.ones(1).expand(3))
+    layer.register_buffer("plain", torch.zeros(2))
+    rollback = Rollback(torch.device("cpu"))
+    rollback.watch([layer])
+    rollback.remember()
+    layer.plain.add_(1)
+    rollback.undo_if(torch.tensor(True))
+    assert (layer.expanded.tolist(), layer.plain.tolist()) == ([1, 1, 1], [0, 0])
+
+
 @pytest.mark.parametrize("kind", ["unset", "unregistered", "lazy"])
 def test_a_buffer_that_a_forward_pass_makes_is_put_back_from_the_next_step_on(kind):
     layer = nn.LazyBatchNorm1d() if kind == "lazy" else nn.Module()

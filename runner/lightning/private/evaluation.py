@@ -25,6 +25,11 @@ class _EvaluationLoop(Mixin):
         for loader in self._whole_sets():
             loader.end_set_up()
 
+    def reset(self) -> None:
+        for loader in self._whole_sets():
+            loader.renew()
+        super().reset()
+
     def run(self) -> Any:
         """Each rank evaluates as a single process would, so an unmodified module's scores are exact."""
         try:
