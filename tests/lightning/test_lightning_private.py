@@ -44,7 +44,7 @@ TARGETS = {
     connector._Connector: "_logger_connector",
     prediction._PredictionLoop: "predict_loop",
 }
-OUR_OWN = {"_after_step", "_close_loaders", "log_unshared", "samples"}
+OUR_OWN = {"_after_step", "_whole_sets", "log_unshared", "samples"}
 OUR_OWN |= {"_score", "_divide", "_owners", "_ignored", "tally", "set_aside", "log_again"}
 OUR_OWN |= {"_transfer", "_make_passes", "record", "recording", "log_recorded", "_log_whole", "_with_idle_passes"}
 OUR_OWN |= {"_columns_of", "_keeps_outputs", "_end_hook"}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from runner.device.base import Device
 from runner.training import private
 from runner.training.cuda_graph.trace import Trace, untraced
 
@@ -13,8 +14,9 @@ from runner.training.cuda_graph.trace import Trace, untraced
 class BackwardTrace(Trace):
     """For eager steps only, so that a capture's backward pass is exactly torch's."""
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
+    def __init__(self, device: Device) -> None:
+        super().__init__(device.torch)
+        self._device = device
         self._generator = b""  # its state after the latest draw
 
     @contextlib.contextmanager
@@ -24,11 +26,11 @@ class BackwardTrace(Trace):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """A replay does not wind the generator back, so it would draw other numbers for a recomputed dropout."""
-        before = _generator_state(self.device)
+        before = _generator_state(self._device)
         try:
             return super().__torch_function__(func, types, args, kwargs)
         finally:  # checkpointing ends its work with an exception
-            after = _generator_state(self.device)
+            after = _generator_state(self._device)
             if after != before:
                 if before != self._generator:
                     self.obstacle = "it draws torch's random numbers again, as activation checkpointing of dropout does"
@@ -36,7 +38,7 @@ class BackwardTrace(Trace):
 
     def _run(self, outputs: Any, differentiate: Callable[[], Any]) -> Any:
         """Autograd hands the modes of the thread that starts a pass to the threads that do its work."""
-        self._generator = _generator_state(self.device)
+        self._generator = _generator_state(self._device)
         # A compiled part is compiled when it first runs, and would take the trace in.
         tracing = untraced() if private.has_compiled_part(outputs) else self._on()
         with self._watching_random(), tracing:
@@ -57,8 +59,8 @@ class BackwardTrace(Trace):
 class StepTrace:
     """Both passes of an eager step."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.forward = Trace(device)
+    def __init__(self, device: Device) -> None:
+        self.forward = Trace(device.torch)
         self.backward = BackwardTrace(device)
 
     @property
@@ -69,8 +71,8 @@ class StepTrace:
         return self.forward.difference(earlier.forward) or _in_backward(self.backward.difference(earlier.backward))
 
 
-def _generator_state(device: torch.device) -> bytes:
-    state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+def _generator_state(device: Device) -> bytes:
+    state = device.generator_states()[-1]  # a GPU's own comes after the host's
     return state.numpy().tobytes()
 
 

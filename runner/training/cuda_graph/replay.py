@@ -151,7 +151,7 @@ class _Replayer:
     def _run_traced(self, update: Replayable, loss_fn: LossFn, batch: Any, around: Surroundings) -> Any:
         assert self._values
         earlier = self._trace
-        trace = StepTrace(self._device.torch)
+        trace = StepTrace(self._device)
         has_replayed = self.capture is not None
         self._make_room(update)
         self._view.take_reads()
