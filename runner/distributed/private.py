@@ -14,6 +14,8 @@ from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from runner.common.errors import ConfigError
 from runner.common.log import say_once, warn
 
+_BROADCAST_BYTES = 1 << 20
+
 
 class ReentrantDDP(DistributedDataParallel):
     """DDP that can search for unused parameters under reentrant activation checkpointing.
@@ -25,6 +27,15 @@ class ReentrantDDP(DistributedDataParallel):
         super().__init__(module, **options)
         self.reentrant = reentrant
         self._owes_gradients = False
+
+    @property
+    def broadcast_bucket_size(self) -> int:
+        """DDP joins 250 MiB of weights to send them, and gloo's thread may still hold that copy in the first step."""
+        return _BROADCAST_BYTES
+
+    @broadcast_bucket_size.setter
+    def broadcast_bucket_size(self, size: int) -> None:
+        """DDP's constructor sets its own, and offers no argument for it."""
 
     def skip_next_broadcast(self) -> None:
         """DDP would broadcast buffers in its next forward pass, which a rank with no batch never makes."""

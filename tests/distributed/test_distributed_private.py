@@ -29,6 +29,13 @@ def test_a_reentrant_checkpoint_is_known_by_its_node(reentrant):
     assert private.is_reentrant([output]) == reentrant, "torch's CheckpointFunction has another name"
 
 
+def test_ddp_sends_the_first_weights_in_small_parts(one_rank, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(dist, "_broadcast_coalesced", lambda group, tensors, size, source: sizes.append(size))
+    private.ReentrantDDP(nn.Linear(1, 1), False)
+    assert sizes == [1 << 20], "DDP takes the size from elsewhere"
+
+
 def test_ddp_sends_the_gradients_of_a_reentrant_checkpoint_once_after_the_pass(one_rank):
     assert list(inspect.signature(DistributedDataParallel._post_forward).parameters) == ["self", "output"]
 
