@@ -65,6 +65,11 @@ class Cursor:
         """The release that began the run missed some changes that a program makes to its loaders between epochs."""
         return self.rules in (FIRST_RULES, SECOND_RULES, THIRD_RULES)
 
+    @property
+    def latest_size(self) -> int:
+        """The global batch that was last asked for. Zero where that is not known, or the data has ready batches."""
+        return self.sizes[-1][1] if self.sizes else 0
+
     def size_at(self, offset: int) -> int:
         """Of that global batch of the lap. Zero where the data has ready batches."""
         return next(size for first, size in reversed(self.sizes) if first <= offset)

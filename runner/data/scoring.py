@@ -9,15 +9,7 @@ import torch.distributed as dist
 
 from runner.common import seeds
 from runner.common.log import say_once, warn
-from runner.data import (
-    batches,
-    contents,
-    division,
-    loader,
-    own_generators,
-    ray_batches,
-    sampling,
-)
+from runner.data import batches, contents, division, loader, own_generators, ray_batches, sampling
 from runner.data.division import Verdict
 from runner.data.held_out import HeldOut
 from runner.data.loader import Loaded

@@ -35,7 +35,7 @@ class StreamBatches(BatchSource):
     def _note_size(self) -> None:
         """A resume finds its place by reading the lap's batches again, each at the size that it had."""
         cursor = self.cursor
-        before = cursor.sizes[-1][1] if cursor.sizes else 0
+        before = cursor.latest_size
         if not (cursor.offset and before and self.batch_size):
             cursor.sizes = [[0, self.batch_size]]
         elif self.batch_size != before:

@@ -292,7 +292,7 @@ class TrainingData:
     def _fit_batch_size(self, source: Source) -> None:
         """Under `train.epoch_steps`. The place in a lap counts batches, which means other samples at another size."""
         cursor = self.cursor
-        before = cursor.sizes[-1][1] if cursor.sizes else 0
+        before = cursor.latest_size
         now = batch_source.batch_size(source, self.settings) or 0
         may_begin_a_lap = self.settings.train.epoch_steps or not self.clock.offset
         if cursor.offset and before and now and before != now and may_begin_a_lap:

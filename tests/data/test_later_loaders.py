@@ -8,6 +8,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from harness import assert_same_run
+from test_libraries import ALL, Counting
 from test_ray_batches import Dataset as RayDataset
 from test_ray_batches import Execution
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -16,29 +17,13 @@ import runner
 from runner.data import cursor, training_data
 from runner.lifecycle import pipelines
 
-COUNT = 24
+COUNT = len(ALL)
 
 
 class Stateless(IterableDataset):
     def __iter__(self):
         process = get_worker_info()
         return iter(range(process.id, COUNT, process.num_workers) if process else range(COUNT))
-
-
-class Stateful(IterableDataset):
-    at = 0
-
-    def __iter__(self):
-        while self.at < COUNT:
-            self.at += 1
-            yield self.at - 1
-        self.at = 0
-
-    def state_dict(self):
-        return {"at": self.at}
-
-    def load_state_dict(self, state):
-        self.at = state["at"]
 
 
 class Shuffling(IterableDataset):
@@ -51,7 +36,7 @@ class Shuffling(IterableDataset):
 
 DATA = {
     "stateless": Stateless,
-    "stateful": Stateful,
+    "stateful": Counting,
     "shuffling": Shuffling,
     "ray": lambda: RayDataset([COUNT]),
     "indexed": lambda: list(range(COUNT)),
